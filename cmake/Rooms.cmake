@@ -1,0 +1,32 @@
+# A room is one folder of src/, built as an object library. The shared library is all the rooms,
+# and the tests link the same objects so that they can reach what it does not export.
+
+add_library(moemesh_internal INTERFACE)
+target_include_directories(moemesh_internal INTERFACE
+  ${PROJECT_SOURCE_DIR}/include ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(moemesh_internal INTERFACE fmt::fmt Threads::Threads)
+# Without contraction, the compiler's choice of fused multiply-adds cannot change a result's bits.
+target_compile_options(moemesh_internal INTERFACE
+  -Wall -Wextra -ffp-contract=off $<$<BOOL:${MOEMESH_WERROR}>:-Werror>)
+
+add_library(moemesh SHARED)
+add_library(moemesh::moemesh ALIAS moemesh)
+target_compile_features(moemesh PUBLIC cxx_std_20)
+target_include_directories(moemesh PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+
+add_library(moemesh_objects INTERFACE)
+target_link_libraries(moemesh_objects INTERFACE moemesh_internal)
+
+# moemesh_add_room(<name> <source>...) makes the target moemesh_<name>.
+function(moemesh_add_room name)
+  add_library(moemesh_${name} OBJECT ${ARGN})
+  target_link_libraries(moemesh_${name} PUBLIC moemesh_internal)
+  target_link_libraries(moemesh PRIVATE $<BUILD_INTERFACE:moemesh_${name}>)
+  target_link_libraries(moemesh_objects INTERFACE moemesh_${name} $<TARGET_OBJECTS:moemesh_${name}>)
+endfunction()
+
+function(moemesh_add_folder folder)
+  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
+    add_subdirectory(${folder})
+  endif()
+endfunction()

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include "moemesh/export.h"
+
+namespace moemesh {
+
+/// Element types and weight formats. New ones go at the end, so that the numbers stay.
+enum class DType : uint8_t {
+  Float32,
+  Float16,
+  BFloat16,
+  Float64,
+  Int32,
+  Int64,
+  Int8,
+  UInt8,
+  Q8_0,
+  Q4_0,
+  Q5_0,
+  Q5_1,
+  Q4_K,
+  Q5_K,
+  Q6_K,
+  IQ4_NL,
+  IQ4_XS,
+  MXFP4,
+  FP8_E4M3,
+  MXFP4_HF,
+  INT4_CT,
+};
+
+/// "float32", "q4_k", ...
+MOEMESH_API std::string_view dtype_name(DType dtype);
+
+/// Takes dtype_name's names, and "f32", "f16" and "bf16".
+MOEMESH_API DType parse_dtype(std::string_view name);
+
+}  // namespace moemesh

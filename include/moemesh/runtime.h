@@ -1,0 +1,50 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "moemesh/dtype.h"
+#include "moemesh/export.h"
+
+namespace moemesh {
+
+/// Sets the threads that an op uses, the caller's included. 0 restores the default: the cores
+/// that this process may use.
+MOEMESH_API void set_num_threads(int count);
+MOEMESH_API int num_threads();
+
+/// When on, no bit of a token's result depends on the rest of its batch.
+MOEMESH_API void set_batch_invariant(bool enabled);
+MOEMESH_API bool batch_invariant();
+
+/// When on, activations stay float32 instead of being rounded to int8 for quantised weights, or
+/// to bfloat16 for native bfloat16 products.
+MOEMESH_API void set_exact_activations(bool enabled);
+MOEMESH_API bool exact_activations();
+
+/// The instruction set whose kernels serve a format.
+struct KernelChoice {
+  DType format;
+  std::string isa;
+};
+
+struct CpuInfo {
+  std::string isa;                     ///< The best instruction set in use, after MOEMESH_ISA.
+  std::vector<std::string> supported;  ///< All that this CPU and operating system can run.
+  std::vector<KernelChoice> kernels;
+};
+
+MOEMESH_API CpuInfo cpu_info();
+
+/// Limits of this machine, measured now on num_threads() threads with the instruction set in use.
+struct Roofline {
+  double bytes_per_second;
+  double ops_per_second;  ///< Of the multiply-adds that the format's kernel uses; each counts 2.
+};
+
+/// Takes about a second. `x_dtype` matters because bfloat16 inputs may use native products.
+MOEMESH_API Roofline measure_roofline(DType format, DType x_dtype = DType::Float32);
+
+MOEMESH_API const char* version();
+
+}  // namespace moemesh

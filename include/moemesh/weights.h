@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "moemesh/export.h"
+#include "moemesh/tensor.h"
+
+namespace moemesh {
+
+struct FromBlocksOptions {
+  /// For fp8_e4m3, mxfp4_hf and int4_ct: floats, or uint8 exponents that mean 2^(e - 127).
+  Tensor scales;
+  /// What one scale covers. By default it follows from the shape of the scales.
+  std::optional<ScaleBlock> block;
+};
+
+/// Views the bytes of `raw` as quantised weights of `shape`, in place.
+MOEMESH_API Tensor from_blocks(const Tensor& raw, DType format, Shape shape,
+                               const FromBlocksOptions& options = {});
+
+/// Rounds float weights to `format`, in blocks along the last dim.
+MOEMESH_API Tensor quantize(const Tensor& array, DType format);
+
+/// The values of weights in any format and layout, as float32.
+MOEMESH_API Tensor dequantize(const Tensor& weight);
+
+struct PackOptions {
+  /// Called on the caller's thread with each piece of the source, a few megabytes, once it has
+  /// been read. A loader drops the piece's pages here, or throws to stop.
+  std::function<void(const Tensor& piece)> on_read;
+};
+
+/// The same values in the layout that the CPU kernels read fastest.
+MOEMESH_API Tensor pack(const Tensor& weight, const PackOptions& options = {});
+
+struct ExpertWeights {
+  Tensor gate;  ///< [E, I, H]
+  Tensor up;    ///< [E, I, H]
+  Tensor down;  ///< [E, H, I]
+};
+
+/// Three views of one [E, 3I, H] array that holds gate, up and an [I, H] down.
+MOEMESH_API ExpertWeights split_expert_weights(const Tensor& fused);
+
+}  // namespace moemesh

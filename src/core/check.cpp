@@ -1,0 +1,35 @@
+#include "core/check.h"
+
+#include <algorithm>
+
+namespace moemesh {
+
+std::string shape_text(const Shape& shape) {
+  std::string text = "[";
+  for (const int64_t size : shape) text += (text.size() > 1 ? ", " : "") + std::to_string(size);
+  return text + "]";
+}
+
+std::string describe(const Tensor& tensor) {
+  if (!tensor.defined()) return "no tensor";
+  return fmt::format("{}{} {}", tensor.layout() == Layout::Packed ? "packed " : "",
+                     dtype_name(tensor.dtype()), shape_text(tensor.shape()));
+}
+
+int64_t checked_numel(const Shape& shape) {
+  // Leaves room to multiply by an element's size without overflow.
+  constexpr int64_t kMostValues = int64_t{1} << 56;
+  int64_t extent = 1;
+  bool empty = false;
+  for (const int64_t size : shape) {
+    if (size < 0) fail("shape {} has a negative size", shape_text(shape));
+    empty = empty || size == 0;
+    if (__builtin_mul_overflow(extent, std::max<int64_t>(size, 1), &extent) ||
+        extent > kMostValues) {
+      fail("shape {} is too large", shape_text(shape));
+    }
+  }
+  return empty ? 0 : extent;
+}
+
+}  // namespace moemesh

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <fmt/core.h>
+
+#include <string>
+#include <utility>
+
+#include "moemesh/error.h"
+#include "moemesh/tensor.h"
+
+namespace moemesh {
+
+template <class Exception = InvalidArgument, class... Args>
+[[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
+  throw Exception(fmt::format(message, std::forward<Args>(args)...));
+}
+
+/// "[2, 3]"
+std::string shape_text(const Shape& shape);
+
+/// "float16 [2, 3]"
+std::string describe(const Tensor& tensor);
+
+/// The product of the sizes. Throws if one is negative or the product passes 2^56.
+int64_t checked_numel(const Shape& shape);
+
+constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
+
+}  // namespace moemesh

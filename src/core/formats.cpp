@@ -1,0 +1,34 @@
+#include "core/formats.h"
+
+#include <string>
+
+#include "core/check.h"
+
+namespace moemesh {
+namespace {
+
+constexpr bool formats_follow_the_enum() {
+  for (size_t index = 0; index < kFormats.size(); ++index) {
+    if (static_cast<size_t>(kFormats.at(index).dtype) != index) return false;
+  }
+  return true;
+}
+static_assert(formats_follow_the_enum());
+
+}  // namespace
+
+std::string_view dtype_name(DType dtype) { return format_of(dtype).name; }
+
+DType parse_dtype(std::string_view name) {
+  if (name == "f32") return DType::Float32;
+  if (name == "f16") return DType::Float16;
+  if (name == "bf16") return DType::BFloat16;
+  std::string known;
+  for (const Format& format : kFormats) {
+    if (format.name == name) return format.dtype;
+    if (is_weight_format(format.dtype)) known.append(known.empty() ? "" : ", ").append(format.name);
+  }
+  fail("unknown format '{}'; expected one of {}", name, known);
+}
+
+}  // namespace moemesh

@@ -1,0 +1,1 @@
+moemesh_add_test(core tensor_test.cpp)
