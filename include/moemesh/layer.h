@@ -1,0 +1,93 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "moemesh/checkpoint.h"
+#include "moemesh/export.h"
+#include "moemesh/ops.h"
+#include "moemesh/tensor.h"
+#include "moemesh/weights.h"
+
+namespace moemesh {
+
+/// Everything that defines one MoE block. Tensors that a model lacks are left undefined.
+struct MOEMESH_API LayerSpec {
+  std::string family;
+  int layer = 0;
+
+  Tensor router;  ///< [E, H]
+  int64_t top_k = 1;
+  RoutingOptions routing;
+
+  ExpertWeights experts;
+  ExpertOptions expert_options;
+  bool weight_input = false;
+
+  /// The expert that every token uses, with a first dim of 1. It has the routed experts'
+  /// activation and no biases.
+  ExpertWeights shared;
+  /// [1, H]: the shared expert's output is multiplied by sigmoid(x times this).
+  Tensor shared_router;
+
+  /// [L, H] and [H, L]: projections around routed experts that work in a narrower space.
+  Tensor latent_in;
+  Tensor latent_out;
+
+  [[nodiscard]] int64_t hidden_size() const { return router.size(1); }
+  [[nodiscard]] int64_t num_experts() const { return router.size(0); }
+  [[nodiscard]] int64_t expert_width() const { return experts.up.size(1); }
+  /// The bytes of all the tensors.
+  [[nodiscard]] int64_t nbytes() const;
+};
+
+/// The names of the model families that describe_layer() knows.
+MOEMESH_API std::vector<std::string> model_families();
+
+/// The model's own numbers of its MoE layers. Throws for an unknown family.
+MOEMESH_API std::vector<int> moe_layers(const Checkpoint& checkpoint);
+
+/// One layer as views of the mapped files, checked against the config. Reads no weights.
+MOEMESH_API LayerSpec describe_layer(const Checkpoint& checkpoint, int layer);
+
+struct LoadOptions {
+  /// The model's own layer number.
+  int layer = 0;
+  /// Copy the weights into the CPU's fastest layout, instead of reading them in place.
+  bool pack = true;
+  Device device;
+  /// Called on the caller's thread every few megabytes. It may throw to stop the load.
+  std::function<void(int64_t done_bytes, int64_t total_bytes)> progress;
+};
+
+/// A model's whole MoE block. Copies share the weights, and any number of threads may call it.
+class MOEMESH_API MoeLayer {
+ public:
+  /// `path` is whatever Checkpoint::open takes.
+  static MoeLayer load(const std::string& path, const LoadOptions& options = {});
+
+  /// A layer from any tensors. `options.layer` is not used.
+  explicit MoeLayer(LayerSpec spec, const LoadOptions& options = {});
+
+  /// x is [..., H], and so is the result. Includes the shared expert.
+  Tensor operator()(const Tensor& x) const;
+
+  /// Each token's ids and weights, [..., K].
+  [[nodiscard]] std::pair<Tensor, Tensor> route(const Tensor& x) const;
+
+  /// The routed experts alone, with ids and weights [..., K] from the caller.
+  [[nodiscard]] Tensor experts(const Tensor& x, const Tensor& ids, const Tensor& weights) const;
+
+  /// The tensors as the layer holds them: packed, or on its device.
+  [[nodiscard]] const LayerSpec& spec() const;
+
+ private:
+  struct State;
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace moemesh
