@@ -12,8 +12,8 @@ options:
     - {name: score, type: Score, default: softmax, doc: How logits become scores.}
     - {name: renormalize, type: bool, default: true, doc: Divide the chosen scores by their sum.}
     - {name: scale, type: float, default: 1.0, doc: Multiplies the weights last.}
-    - {name: logit_bias, type: Tensor?, doc: "[E], added to the logits."}
-    - {name: select_bias, type: Tensor?, doc: "[E], added to the scores for choosing only."}
+    - {name: logit_bias, type: "Tensor?", doc: "[E], added to the logits."}
+    - {name: select_bias, type: "Tensor?", doc: "[E], added to the scores for choosing only."}
     - {name: groups, type: int, default: 1, doc: The experts form this many equal groups.}
     - {name: top_groups, type: int, default: 1, doc: Experts come from this many best groups.}
     - {name: group_score, type: GroupScore, default: top2,
@@ -24,11 +24,11 @@ options:
     - {name: activation, type: Activation, default: silu,
        doc: "Applied to the gate projection, or to up when there is no gate."}
     - {name: alpha, type: float, default: 1.0, doc: SiLU is g * sigmoid(alpha * g).}
-    - {name: clamp, type: float?, doc: "Caps gate from above, and up on both sides."}
+    - {name: clamp, type: "float?", doc: "Caps gate from above, and up on both sides."}
     - {name: up_offset, type: float, default: 0.0, doc: Added to up after the clamp.}
-    - {name: gate_bias, type: Tensor?, doc: "[E, I]"}
-    - {name: up_bias, type: Tensor?, doc: "[E, I]"}
-    - {name: down_bias, type: Tensor?, doc: "[E, H], added before the routing weight."}
+    - {name: gate_bias, type: "Tensor?", doc: "[E, I]"}
+    - {name: up_bias, type: "Tensor?", doc: "[E, I]"}
+    - {name: down_bias, type: "Tensor?", doc: "[E, H], added before the routing weight."}
 
 ops:
   - op: moe_routing_topk
@@ -49,7 +49,7 @@ ops:
     args:
       - {name: x, type: Tensor, doc: "[T, H]"}
       - {name: ids, type: Tensor, doc: "int32 or int64 [T, K]; a slot with id -1 gives zeros."}
-      - {name: gate, type: Tensor?, doc: "[E, I, H], or none for experts without a gate."}
+      - {name: gate, type: "Tensor?", doc: "[E, I, H], or none for experts without a gate."}
       - {name: up, type: Tensor, doc: "[E, I, H]"}
       - {name: down, type: Tensor, doc: "[E, H, I]"}
       - {name: options, type: ExpertOptions}
@@ -75,7 +75,7 @@ ops:
       - {name: x, type: Tensor, doc: "[T, H]"}
       - {name: ids, type: Tensor, doc: "int32 or int64 [T, K]; id -1 skips its slot."}
       - {name: weights, type: Tensor, doc: "[T, K]"}
-      - {name: gate, type: Tensor?, doc: "[E, I, H], or none for experts without a gate."}
+      - {name: gate, type: "Tensor?", doc: "[E, I, H], or none for experts without a gate."}
       - {name: up, type: Tensor, doc: "[E, I, H]"}
       - {name: down, type: Tensor, doc: "[E, H, I]"}
       - {name: options, type: ExpertOptions}
@@ -85,3 +85,109 @@ ops:
       - {name: y, doc: "[T, H] in the dtype of x."}
     infer_meta: {func: moe_experts}
     kernel: {func: moe_experts}
+
+  - op: matmul
+    doc: The matrix product over the last two dims. Leading dims broadcast.
+    args:
+      - {name: x, type: Tensor, doc: "[..., M, K], or a vector [K]."}
+      - {name: y, type: Tensor,
+         doc: "[..., K, N], or a vector [K]. With transpose_y it may be packed or quantised."}
+      - {name: transpose_x, type: bool, default: false, doc: "x is [..., K, M]."}
+      - {name: transpose_y, type: bool, default: false, doc: "y is [..., N, K], as weights are."}
+    output:
+      - {name: out, doc: "[..., M, N] in the dtype of x; a vector adds no dim."}
+    infer_meta: {func: matmul}
+    kernel: {func: matmul}
+    backward: matmul_grad
+
+  - op: add
+    doc: x + y, with broadcasting.
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+      - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
+    output:
+      - {name: out, doc: In the dtype of x.}
+    infer_meta: {func: binary}
+    kernel: {func: add}
+
+  - op: multiply
+    doc: x * y, with broadcasting.
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+      - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
+    output:
+      - {name: out, doc: In the dtype of x.}
+    infer_meta: {func: binary}
+    kernel: {func: multiply}
+
+  - op: silu
+    doc: x * sigmoid(x).
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+    output:
+      - {name: out, doc: Like x.}
+    infer_meta: {func: unary}
+    kernel: {func: silu}
+
+  - op: swiglu
+    doc: silu(gate) * up, with broadcasting and a single rounding.
+    args:
+      - {name: gate, type: Tensor, doc: Any shape.}
+      - {name: up, type: Tensor, doc: A shape that broadcasts with that of gate.}
+    output:
+      - {name: out, doc: In the dtype of gate.}
+    infer_meta: {func: swiglu}
+    kernel: {func: swiglu}
+
+  - op: softmax
+    doc: exp(x), scaled to sum to 1 along an axis.
+    args:
+      - {name: x, type: Tensor, doc: At least one dim.}
+      - {name: axis, type: int, default: -1, doc: Negative values count from the end.}
+    output:
+      - {name: out, doc: Like x.}
+    infer_meta: {func: softmax}
+    kernel: {func: softmax}
+
+  - op: topk
+    doc: The k largest values along an axis. Ties go to the lower index; NaN counts as largest.
+    args:
+      - {name: x, type: Tensor, doc: At least one dim.}
+      - {name: k, type: int, doc: From 0 to the size of the axis.}
+      - {name: axis, type: int, default: -1, doc: Negative values count from the end.}
+    output:
+      - {name: values, doc: "In the dtype of x, largest first."}
+      - {name: indices, doc: int64 places along the axis.}
+    infer_meta: {func: topk}
+    kernel: {func: topk}
+
+  - op: sum
+    doc: Sums over some axes.
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+      - {name: axis, type: "int[]", default: [], doc: One axis or several; none means all.}
+      - {name: keepdim, type: bool, default: false, doc: "Keep the summed axes, with size 1."}
+    output:
+      - {name: out, doc: In the dtype of x.}
+    infer_meta: {func: sum}
+    kernel: {func: sum}
+
+  - op: transpose
+    doc: A row-major copy with its dims in another order.
+    args:
+      - {name: x, type: Tensor, doc: "Any shape, of floats or integers."}
+      - {name: perm, type: "int[]", doc: "Dim i of the result is dim perm[i] of x."}
+    output:
+      - {name: out, doc: In the dtype of x.}
+    infer_meta: {func: transpose}
+    kernel: {func: transpose}
+
+  - op: reshape
+    doc: A row-major copy with another shape.
+    args:
+      - {name: x, type: Tensor, doc: "Any shape, of floats or integers."}
+      - {name: shape, type: "int[]", doc: "One -1 is inferred, and 0 copies that dim of x."}
+    output:
+      - {name: out, doc: In the dtype of x.}
+    infer_meta: {func: reshape}
+    kernel: {func: reshape}

@@ -1,0 +1,1 @@
+"""Turns ops.yaml and backward.yaml into C++, Python bindings, stubs and a reference page."""

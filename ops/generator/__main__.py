@@ -1,0 +1,52 @@
+"""python -m generator DEFINITIONS OUTPUT"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+from . import cpp_dense, cpp_headers, cpp_sharded
+from .load import DefinitionError, load
+from .model import Api
+
+FILES: dict[str, Callable[[Api], str]] = {
+    "include/moemesh/op_options.h": cpp_headers.options_header,
+    "include/moemesh/ops.h": cpp_headers.ops_header,
+    "src/core/kernel_types.h": cpp_headers.kernels_header,
+    "src/meta/infer.h": cpp_headers.meta_header,
+    "src/api/ops.cpp": cpp_dense.source,
+    "src/api/sharded_ops.h": cpp_sharded.header,
+    "src/api/sharded_ops.cpp": cpp_sharded.source,
+}
+
+
+def _write_if_changed(path: Path, text: str) -> None:
+    """A file that keeps its time is not compiled again."""
+    if not path.exists() or path.read_text("utf-8") != text:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, "utf-8")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="generator")
+    parser.add_argument("definitions", type=Path, help="the folder of ops.yaml and backward.yaml")
+    parser.add_argument("output", type=Path, help="the folder to write into")
+    parser.add_argument("--list", action="store_true", help="only print what would be written")
+    arguments = parser.parse_args()
+    if arguments.list:
+        print(";".join((arguments.output / name).as_posix() for name in FILES), end="")
+        return 0
+    try:
+        api = load(arguments.definitions)
+    except DefinitionError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    for name, render in FILES.items():
+        _write_if_changed(arguments.output / name, render(api))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,38 @@
+"""The public C++ functions: each is the dense steps, or hands over to its distributed form."""
+
+from __future__ import annotations
+
+from . import cpp
+from .model import Api, Op
+
+
+def _function(op: Op) -> str:
+    args = cpp.names(op.args)
+    prepared = [f"call.prepare({a.name})" if a.type.by_reference else a.name for a in op.args]
+    outputs = [f"outputs[{index}]" for index in range(len(op.outputs))]
+    infer = f"  const meta::Specs specs = meta::{op.infer_meta.name}("
+    return "\n".join(
+        [
+            cpp.signature(op, " try {"),
+            cpp.wrap(
+                f'  api::Call call("{op.name}", {{', (f"&{p}" for p in op.tensor_paths), "});"
+            ),
+            cpp.wrap(
+                f"  if (call.is_distributed()) return api::sharded::{op.name}(call, ", args, ");"
+            ),
+            cpp.wrap(infer, cpp.names(op.infer_meta.params), ");"),
+            cpp.wrap(f"  const auto run = call.select<{cpp.kernel_type(op)}>(", args, ");"),
+            "  std::vector<Tensor> outputs = call.allocate(specs);",
+            cpp.wrap("  run(", prepared + outputs, ");"),
+            "  call.finish(outputs);",
+            cpp.wrap("  return {", (f"std::move({output})" for output in outputs), "};"),
+            "} catch (const InvalidArgument& error) {",
+            f'  api::rethrow_naming("{op.name}", error);',
+            "}",
+        ]
+    )
+
+
+def source(api: Api) -> str:
+    includes = ['"moemesh/ops.h"', '"api/call.h"', '"api/sharded_ops.h"', '"meta/infer.h"']
+    return cpp.source(includes, "moemesh", map(_function, api.ops))

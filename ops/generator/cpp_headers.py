@@ -1,0 +1,89 @@
+"""The headers: public options and functions, kernel types and shape functions."""
+
+from __future__ import annotations
+
+from . import cpp
+from .model import Api, Op, Type, camel_case
+
+
+def _enum(kind: Type) -> str:
+    quoted = ", ".join(f'"{value}"' for value in kind.values)
+    return (
+        f"enum class {kind.cpp} : uint8_t {{ {', '.join(map(camel_case, kind.values))} }};\n"
+        f"constexpr std::array<std::string_view, {len(kind.values)}> value_names({kind.cpp}) {{\n"
+        f"  return {{{quoted}}};\n"
+        "}"
+    )
+
+
+def _option_struct(kind: Type) -> str:
+    lines = [f"struct {kind.cpp} {{"]
+    for field in kind.fields:
+        lines.append(f"  /// {field.doc}")
+        lines.append(f"  {field.type.cpp} {field.name} = {cpp.default_value(field)};")
+    return "\n".join([*lines, "};"])
+
+
+def options_header(api: Api) -> str:
+    includes = ["<array>", "<cstdint>", "<optional>", "<string_view>", '"moemesh/tensor.h"']
+    return cpp.header(
+        includes, "moemesh", [*map(_enum, api.enums), *map(_option_struct, api.options)]
+    )
+
+
+def _declaration(op: Op) -> str:
+    lines = []
+    if len(op.outputs) > 1:
+        lines.append(f"struct {cpp.result_type(op)} {{")
+        lines += [f"  Tensor {output.name};  ///< {output.doc}" for output in op.outputs]
+        lines += ["};", ""]
+    lines.append(f"/// {op.doc}")
+    lines += [f"/// @param {arg.name} {arg.doc}" for arg in op.args if arg.doc]
+    if len(op.outputs) == 1:
+        lines.append(f"/// @return {op.outputs[0].doc}")
+    head = f"MOEMESH_API {cpp.result_type(op)} {op.name}("
+    return "\n".join([*lines, cpp.wrap(head, cpp.parameters(op.args, with_defaults=True), ");")])
+
+
+def ops_header(api: Api) -> str:
+    includes = ["<vector>", '"moemesh/export.h"', '"moemesh/op_options.h"', '"moemesh/tensor.h"']
+    return cpp.header(includes, "moemesh", map(_declaration, api.ops))
+
+
+def _kernel_type(op: Op) -> str:
+    inputs = cpp.parameters(op.args)
+    outputs = [f"const Tensor& {output.name}" for output in op.outputs]
+    return "\n".join(
+        [
+            f"struct {camel_case(op.kernel)} {{",
+            f'  static constexpr std::string_view kName = "{op.kernel}";',
+            cpp.wrap("  using Run = void (*)(", inputs + outputs, ");"),
+            cpp.wrap("  using Decline = std::string (*)(", inputs, ");"),
+            "};",
+        ]
+    )
+
+
+def _tensor_fields(kind: Type) -> str:
+    fields = [f"&options.{field.name}" for field in kind.fields if field.type.is_tensor]
+    head = f"inline std::array<Tensor*, {len(fields)}> tensor_fields"
+    return f"{head}([[maybe_unused]] {kind.cpp}& options) {{\n  return {{{', '.join(fields)}}};\n}}"
+
+
+def kernels_header(api: Api) -> str:
+    kernels = {op.kernel: _kernel_type(op) for op in api.ops}
+    blocks = [*map(_tensor_fields, api.options), "namespace kernel {", *kernels.values()]
+    includes = ["<string>", "<vector>", '"moemesh/op_options.h"']
+    return cpp.header(includes, "moemesh", [*blocks, "}  // namespace kernel"])
+
+
+def meta_header(api: Api) -> str:
+    functions = {op.infer_meta.name: op.infer_meta.params for op in api.ops}
+    return cpp.header(
+        ['"meta/spec.h"', '"moemesh/op_options.h"'],
+        "moemesh::meta",
+        (
+            cpp.wrap(f"Specs {name}(", cpp.parameters(args), ");")
+            for name, args in functions.items()
+        ),
+    )

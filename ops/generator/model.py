@@ -1,0 +1,104 @@
+"""What the YAML describes, once it has been checked."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Union
+
+Default = Union[bool, int, float, str, list[int], None]  # noqa: UP007 (evaluated at run time)
+
+
+def camel_case(name: str) -> str:
+    return "".join(word.capitalize() for word in name.split("_"))
+
+
+@dataclass(frozen=True)
+class Type:
+    """One type of the YAML, with its spelling in each language."""
+
+    name: str
+    cpp: str
+    python: str
+    by_reference: bool = False
+    values: tuple[str, ...] = ()  # of an enum
+    fields: tuple[Arg, ...] = ()  # of an option struct
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.cpp == "Tensor"
+
+    @property
+    def is_optional(self) -> bool:
+        return self.name.endswith("?")
+
+
+BUILTIN_TYPES = (
+    Type("Tensor", "Tensor", "ArrayOrList", by_reference=True),
+    Type("Tensor?", "Tensor", "ArrayOrList | None", by_reference=True),
+    Type("bool", "bool", "bool"),
+    Type("int", "int64_t", "int"),
+    Type("int[]", "std::vector<int64_t>", "int | Sequence[int]", by_reference=True),
+    Type("float", "float", "float"),
+    Type("float?", "std::optional<float>", "float | None"),
+)
+
+
+@dataclass(frozen=True)
+class Arg:
+    """An argument of an op, or a field of an option struct."""
+
+    name: str
+    type: Type
+    doc: str
+    has_default: bool
+    default: Default
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str
+    doc: str
+
+
+@dataclass(frozen=True)
+class Function:
+    """A hand-written C++ function, and the op's arguments that it takes."""
+
+    name: str
+    params: tuple[Arg, ...]
+
+
+@dataclass(frozen=True)
+class Op:
+    name: str
+    doc: str
+    args: tuple[Arg, ...]
+    outputs: tuple[Output, ...]
+    infer_meta: Function
+    spmd_rule: Function | None
+    kernel: str
+    dist_kernel: str | None
+    backward: str | None
+    is_backward: bool
+
+    @property
+    def tensor_paths(self) -> list[str]:
+        """Every tensor input as a C++ expression, such as "x" or "options.up_bias"."""
+        paths = []
+        for arg in self.args:
+            if arg.type.is_tensor:
+                paths.append(arg.name)
+            paths += [f"{arg.name}.{f.name}" for f in arg.type.fields if f.type.is_tensor]
+        return paths
+
+    @property
+    def flat_args(self) -> list[Arg]:
+        """The arguments as Python has them: each option struct gives way to its fields."""
+        return [field for arg in self.args for field in arg.type.fields or (arg,)]
+
+
+@dataclass(frozen=True)
+class Api:
+    enums: tuple[Type, ...]
+    options: tuple[Type, ...]
+    ops: tuple[Op, ...]

@@ -1,0 +1,77 @@
+#include "meta/require.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/formats.h"
+
+namespace moemesh::meta {
+
+void require_float(std::string_view name, const Tensor& tensor) {
+  if (!tensor.defined() || !is_float(tensor.dtype()) || tensor.layout() != Layout::Strided) {
+    fail("{} must be float32, float16 or bfloat16; got {}", name, describe(tensor));
+  }
+}
+
+void require_plain(std::string_view name, const Tensor& tensor) {
+  if (!tensor.defined() || !is_plain(tensor.dtype()) || tensor.layout() != Layout::Strided) {
+    fail("{} must hold floats or integers, neither packed nor quantised; got {}", name,
+         describe(tensor));
+  }
+}
+
+void require_weight(std::string_view name, const Tensor& tensor) {
+  if (!tensor.defined() || !is_weight_format(tensor.dtype())) {
+    fail("{} must be float32, float16, bfloat16 or quantised; got {}", name, describe(tensor));
+  }
+  if (format_of(tensor.dtype()).kind != FormatKind::ScalesApart || tensor.is_distributed()) return;
+  if (tensor.is_list()) {
+    for (const Tensor& part : tensor.parts()) require_weight(name, part);
+  } else if (tensor.bytes() != nullptr && !tensor.scales().defined()) {
+    fail("{} is {} and needs its scales; give them to from_blocks", name, describe(tensor));
+  }
+}
+
+void require_shape(std::string_view name, const Tensor& tensor, std::string_view dims,
+                   std::initializer_list<int64_t> sizes) {
+  const auto fits = [](int64_t wanted, int64_t size) {
+    return wanted == kAnySize || wanted == size;
+  };
+  if (std::equal(sizes.begin(), sizes.end(), tensor.shape().begin(), tensor.shape().end(), fits)) {
+    return;
+  }
+  std::string known;
+  for (const int64_t size : sizes) {
+    known += (known.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
+  }
+  const bool any_known = std::max(sizes) != kAnySize;
+  fail("{} must have shape {}{}; got {}", name, dims, any_known ? " = [" + known + "]" : "",
+       describe(tensor));
+}
+
+int checked_axis(std::string_view name, int64_t axis, const Tensor& tensor) {
+  const int ndim = tensor.ndim();
+  if (ndim == 0) fail("{} is {}, but the input has no dims", name, axis);
+  if (axis < -ndim || axis >= ndim) {
+    fail("{} must be from {} to {} for {}; got {}", name, -ndim, ndim - 1, describe(tensor), axis);
+  }
+  return static_cast<int>(axis < 0 ? axis + ndim : axis);
+}
+
+Shape broadcast_shapes(std::string_view what, const Shape& first, const Shape& second) {
+  const bool first_is_longer = first.size() >= second.size();
+  Shape result = first_is_longer ? first : second;
+  const Shape& shorter = first_is_longer ? second : first;
+  auto size = result.end() - std::ssize(shorter);
+  for (const int64_t other : shorter) {
+    if (*size != other && *size != 1 && other != 1) {
+      fail("{} must broadcast together; got {} and {}", what, shape_text(first),
+           shape_text(second));
+    }
+    if (*size == 1) *size = other;
+    ++size;
+  }
+  return result;
+}
+
+}  // namespace moemesh::meta

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string_view>
+
+#include "moemesh/tensor.h"
+
+// The checks that shape functions share. Each names the argument, what it must be and what came.
+namespace moemesh::meta {
+
+void require_float(std::string_view name, const Tensor& tensor);
+/// Floats or integers, neither packed nor quantised.
+void require_plain(std::string_view name, const Tensor& tensor);
+/// Any weight format, in any layout.
+void require_weight(std::string_view name, const Tensor& tensor);
+
+/// Stands for any size in require_shape.
+inline constexpr int64_t kAnySize = -1;
+
+/// `dims` spells the shape in letters, as in "[T, H]".
+void require_shape(std::string_view name, const Tensor& tensor, std::string_view dims,
+                   std::initializer_list<int64_t> sizes);
+
+/// `axis` as a dim of `tensor`, counted from the front.
+int checked_axis(std::string_view name, int64_t axis, const Tensor& tensor);
+
+/// NumPy's broadcasting. `what` names the two shapes in the error.
+Shape broadcast_shapes(std::string_view what, const Shape& first, const Shape& second);
+
+}  // namespace moemesh::meta
