@@ -28,3 +28,9 @@ add_dependencies(moemesh_internal moemesh_generated)
 target_include_directories(moemesh_internal INTERFACE
   ${MOEMESH_GENERATED_DIR}/include ${MOEMESH_GENERATED_DIR}/src)
 target_include_directories(moemesh PUBLIC $<BUILD_INTERFACE:${MOEMESH_GENERATED_DIR}/include>)
+
+# The docs keep a copy of the reference page for readers who have not built; a test compares them.
+add_custom_target(update_op_reference
+  COMMAND ${CMAKE_COMMAND} -E copy ${MOEMESH_GENERATED_DIR}/docs/op-reference.md
+          ${PROJECT_SOURCE_DIR}/docs/op-reference.md)
+add_dependencies(update_op_reference moemesh_generated)

@@ -85,6 +85,7 @@ ops:
       - {name: y, doc: "[T, H] in the dtype of x."}
     infer_meta: {func: moe_experts}
     kernel: {func: moe_experts}
+    submit: true
 
   - op: matmul
     doc: The matrix product over the last two dims. Leading dims broadcast.

@@ -11,6 +11,7 @@
 #include "moemesh/mesh.h"
 #include "moemesh/op_options.h"
 #include "moemesh/ops.h"
+#include "moemesh/pending.h"
 #include "moemesh/placement.h"
 #include "moemesh/runtime.h"
 #include "moemesh/tensor.h"

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import cpp_dense, cpp_headers, cpp_sharded
+from . import cpp_dense, cpp_headers, cpp_sharded, python_binding, python_stub, reference
 from .load import DefinitionError, load
 from .model import Api
 
@@ -19,6 +19,9 @@ FILES: dict[str, Callable[[Api], str]] = {
     "src/api/ops.cpp": cpp_dense.source,
     "src/api/sharded_ops.h": cpp_sharded.header,
     "src/api/sharded_ops.cpp": cpp_sharded.source,
+    "python/ops.cpp": python_binding.source,
+    "python/ops.pyi": python_stub.source,
+    "docs/op-reference.md": reference.page,
 }
 
 

@@ -33,6 +33,19 @@ def _function(op: Op) -> str:
     )
 
 
+def _submit_function(op: Op) -> str:
+    inputs = (f"&{path}" for path in op.tensor_paths)
+    return "\n".join(
+        [
+            cpp.wrap(f"Pending submit_{op.name}(", cpp.parameters(op.args), ") {"),
+            cpp.wrap(f'  api::require_local("submit_{op.name}", {{', inputs, "});"),
+            cpp.wrap(f"  return submit([=] {{ return {op.name}(", cpp.names(op.args), "); });"),
+            "}",
+        ]
+    )
+
+
 def source(api: Api) -> str:
     includes = ['"moemesh/ops.h"', '"api/call.h"', '"api/sharded_ops.h"', '"meta/infer.h"']
-    return cpp.source(includes, "moemesh", map(_function, api.ops))
+    submits = (_submit_function(op) for op in api.ops if op.can_submit)
+    return cpp.source(includes, "moemesh", [*map(_function, api.ops), *submits])

@@ -41,12 +41,16 @@ def _declaration(op: Op) -> str:
     lines += [f"/// @param {arg.name} {arg.doc}" for arg in op.args if arg.doc]
     if len(op.outputs) == 1:
         lines.append(f"/// @return {op.outputs[0].doc}")
-    head = f"MOEMESH_API {cpp.result_type(op)} {op.name}("
-    return "\n".join([*lines, cpp.wrap(head, cpp.parameters(op.args, with_defaults=True), ");")])
+    parameters = cpp.parameters(op.args, with_defaults=True)
+    lines.append(cpp.wrap(f"MOEMESH_API {cpp.result_type(op)} {op.name}(", parameters, ");"))
+    if op.can_submit:
+        lines += ["", f"/// {op.submit_doc}"]
+        lines.append(cpp.wrap(f"MOEMESH_API Pending submit_{op.name}(", parameters, ");"))
+    return "\n".join(lines)
 
 
 def ops_header(api: Api) -> str:
-    includes = ["<vector>", '"moemesh/export.h"', '"moemesh/op_options.h"', '"moemesh/tensor.h"']
+    includes = ["<vector>", '"moemesh/op_options.h"', '"moemesh/pending.h"', '"moemesh/tensor.h"']
     return cpp.header(includes, "moemesh", map(_declaration, api.ops))
 
 

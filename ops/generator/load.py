@@ -15,7 +15,7 @@ import yaml
 from .model import BUILTIN_TYPES, Api, Arg, Function, Op, Output, Type
 
 # The generated functions have variables of these names.
-RESERVED_NAMES = {"call", "run", "specs", "outputs", "result"}
+RESERVED_NAMES = {"call", "run", "specs", "outputs", "result", "read", "like"}
 
 
 class DefinitionError(Exception):
@@ -108,7 +108,7 @@ def _args(entries: object, types: dict[str, Type], are_options: bool = False) ->
             doc = str(entry.get("doc", ""))
             args.append(Arg(_name(entry["name"]), kind, doc, has_default, default))
     _require_distinct((arg.name for arg in args), "argument")
-    for earlier, later in zip(args, args[1:]):  # noqa: B905, RUF007
+    for earlier, later in zip(args, args[1:]):
         in_order = later.has_default or not earlier.has_default
         _require(in_order, f"argument '{later.name}' needs a default, as '{earlier.name}' has one")
     return tuple(args)
@@ -133,7 +133,7 @@ def _function(entry: dict[str, Any], args: tuple[Arg, ...], usual: tuple[Arg, ..
 
 
 def _op(entry: Any, types: dict[str, Type], is_backward: bool) -> Op:
-    entry = _mapping(entry, "op args output infer_meta kernel", "doc dist_kernel backward")
+    entry = _mapping(entry, "op args output infer_meta kernel", "doc dist_kernel backward submit")
     args = _args(entry["args"], types)
     _require(args[0].type.name == "Tensor", "the first argument must be a Tensor")
     with _inside("infer_meta"):
@@ -158,7 +158,10 @@ def _op(entry: Any, types: dict[str, Type], is_backward: bool) -> Op:
         dist_kernel=_name(entry["dist_kernel"]) if "dist_kernel" in entry else None,
         backward=_name(entry["backward"]) if "backward" in entry else None,
         is_backward=is_backward,
+        can_submit=bool(entry.get("submit")),
     )
+    _require(isinstance(entry.get("submit", False), bool), "'submit' must be true or false")
+    _require(len(op.outputs) == 1 or not op.can_submit, "'submit' needs an op with one output")
     _require_distinct([a.name for a in op.flat_args] + [o.name for o in op.outputs], "name")
     if is_backward:
         gradients = [f"{arg.name}_grad" for arg in args if arg.type.is_tensor]
@@ -189,13 +192,13 @@ def _types(document: dict[str, Any]) -> dict[str, Type]:
             values = tuple(_name(value) for value in _list(items, name))
             _require_distinct(values, "value")
             literal = ", ".join(f'"{value}"' for value in values)
-            types[name] = Type(name, name, f"Literal[{literal}]", values=values)
+            types[name] = Type(name, name, f"Literal[{literal}]", f"choice<{name}>", values=values)
     field_types = dict(types)
     for name, items in _named_types(document, "options"):
         with _inside(f"options '{name}'"):
             _require(name not in types, "another type has this name")
             fields = _args(items, field_types, are_options=True)
-            types[name] = Type(name, name, "", by_reference=True, fields=fields)
+            types[name] = Type(name, name, "", "", by_reference=True, fields=fields)
     return types
 
 

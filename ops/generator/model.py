@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Union
 
-Default = Union[bool, int, float, str, list[int], None]  # noqa: UP007 (evaluated at run time)
+Default = Union[bool, int, float, str, list[int], None]
 
 
 def camel_case(name: str) -> str:
@@ -19,6 +19,7 @@ class Type:
     name: str
     cpp: str
     python: str
+    reader: str  # the method of python/src/arguments.h that converts it
     by_reference: bool = False
     values: tuple[str, ...] = ()  # of an enum
     fields: tuple[Arg, ...] = ()  # of an option struct
@@ -33,13 +34,13 @@ class Type:
 
 
 BUILTIN_TYPES = (
-    Type("Tensor", "Tensor", "ArrayOrList", by_reference=True),
-    Type("Tensor?", "Tensor", "ArrayOrList | None", by_reference=True),
-    Type("bool", "bool", "bool"),
-    Type("int", "int64_t", "int"),
-    Type("int[]", "std::vector<int64_t>", "int | Sequence[int]", by_reference=True),
-    Type("float", "float", "float"),
-    Type("float?", "std::optional<float>", "float | None"),
+    Type("Tensor", "Tensor", "ArrayOrList", "tensor", by_reference=True),
+    Type("Tensor?", "Tensor", "ArrayOrList | None", "optional_tensor", by_reference=True),
+    Type("bool", "bool", "bool", "boolean"),
+    Type("int", "int64_t", "int", "integer"),
+    Type("int[]", "std::vector<int64_t>", "int | Sequence[int]", "integers", by_reference=True),
+    Type("float", "float", "float", "real"),
+    Type("float?", "std::optional<float>", "float | None", "optional_real"),
 )
 
 
@@ -80,6 +81,11 @@ class Op:
     dist_kernel: str | None
     backward: str | None
     is_backward: bool
+    can_submit: bool  # whether submit_<name> exists
+
+    @property
+    def submit_doc(self) -> str:
+        return f"Starts {self.name} in the background, and returns at once."
 
     @property
     def tensor_paths(self) -> list[str]:

@@ -59,6 +59,12 @@ void Call::finish(std::vector<Tensor>& outputs) {
   trace_.commit();
 }
 
+void require_local(std::string_view op, std::initializer_list<const Tensor*> inputs) {
+  for (const Tensor* input : inputs) {
+    if (input->is_distributed()) fail("{}: takes no DistTensor; got {}", op, describe(*input));
+  }
+}
+
 void rethrow_naming(std::string_view op, const InvalidArgument& error) {
   const std::string prefix = fmt::format("{}: ", op);
   fail("{}{}", std::string_view(error.what()).starts_with(prefix) ? "" : prefix, error.what());

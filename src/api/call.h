@@ -74,6 +74,9 @@ class Call {
   std::forward_list<Tensor> moved_inputs_;
 };
 
+/// A background call takes no DistTensor: its collectives would race with the caller's own.
+void require_local(std::string_view op, std::initializer_list<const Tensor*> inputs);
+
 /// Throws `error` again, with the op's name in front unless it is there already.
 [[noreturn]] void rethrow_naming(std::string_view op, const InvalidArgument& error);
 

@@ -1,0 +1,52 @@
+"""The ops as Python sees them: signatures, docstrings and the type stub."""
+
+from __future__ import annotations
+
+import textwrap
+
+from .model import Api, Arg, Op
+
+IMPORTS = """\
+# Generated from ops/*.yaml. Edit those, not this.
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from .core import ArrayOrList, Pending
+"""
+
+
+def parameter(arg: Arg) -> str:
+    if arg.default == []:
+        return f"{arg.name}: {arg.type.python} | None = None"
+    default = f'"{arg.default}"' if isinstance(arg.default, str) else arg.default
+    return f"{arg.name}: {arg.type.python}" + (f" = {default}" if arg.has_default else "")
+
+
+def signature(op: Op, submits: bool = False) -> str:
+    # A result's class depends on all the inputs: one DistTensor among them makes it a DistTensor.
+    result = "Any" if len(op.outputs) == 1 else f"tuple[{', '.join('Any' for _ in op.outputs)}]"
+    parameters = ", ".join(map(parameter, op.flat_args))
+    if submits:
+        return f"def submit_{op.name}({parameters}) -> Pending"
+    return f"def {op.name}({parameters}) -> {result}"
+
+
+def docstring(op: Op, submits: bool = False) -> str:
+    if submits:
+        return op.submit_doc
+    args = [f"    {arg.name}: {arg.doc}" for arg in op.flat_args]
+    outputs = [f"    {output.name}: {output.doc}" for output in op.outputs]
+    return "\n".join([op.doc, "", "Args:", *args, "", "Returns:", *outputs])
+
+
+def variants(api: Api) -> list[tuple[Op, bool]]:
+    """Each Python function: its op, and whether it is the one that submits."""
+    return [(op, False) for op in api.ops] + [(op, True) for op in api.ops if op.can_submit]
+
+
+def source(api: Api) -> str:
+    functions = (
+        signature(*variant) + ":\n" + textwrap.indent(f'"""{docstring(*variant)}\n"""\n', "    ")
+        for variant in variants(api)
+    )
+    return "\n".join([IMPORTS, *functions])

@@ -1,0 +1,33 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
+                OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+find_package(nanobind 3 CONFIG REQUIRED)
+
+set(package ${CMAKE_CURRENT_BINARY_DIR}/moemesh)
+set(ops_stub ${MOEMESH_GENERATED_DIR}/python/ops.pyi)
+
+file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
+nanobind_add_module(moemesh_python NOMINSIZE NB_SUPPRESS_WARNINGS
+                    ${sources} ${MOEMESH_GENERATED_DIR}/python/ops.cpp)
+target_include_directories(moemesh_python PRIVATE src)
+target_link_libraries(moemesh_python PRIVATE moemesh::moemesh)
+target_compile_options(moemesh_python PRIVATE -Wall -Wextra $<$<BOOL:${MOEMESH_WERROR}>:-Werror>)
+set_target_properties(moemesh_python PROPERTIES
+  OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
+
+# Links to the sources make the build folder importable: PYTHONPATH=<build>/python.
+file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/moemesh
+     moemesh/*.py moemesh/*.pyi moemesh/py.typed)
+foreach(module ${modules})
+  get_filename_component(folder ${package}/${module} DIRECTORY)
+  file(MAKE_DIRECTORY ${folder})
+  file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/moemesh/${module} ${package}/${module} SYMBOLIC)
+endforeach()
+file(CREATE_LINK ${ops_stub} ${package}/_native/ops.pyi SYMBOLIC)
+
+# A wheel's install prefix is the package's folder, so the library, the command and the MPI plug-in
+# land in its lib/ and bin/ by their own install rules.
+if(SKBUILD)
+  install(TARGETS moemesh_python LIBRARY DESTINATION .)
+  install(FILES ${ops_stub} DESTINATION _native)
+endif()

@@ -1,0 +1,5 @@
+# The extension is one flat module. Its stub is split by topic, and ops.pyi is generated.
+from .core import *  # noqa: F403
+from .ops import *  # noqa: F403
+
+__version__: str

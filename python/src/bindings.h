@@ -1,0 +1,18 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+
+// The parts of the extension, one a file. Their stubs are in moemesh/_native/.
+namespace moemesh::python {
+
+namespace nb = nanobind;
+
+void bind_errors(nb::module_& module);
+void bind_tensor(nb::module_& module);
+void bind_weights(nb::module_& module);
+void bind_runtime(nb::module_& module);
+void bind_trace(nb::module_& module);
+void bind_pending(nb::module_& module);
+void bind_ops(nb::module_& module);
+
+}  // namespace moemesh::python

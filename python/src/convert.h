@@ -1,0 +1,47 @@
+#pragma once
+
+#include "bindings.h"
+#include "moemesh/pending.h"
+#include "moemesh/tensor.h"
+
+// Between Python's arrays and Tensor, without copies. Bindings read arguments with arguments.h.
+namespace moemesh::python {
+
+enum class ArrayKind : uint8_t { NumPy, Torch, Tensor };
+
+/// A list has the kind of its first item, and what is neither torch's nor ours counts as NumPy.
+ArrayKind kind_of(nb::handle array);
+
+inline bool is_array_list(nb::handle value) {
+  return PyList_Check(value.ptr()) || PyTuple_Check(value.ptr());
+}
+
+/// Views a Tensor, or anything with the buffer protocol or DLPack; else gives no tensor.
+Tensor view_array(nb::handle array);
+
+/// Whether the memory belongs to a read-only array or a mapped file.
+bool is_read_only(const Tensor& tensor);
+
+/// A moemesh.Tensor, or a DistTensor if `tensor` is distributed; None if it is undefined.
+nb::object wrap(const Tensor& tensor);
+
+/// `tensor` as an array of `kind`, brought to the host if need be. A DistTensor stays one.
+nb::object from_tensor(const Tensor& tensor, ArrayKind kind);
+inline nb::object from_tensor(const Tensor& tensor, nb::handle like) {
+  return from_tensor(tensor, kind_of(like));
+}
+
+/// An object whose __dlpack__ exports `tensor`.
+nb::object dlpack_exporter(const Tensor& tensor);
+
+/// A moemesh.Pending whose result will be of the kind of `like`.
+nb::object from_pending(const Pending& pending, nb::handle like);
+
+/// Runs `work`, which must not touch Python objects, while other Python threads run.
+template <class Work>
+auto without_gil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
+}  // namespace moemesh::python

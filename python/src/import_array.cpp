@@ -1,0 +1,183 @@
+// Python's arrays as Tensors.
+#include <bit>
+#include <string>
+
+#include "convert.h"
+#include "dlpack_types.h"
+#include "moemesh/checkpoint.h"
+#include "moemesh/error.h"
+
+namespace moemesh::python {
+namespace {
+
+using DlpackCode = nb::dlpack::dtype_code;
+
+/// Lets go of what keeps an array's memory alive. Any thread may drop the last Tensor.
+struct ReleaseArray {
+  void (*release)(void*);
+  bool read_only;
+
+  void operator()(void* held) const {
+    if (!nb::is_alive()) return;
+    const nb::gil_scoped_acquire locked;
+    release(held);
+  }
+};
+
+/// What a "dltensor_versioned" capsule points to.
+struct VersionedDlpack {
+  uint32_t major;
+  uint32_t minor;
+  void* context;
+  void (*deleter)(VersionedDlpack*);
+  uint64_t flags;
+  nb::dlpack::dltensor tensor;
+};
+constexpr uint64_t kDlpackReadOnly = 1;
+
+/// torch if the program has imported it; moemesh never does.
+nb::handle loaded_torch() { return PyDict_GetItemString(PyImport_GetModuleDict(), "torch"); }
+
+bool is_torch_tensor(nb::handle array) {
+  const nb::handle torch = loaded_torch();
+  if (!torch.is_valid()) return false;
+  const nb::object type = nb::getattr(torch, "Tensor", nb::none());
+  return type.is_type() && nb::isinstance(array, type);
+}
+
+[[noreturn]] void fail_dtype(nb::handle array) {
+  const nb::object dtype = nb::getattr(array, "dtype", nb::getattr(array, "format", nb::none()));
+  throw InvalidArgument(
+      std::string("expected float32, float16, bfloat16, float64, int32, int64, int8 or uint8 in "
+                  "native byte order; got ") +
+      (dtype.is_none() ? "another dtype" : nb::str(dtype).c_str()));
+}
+
+const DlpackType& dlpack_type(DlpackCode code, int64_t bits, nb::handle array) {
+  for (const DlpackType& type : kDlpackTypes) {
+    if (type.code == code && type.bits == bits) return type;
+  }
+  fail_dtype(array);
+}
+
+/// From a format of the struct module, such as "f" or "<i".
+DlpackCode code_of_format(std::string_view format, nb::handle array) {
+  static_assert(std::endian::native == std::endian::little);
+  if (format.find_first_of("@=<^") == 0) format.remove_prefix(1);
+  if (format.size() == 1) {
+    if (format.find_first_of("efd") == 0) return DlpackCode::Float;
+    if (format.find_first_of("bhilqn") == 0) return DlpackCode::Int;
+    if (format.find_first_of("Bc") == 0) return DlpackCode::UInt;
+  }
+  fail_dtype(array);
+}
+
+/// The buffer protocol has no format for the NumPy dtypes of ml_dtypes.
+DlpackCode code_of_extension_dtype(nb::handle array) {
+  const std::string name = nb::str(nb::getattr(array, "dtype", nb::none())).c_str();
+  if (name == "bfloat16") return DlpackCode::Bfloat;
+  if (name == "float8_e4m3fn") return DlpackCode::Float8_E4M3FN;
+  if (name == "float8_e8m0fnu") return DlpackCode::Float8_E8M0FNU;
+  fail_dtype(array);
+}
+
+/// Unlike DLPack this counts strides in bytes, so it takes every NumPy view.
+Tensor view_buffer(nb::handle array) {
+  auto request = std::make_unique<Py_buffer>();
+  const bool has_format = PyObject_GetBuffer(array.ptr(), request.get(), PyBUF_RECORDS_RO) == 0;
+  if (!has_format) {
+    PyErr_Clear();
+    if (PyObject_GetBuffer(array.ptr(), request.get(), PyBUF_STRIDED_RO) != 0) {
+      PyErr_Clear();
+      return {};
+    }
+  }
+  const auto release = [](void* held) {
+    const std::unique_ptr<Py_buffer> buffer(static_cast<Py_buffer*>(held));
+    PyBuffer_Release(buffer.get());
+  };
+  const Py_buffer& buffer = *request;
+  std::shared_ptr<void> owner(request.release(), ReleaseArray{release, buffer.readonly != 0});
+  const DlpackCode code = has_format ? code_of_format(buffer.format ? buffer.format : "B", array)
+                                     : code_of_extension_dtype(array);
+  const int strided_dims = buffer.strides == nullptr ? 0 : buffer.ndim;
+  return Tensor::view(buffer.buf, Shape(buffer.shape, buffer.shape + buffer.ndim),
+                      dlpack_type(code, buffer.itemsize * 8, array).dtype,
+                      Shape(buffer.strides, buffer.strides + strided_dims), std::move(owner));
+}
+
+nb::object export_capsule(nb::handle array, bool is_torch) {
+  // Unlike __dlpack__, this takes a Parameter, and costs a fraction as much.
+  if (is_torch) return loaded_torch().attr("to_dlpack")(array.attr("resolve_neg")());
+  try {
+    return array.attr("__dlpack__")(nb::arg("max_version") = nb::make_tuple(1, 0));
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_TypeError)) throw;
+    return array.attr("__dlpack__")();  // An exporter older than DLPack 1.0.
+  }
+}
+
+Tensor view_dlpack(nb::handle array, bool is_torch) {
+  nb::object capsule;
+  try {
+    capsule = export_capsule(array, is_torch);
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+    throw InvalidArgument(std::string("cannot be read through DLPack: ") +
+                          nb::str(error.value()).c_str());
+  }
+  const auto content = [&](const char* name) {
+    return PyCapsule_IsValid(capsule.ptr(), name) ? PyCapsule_GetPointer(capsule.ptr(), name)
+                                                  : nullptr;
+  };
+  const auto* source = static_cast<const nb::dlpack::dltensor*>(content("dltensor"));
+  const auto* versioned = static_cast<const VersionedDlpack*>(content("dltensor_versioned"));
+  if (versioned != nullptr && versioned->major == 1) source = &versioned->tensor;
+  if (source == nullptr) throw InvalidArgument("its __dlpack__ gave no DLPack 1 capsule");
+
+  const int place = source->device.device_type;
+  if (place != nb::device::cpu::value && place != nb::device::cuda_host::value &&
+      place != nb::device::rocm_host::value) {
+    throw InvalidArgument("expected an array in host memory; got DLPack device type " +
+                          std::to_string(place));
+  }
+  const DlpackType& type = dlpack_type(static_cast<DlpackCode>(source->dtype.code),
+                                       source->dtype.bits * source->dtype.lanes, array);
+  Shape strides(source->strides, source->strides + (source->strides ? source->ndim : 0));
+  for (int64_t& stride : strides) stride *= type.bits / 8;
+  // The capsule stays unconsumed, so it calls the exporter's deleter when it goes.
+  const bool read_only = versioned != nullptr && (versioned->flags & kDlpackReadOnly) != 0;
+  const auto release = [](void* held) { Py_DECREF(static_cast<PyObject*>(held)); };
+  std::shared_ptr<void> owner(capsule.release().ptr(), ReleaseArray{release, read_only});
+  const auto* data = static_cast<const std::byte*>(source->data);
+  Tensor tensor = Tensor::view(data ? data + source->byte_offset : nullptr,
+                               Shape(source->shape, source->shape + source->ndim), type.dtype,
+                               std::move(strides), std::move(owner));
+  if (data == nullptr && tensor.numel() > 0) throw InvalidArgument("the array holds no data");
+  return tensor;
+}
+
+}  // namespace
+
+ArrayKind kind_of(nb::handle array) {
+  nb::object first = nb::borrow(array);
+  if (is_array_list(array) && nb::len(array) > 0) first = array[0];
+  if (nb::isinstance<Tensor>(first)) return ArrayKind::Tensor;
+  return is_torch_tensor(first) ? ArrayKind::Torch : ArrayKind::NumPy;
+}
+
+Tensor view_array(nb::handle array) {
+  if (nb::isinstance<Tensor>(array)) return nb::cast<const Tensor&>(array);
+  if (PyObject_CheckBuffer(array.ptr())) {
+    if (Tensor tensor = view_buffer(array); tensor.defined()) return tensor;
+  }
+  const bool is_torch = is_torch_tensor(array);
+  return is_torch || nb::hasattr(array, "__dlpack__") ? view_dlpack(array, is_torch) : Tensor();
+}
+
+bool is_read_only(const Tensor& tensor) {
+  const auto* array = std::get_deleter<ReleaseArray>(tensor.owner());
+  return array != nullptr ? array->read_only : is_mapped(tensor);
+}
+
+}  // namespace moemesh::python

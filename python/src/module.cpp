@@ -1,0 +1,14 @@
+#include "bindings.h"
+
+NB_MODULE(_native, module) {
+  using namespace moemesh::python;
+  // Objects that outlive the interpreter, as in a daemon thread, are no leak worth a warning.
+  nb::set_leak_warnings(false);
+  bind_errors(module);
+  bind_tensor(module);
+  bind_weights(module);
+  bind_runtime(module);
+  bind_trace(module);
+  bind_pending(module);
+  bind_ops(module);
+}

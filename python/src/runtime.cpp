@@ -1,0 +1,58 @@
+// Settings, and facts about this machine.
+#include "moemesh/runtime.h"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
+
+#include "arguments.h"
+#include "convert.h"
+
+namespace moemesh::python {
+namespace {
+
+nb::dict describe_cpu() {
+  const CpuInfo info = cpu_info();
+  nb::dict kernels;
+  for (const KernelChoice& choice : info.kernels) {
+    kernels[nb::cast(dtype_name(choice.format))] = choice.isa;
+  }
+  nb::dict facts;
+  facts["isa"] = info.isa;
+  facts["supported"] = info.supported;
+  facts["kernels"] = kernels;
+  return facts;
+}
+
+nb::dict describe_roofline(nb::handle format, nb::handle x_dtype) {
+  const Arguments read("measure_roofline");
+  const DType weights = read.dtype("format", format);
+  const DType activations = read.dtype("x_dtype", x_dtype);
+  const Roofline roofline = without_gil([&] { return measure_roofline(weights, activations); });
+  nb::dict limits;
+  limits["bytes_per_second"] = roofline.bytes_per_second;
+  limits["ops_per_second"] = roofline.ops_per_second;
+  return limits;
+}
+
+}  // namespace
+
+void bind_runtime(nb::module_& module) {
+  module.attr("__version__") = version();
+  module.def("set_num_threads", set_num_threads, nb::arg("count"),
+             "Sets the threads of an op. 0 means the cores that this process may use.");
+  module.def("num_threads", num_threads);
+  module.def("set_batch_invariant", set_batch_invariant, nb::arg("enabled"),
+             "When on, no bit of a token's result depends on the rest of its batch.");
+  module.def("batch_invariant", batch_invariant);
+  module.def("set_exact_activations", set_exact_activations, nb::arg("enabled"),
+             "When on, activations stay float32 instead of being rounded to int8 or bfloat16.");
+  module.def("exact_activations", exact_activations);
+  module.def("cpu_info", describe_cpu,
+             "The instruction set in use, those that this CPU has, and each format's kernel.");
+  module.def("measure_roofline", describe_roofline, nb::arg("format"),
+             nb::arg("x_dtype") = "float32",
+             "This machine's memory bandwidth and arithmetic peak. Takes about a second.");
+}
+
+}  // namespace moemesh::python

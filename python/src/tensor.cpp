@@ -1,0 +1,118 @@
+// moemesh.Tensor and asarray.
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "arguments.h"
+#include "convert.h"
+
+namespace moemesh::python {
+namespace {
+
+nb::tuple shape_of(const Tensor& tensor) {
+  nb::list sizes;
+  for (const int64_t size : tensor.shape()) sizes.append(size);
+  return nb::tuple(sizes);
+}
+
+const Tensor& require_values(const Tensor& tensor) {
+  if (tensor.is_distributed()) {
+    throw InvalidArgument("a DistTensor is not an array; use its local() or full()");
+  }
+  return tensor;
+}
+
+nb::object numpy_of(const Tensor& tensor) {
+  return from_tensor(require_values(tensor), ArrayKind::NumPy);
+}
+
+/// The stored bytes, a row of them for each row of values.
+nb::object raw_bytes(const Tensor& tensor) {
+  if (tensor.layout() == Layout::Packed || tensor.ndim() == 0) {
+    throw InvalidArgument("raw: expected a Tensor that has rows and is not packed");
+  }
+  const Tensor dense = without_gil([&] { return tensor.to(Device{}).contiguous(); });
+  Shape shape = dense.shape();
+  shape.back() = Tensor::view(nullptr, {shape.back()}, dense.dtype()).nbytes();
+  return numpy_of(Tensor::view(dense.bytes(), shape, DType::UInt8, {}, dense.owner()));
+}
+
+/// NumPy's basic indexing, with integers and slices.
+Tensor index_tensor(Tensor tensor, nb::handle key) {
+  const nb::tuple keys = nb::isinstance<nb::tuple>(key) ? nb::tuple(key) : nb::make_tuple(key);
+  int dim = 0;
+  for (const nb::handle item : keys) {
+    if (dim >= tensor.ndim()) throw nb::index_error("too many indices for this Tensor");
+    const int64_t size = tensor.size(dim);
+    if (nb::isinstance<nb::slice>(item)) {
+      const auto [begin, end, step, count] =
+          nb::borrow<nb::slice>(item).compute(static_cast<size_t>(size));
+      tensor = count == 0 ? tensor.slice(dim, 0, 0) : tensor.slice(dim, begin, end, step);
+      ++dim;
+    } else {
+      const int64_t index = Arguments("Tensor").integer("index", item);
+      if (index < -size || index >= size) throw nb::index_error("Tensor index is out of range");
+      tensor = tensor.select(dim, index < 0 ? index + size : index);
+    }
+  }
+  return tensor;
+}
+
+std::string represent(nb::handle self) {
+  const auto& tensor = nb::cast<const Tensor&>(self);
+  return std::string("Tensor(shape=") + nb::repr(shape_of(tensor)).c_str() + ", dtype='" +
+         std::string(dtype_name(tensor.dtype())) + "', device='" + device_name(tensor.device()) +
+         (tensor.layout() == Layout::Packed ? "', packed=True)" : "')");
+}
+
+nb::object convert_for_numpy(const Tensor& tensor, nb::handle dtype, nb::handle copy) {
+  const nb::module_ numpy = nb::module_::import_("numpy");
+  return numpy.attr(copy.is(nb::bool_(true)) ? "array" : "asarray")(numpy_of(tensor), dtype);
+}
+
+nb::object move_to_device(nb::handle array, nb::handle device) {
+  const Arguments read("asarray");
+  const Tensor tensor = read.tensor("array", array);
+  const Device place = read.device("device", device);
+  return wrap(without_gil([&] { return asarray(tensor, place); }));
+}
+
+}  // namespace
+
+void bind_tensor(nb::module_& module) {
+  nb::class_<Tensor>(module, "Tensor", nb::is_weak_referenceable(),
+                     "An array, or packed or quantised weights, on a device.")
+      .def_prop_ro("shape", shape_of)
+      .def_prop_ro("ndim", &Tensor::ndim)
+      .def_prop_ro("nbytes", &Tensor::nbytes)
+      .def_prop_ro("dtype", [](const Tensor& self) { return dtype_name(self.dtype()); })
+      .def_prop_ro("device", [](const Tensor& self) { return device_name(self.device()); })
+      .def_prop_ro("packed", [](const Tensor& self) { return self.layout() == Layout::Packed; })
+      .def_prop_ro("scales", [](const Tensor& self) { return wrap(self.scales()); })
+      .def("numpy", numpy_of, "The values on the host; a view if they are there already.")
+      .def("raw", raw_bytes, "The stored bytes as uint8, as from_blocks takes them.")
+      .def(
+          "astype",
+          [](const Tensor& self, nb::handle dtype) {
+            const DType wanted = Arguments("astype").dtype("dtype", dtype);
+            return without_gil([&] { return self.to(wanted); });
+          },
+          nb::arg("dtype"), "The values in another plain dtype, such as \"bfloat16\".")
+      .def("__getitem__", index_tensor)
+      .def("__len__", [](const Tensor& self) { return self.size(0); })
+      .def("__bool__", [](const Tensor& self) { return nb::bool_(numpy_of(self)); })
+      .def("__repr__", represent)
+      .def("__array__", convert_for_numpy, nb::arg("dtype") = nb::none(),
+           nb::arg("copy") = nb::none())
+      .def("__dlpack__",
+           [](const Tensor& self, const nb::kwargs& options) {
+             return dlpack_exporter(require_values(self)).attr("__dlpack__")(**options);
+           })
+      .def("__dlpack_device__",
+           [](const Tensor& /*self*/) { return nb::make_tuple(nb::device::cpu::value, 0); });
+
+  module.def("asarray", move_to_device, nb::arg("array"), nb::arg("device") = "cpu",
+             "A Tensor with the array's values on a device; on the CPU, a view.");
+}
+
+}  // namespace moemesh::python

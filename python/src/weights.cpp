@@ -1,0 +1,67 @@
+// Weight formats and layouts.
+#include "moemesh/weights.h"
+
+#include "arguments.h"
+#include "convert.h"
+
+namespace moemesh::python {
+namespace {
+
+nb::object view_blocks(nb::handle raw, nb::handle format, nb::handle shape, nb::handle scales,
+                       nb::handle block) {
+  const Arguments read("from_blocks");
+  FromBlocksOptions options{.scales = read.optional_tensor("scales", scales), .block = {}};
+  if (!block.is_none()) {
+    const Shape sizes = read.integers("block", block);
+    if (sizes.size() != 2) {
+      throw InvalidArgument(std::string("from_blocks: block must be (rows, columns); got ") +
+                            nb::repr(block).c_str());
+    }
+    options.block = ScaleBlock{sizes[0], sizes[1]};
+  }
+  return wrap(from_blocks(read.tensor("raw", raw), read.dtype("format", format),
+                          read.integers("shape", shape), options));
+}
+
+nb::object quantize_array(nb::handle array, nb::handle format) {
+  const Arguments read("quantize");
+  const Tensor values = read.tensor("array", array);
+  const DType dtype = read.dtype("format", format);
+  return wrap(without_gil([&] { return quantize(values, dtype); }));
+}
+
+nb::object dequantize_weight(nb::handle weight) {
+  const Tensor source = Arguments("dequantize").tensor("weight", weight);
+  const ArrayKind kind = kind_of(weight) == ArrayKind::Torch ? ArrayKind::Torch : ArrayKind::NumPy;
+  return from_tensor(without_gil([&] { return dequantize(source); }), kind);
+}
+
+nb::object pack_weight(nb::handle weight) {
+  const Tensor source = Arguments("pack").tensor("weight", weight);
+  return wrap(without_gil([&] { return pack(source); }));
+}
+
+nb::tuple split_weights(nb::handle fused) {
+  const auto [gate, up, down] =
+      split_expert_weights(Arguments("split_expert_weights").tensor("w", fused));
+  const ArrayKind kind = is_array_list(fused) ? ArrayKind::Tensor : kind_of(fused);
+  return nb::make_tuple(from_tensor(gate, kind), from_tensor(up, kind), from_tensor(down, kind));
+}
+
+}  // namespace
+
+void bind_weights(nb::module_& module) {
+  module.def("from_blocks", view_blocks, nb::arg("raw"), nb::arg("format"), nb::arg("shape"),
+             nb::arg("scales") = nb::none(), nb::arg("block") = nb::none(),
+             "Views raw bytes as quantised weights of a shape, in place.");
+  module.def("quantize", quantize_array, nb::arg("array"), nb::arg("format"),
+             "Rounds float weights to a format, in blocks along the last dim.");
+  module.def("dequantize", dequantize_weight, nb::arg("weight"),
+             "The values of weights in any format and layout, as a float32 array.");
+  module.def("pack", pack_weight, nb::arg("weight"),
+             "The same values in the layout that this CPU's kernels read fastest.");
+  module.def("split_expert_weights", split_weights, nb::arg("w"),
+             "gate, up and down as views of one [E, 3I, H] array whose down is [I, H].");
+}
+
+}  // namespace moemesh::python
