@@ -5,6 +5,8 @@ option(MOEMESH_BUILD_CLI "Build the moemesh command" ${PROJECT_IS_TOP_LEVEL})
 option(MOEMESH_BUILD_TESTS "Build the C++ tests" OFF)
 option(MOEMESH_BUILD_PYTHON "Build the Python extension" OFF)
 option(MOEMESH_BUILD_BENCH "Build the benchmarks" OFF)
+option(MOEMESH_INSTALL "Add the install rules" ${PROJECT_IS_TOP_LEVEL})
+option(MOEMESH_EMBED_FMT "Compile fmt in, so that nothing needs libfmt at run time" OFF)
 option(MOEMESH_WERROR "Treat warnings as errors" OFF)
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -18,6 +20,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+# With CMAKE_UNITY_BUILD, each room is one translation unit.
+set(CMAKE_UNITY_BUILD_BATCH_SIZE 0)
+
+include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Rooms.cmake)
 
@@ -37,4 +43,7 @@ endif()
 if(MOEMESH_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+endif()
+if(MOEMESH_INSTALL)
+  include(cmake/Install.cmake)
 endif()
