@@ -1,0 +1,63 @@
+// The subcommands. Each returns the exit status; main.cpp fills in their options.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace moemesh::cli {
+
+/// A call that is wrong whatever the files hold; exit status 2.
+class UsageError : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+/// Which layer `run` and `bench` work on, and how they run it.
+struct LayerOptions {
+  std::string model;
+  std::optional<int> layer;
+  std::string shape;
+  std::string device = "cpu";
+  std::string dtype;
+  uint64_t seed = 0;
+  int threads = 0;
+  bool no_pack = false;
+  bool exact = false;
+  bool batch_invariant = false;
+};
+
+struct RunOptions {
+  LayerOptions layer;
+  std::string format = "f16";
+  std::string input;
+  std::string output;
+  std::optional<int64_t> tokens;
+  bool check = false;
+  std::optional<double> tolerance;
+  bool json = false;
+};
+
+struct BenchOptions {
+  LayerOptions layer;
+  std::vector<std::string> formats = {"f16"};
+  std::vector<int64_t> tokens = {1, 8, 128, 512};
+  double seconds = 1;
+  bool json = false;
+};
+
+struct InspectOptions {
+  std::string model;
+  std::optional<int> layer;
+  bool tensors = false;
+  bool json = false;
+};
+
+int run(const RunOptions& options);
+int bench(const BenchOptions& options);
+int inspect(const InspectOptions& options);
+int info(bool json);
+
+}  // namespace moemesh::cli

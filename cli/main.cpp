@@ -1,0 +1,147 @@
+// The command line's grammar and exit statuses. Only this file includes CLI11.
+#include <moemesh/moemesh.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <new>
+
+#include "commands.h"
+
+namespace moemesh::cli {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kWrongCall = 2;
+constexpr int64_t kMostTokens = int64_t{1} << 24;
+
+/// Adds a subcommand with --json. Once it is parsed, `action` runs and sets `status`.
+template <class Action>
+CLI::App& add_command(CLI::App& app, const char* name, const char* summary, bool& json, int& status,
+                      Action action) {
+  CLI::App& command = *app.add_subcommand(name, summary);
+  command.add_flag("--json", json, "Print one JSON object instead of text");
+  command.callback([&status, action] { status = action(); });
+  return command;
+}
+
+CLI::Option* add_model(CLI::App& command, std::string& model, std::optional<int>& layer) {
+  auto* path = command.add_option("MODEL", model, "A Hugging Face folder, .safetensors or .gguf");
+  command
+      .add_option("--layer", layer, "The model's own layer number; default: its first MoE layer")
+      ->needs(path);
+  return path;
+}
+
+/// `format` is the command's own --format, which only random weights have.
+void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* format) {
+  auto* model = add_model(command, options.model, options.layer);
+  format->excludes(model);
+  command
+      .add_option("--shape", options.shape,
+                  "Random weights instead of a model: small, base, qwen3-30b or T,H,I,E,K")
+      ->excludes(model);
+  command.add_option("--dtype", options.dtype, "The dtype of x")
+      ->check(CLI::IsMember({"f32", "f16", "bf16", "float32", "float16", "bfloat16"}));
+  command.add_option("--device", options.device, "cpu, ascend, ascend:N or ascend-sim");
+  command.add_option("--threads", options.threads, "Default: the cores this process may use");
+  command.add_option("--seed", options.seed, "Of the random weights and inputs");
+  command.add_flag("--no-pack", options.no_pack, "Read the weights in place");
+  command.add_flag("--exact", options.exact, "Never round activations to int8 or bfloat16");
+  command.add_flag("--batch-invariant", options.batch_invariant,
+                   "Make each token's result independent of its batch");
+}
+
+void add_run(CLI::App& app, RunOptions& options, int& status) {
+  CLI::App& command = add_command(app, "run", "Run one MoE layer", options.json, status,
+                                  [&options] { return run(options); });
+  add_layer_options(command, options.layer,
+                    command.add_option("--format", options.format,
+                                       "Of the random weights; default: f16. See `moemesh info`"));
+  auto* input = command.add_option("--input", options.input, "x [..., H] as .npy; default: random");
+  command.add_option("--output", options.output, "Where to write the result, as .npy");
+  command.add_option("--tokens", options.tokens, "The length of the random input")
+      ->check(CLI::Range(int64_t{0}, kMostTokens))
+      ->excludes(input);
+  auto* check = command.add_flag("--check", options.check, "Compare with a float64 reference");
+  command.add_option("--tolerance", options.tolerance, "The relative L2 error that passes")
+      ->check(CLI::NonNegativeNumber)
+      ->needs(check);
+}
+
+void add_bench(CLI::App& app, BenchOptions& options, int& status) {
+  CLI::App& command = add_command(app, "bench", "Time a layer against this machine's limits",
+                                  options.json, status, [&options] { return bench(options); });
+  // Without allow_extra_args(false), a list would swallow a MODEL that follows it.
+  add_layer_options(
+      command, options.layer,
+      command.add_option("--format", options.formats, "Of the random weights; default: f16")
+          ->delimiter(',')
+          ->allow_extra_args(false));
+  command.add_option("--tokens", options.tokens, "Tokens per call; default: 1,8,128,512")
+      ->delimiter(',')
+      ->allow_extra_args(false)
+      ->check(CLI::Range(int64_t{1}, kMostTokens));
+  command.add_option("--seconds", options.seconds, "The least time for each row; default: 1")
+      ->check(CLI::Range(0.0, 3600.0));
+}
+
+void add_inspect(CLI::App& app, InspectOptions& options, int& status) {
+  CLI::App& command = add_command(app, "inspect", "Describe a checkpoint without reading weights",
+                                  options.json, status, [&options] { return inspect(options); });
+  add_model(command, options.model, options.layer)->required();
+  command.add_flag("--tensors", options.tensors, "List every tensor");
+}
+
+int parse_and_run(int argc, char** argv) {
+  CLI::App app("The Mixture-of-Experts layer on CPUs, Ascend and MPI ranks", "moemesh");
+  app.set_version_flag("--version", version());
+  app.require_subcommand(0, 1);
+
+  int status = 0;
+  RunOptions run_options;
+  BenchOptions bench_options;
+  InspectOptions inspect_options;
+  bool info_json = false;
+  add_run(app, run_options, status);
+  add_bench(app, bench_options, status);
+  add_inspect(app, inspect_options, status);
+  add_command(app, "info", "Show the kernels, devices and models that this build has", info_json,
+              status, [&info_json] { return info(info_json); });
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& request) {
+    return app.exit(request);
+  } catch (const CLI::ParseError& error) {
+    throw UsageError(error.what());
+  }
+  if (app.get_subcommands().empty()) {
+    std::fputs(app.help().c_str(), stderr);
+    return kWrongCall;
+  }
+  if (std::fflush(stdout) != 0) throw FileError("cannot write to standard output");
+  return status;
+}
+
+int complain(const char* message, int status) {
+  std::fflush(stdout);
+  std::fprintf(stderr, "moemesh: %s\n", printable(message).c_str());
+  if (status == kWrongCall) std::fputs("Run with --help for the options.\n", stderr);
+  return status;
+}
+
+}  // namespace
+}  // namespace moemesh::cli
+
+int main(int argc, char** argv) {
+  using namespace moemesh::cli;
+  try {
+    return parse_and_run(argc, argv);
+  } catch (const UsageError& error) {
+    return complain(error.what(), kWrongCall);
+  } catch (const std::bad_alloc&) {
+    return complain("out of memory", kFailed);
+  } catch (const std::exception& error) {
+    return complain(error.what(), kFailed);
+  }
+}

@@ -1,0 +1,117 @@
+#include <fmt/core.h>
+
+#include <csignal>
+#include <set>
+
+#include "check.h"
+#include "commands.h"
+#include "progress.h"
+#include "report.h"
+#include "synthetic.h"
+#include "workload.h"
+
+namespace moemesh::cli {
+namespace {
+
+constexpr int64_t kModelTokens = 8;
+
+volatile std::sig_atomic_t held_signal = 0;
+
+/// Holds back Ctrl-C and SIGTERM while it lives, so that neither leaves a temporary file behind.
+class HeldSignals {
+ public:
+  HeldSignals() : interrupt_(std::signal(SIGINT, hold)), terminate_(std::signal(SIGTERM, hold)) {}
+  ~HeldSignals() {
+    std::signal(SIGINT, interrupt_);
+    std::signal(SIGTERM, terminate_);
+    if (held_signal != 0) std::raise(held_signal);
+  }
+  HeldSignals(const HeldSignals&) = delete;
+  HeldSignals& operator=(const HeldSignals&) = delete;
+
+ private:
+  static void hold(int number) { held_signal = number; }
+
+  void (*interrupt_)(int);
+  void (*terminate_)(int);
+};
+
+Tensor choose_input(const RunOptions& options, const LayerSpec& spec) {
+  const LayerOptions& layer = options.layer;
+  if (options.input.empty()) {
+    const int64_t usual = layer.shape.empty() ? kModelTokens : parse_shape(layer.shape).tokens;
+    return random_input(options.tokens.value_or(usual), spec.hidden_size(), layer.seed)
+        .to(input_dtype(layer, spec));
+  }
+  const Tensor x = load_npy(options.input);
+  const bool is_float = is_float_format(x.dtype()) || x.dtype() == DType::Float64;
+  if (!is_float || x.ndim() == 0 || x.size(-1) != spec.hidden_size()) {
+    throw InvalidArgument(fmt::format("{}: expected floats [..., {}]; got {} [{}]", options.input,
+                                      spec.hidden_size(), dtype_name(x.dtype()),
+                                      joined(x.shape())));
+  }
+  if (!layer.dtype.empty()) return x.to(parse_dtype(layer.dtype));
+  return x.dtype() == DType::Float64 ? x.to(DType::Float32) : x;
+}
+
+/// Why work that was meant for a device ran on the CPU.
+std::set<std::string> fallbacks(const Trace& trace) {
+  std::set<std::string> reasons;
+  for (const TraceEvent& event : trace.events()) {
+    if (event.fallback) reasons.insert(event.op + ": " + event.fallback_reason);
+  }
+  return reasons;
+}
+
+}  // namespace
+
+int run(const RunOptions& options) {
+  apply_options(options.layer, {options.format});
+  const LayerSpec spec = choose_layer(options.layer, options.format);
+  const Tensor x = choose_input(options, spec);
+  const Stopwatch load_clock;
+  const MoeLayer layer = load_layer(spec, options.layer);
+  const double load_ms = 1e3 * load_clock.seconds();
+
+  const Tensor placed = x.to(parse_device(options.layer.device));
+  Trace trace;
+  const Stopwatch clock;
+  const Tensor y = layer(placed).to(Device{});
+  const double ms = 1e3 * clock.seconds();
+  trace.stop();
+
+  if (!options.output.empty()) {
+    const HeldSignals held;
+    save_npy(options.output, y);
+  }
+  std::optional<Check> check;
+  if (options.check) {
+    check = check_result(spec, x, layer.route(placed).first.to(Device{}), y, options.tolerance);
+  }
+
+  if (options.json) {
+    Json report = {{"layer", layer_json(spec)},
+                   {"shape", x.shape()},
+                   {"dtype", dtype_name(x.dtype())},
+                   {"device", options.layer.device},
+                   {"isa", cpu_info().isa},
+                   {"threads", num_threads()},
+                   {"packed", !options.layer.no_pack},
+                   {"fallbacks", fallbacks(trace)},
+                   {"load_ms", load_ms},
+                   {"ms", ms}};
+    if (check) report["check"] = check_json(*check);
+    print_json(report);
+  } else {
+    print_layer(spec);
+    print_field("input", fmt::format("{} [{}]", dtype_name(x.dtype()), joined(x.shape())));
+    print_field("device", placement_text(options.layer));
+    for (const std::string& reason : fallbacks(trace)) print_field("on the CPU", reason);
+    print_field("time", fmt::format("{:.3f} ms, after {:.1f} ms of loading", ms, load_ms));
+    if (!options.output.empty()) print_field("output", options.output);
+    if (check) print_check(*check);
+  }
+  return check && !check->passed() ? 1 : 0;
+}
+
+}  // namespace moemesh::cli

@@ -1,0 +1,84 @@
+#include "workload.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "progress.h"
+#include "synthetic.h"
+
+namespace moemesh::cli {
+namespace {
+
+/// Runs a library call that depends only on the command line, so that its refusal is a wrong call.
+template <class Call>
+auto checking(std::string_view option, Call call) {
+  try {
+    return call();
+  } catch (const InvalidArgument& error) {
+    throw UsageError(fmt::format("{}: {}", option, error.what()));
+  }
+}
+
+void check_format(const std::string& name, const LayerShape& shape) {
+  const DType format = checking("--format", [&] { return parse_dtype(name); });
+  const std::vector<KernelChoice> kernels = cpu_info().kernels;
+  if (std::none_of(kernels.begin(), kernels.end(),
+                   [&](const KernelChoice& kernel) { return kernel.format == format; })) {
+    throw UsageError(fmt::format("--format: {} is no weight format; see `moemesh info`", name));
+  }
+  checking("--shape", [&] {
+    Tensor::view(nullptr, {shape.experts, shape.width, shape.hidden}, format);
+    Tensor::view(nullptr, {shape.experts, shape.hidden, shape.width}, format);
+  });
+}
+
+}  // namespace
+
+void apply_options(const LayerOptions& options, const std::vector<std::string>& formats) {
+  if (options.model.empty() && options.shape.empty()) {
+    throw UsageError("name a MODEL, or ask for random weights with --shape small");
+  }
+  checking("--device", [&] { parse_device(options.device); });
+  checking("--threads", [&] { set_num_threads(options.threads); });
+  set_exact_activations(options.exact);
+  set_batch_invariant(options.batch_invariant);
+  if (options.shape.empty()) return;
+  for (const std::string& format : formats) check_format(format, parse_shape(options.shape));
+}
+
+LayerSpec choose_layer(const LayerOptions& options, const std::string& format) {
+  if (options.shape.empty()) return model_layer(Checkpoint::open(options.model), options.layer);
+  return random_layer(parse_shape(options.shape), parse_dtype(format), options.seed);
+}
+
+LayerSpec model_layer(const Checkpoint& checkpoint, std::optional<int> number) {
+  if (number) return describe_layer(checkpoint, *number);
+  const std::vector<int> layers = moe_layers(checkpoint);
+  return describe_layer(checkpoint, layers.empty() ? 0 : layers.front());
+}
+
+MoeLayer load_layer(const LayerSpec& spec, const LayerOptions& options) {
+  Progress progress("loading the layer");
+  LoadOptions load;
+  load.pack = !options.no_pack;
+  load.device = parse_device(options.device);
+  load.progress = [&progress](int64_t done, int64_t total) { progress.update(done, total); };
+  return MoeLayer(spec, load);
+}
+
+DType input_dtype(const LayerOptions& options, const LayerSpec& spec) {
+  if (!options.dtype.empty()) return parse_dtype(options.dtype);
+  // Ascend's cube unit multiplies operands of one dtype.
+  const DType weights = spec.experts.up.dtype();
+  const bool on_cpu = parse_device(options.device).backend == Backend::Cpu;
+  return !on_cpu && is_float_format(weights) ? weights : DType::Float32;
+}
+
+std::string placement_text(const LayerOptions& options) {
+  if (parse_device(options.device).backend != Backend::Cpu) return options.device;
+  return fmt::format("cpu ({}), {} thread{}, {}", cpu_info().isa, num_threads(),
+                     num_threads() == 1 ? "" : "s", options.no_pack ? "in place" : "packed");
+}
+
+}  // namespace moemesh::cli
