@@ -21,8 +21,10 @@ struct TensorInfo {
   std::string type;  ///< A dtype_name(), or the file's own name for a type that has no DType.
   Shape shape;       ///< Row-major, for GGUF too.
   int64_t bytes = 0;
-  int file = 0;  ///< An index into Checkpoint::files().
-  bool supported = false;
+  int file = 0;                ///< An index into Checkpoint::files().
+  int64_t offset = 0;          ///< From the start of that file.
+  bool supported = false;      ///< Whether Checkpoint::tensor() can view it.
+  DType dtype = DType::UInt8;  ///< Of that view.
 };
 
 /// A model's files, memory-mapped. Opening reads only their headers. Tensors are read-only views

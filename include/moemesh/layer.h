@@ -59,9 +59,9 @@ struct LoadOptions {
   int layer = 0;
   /// Copy the weights into the CPU's fastest layout, instead of reading them in place.
   bool pack = true;
-  Device device;
+  Device device = {};
   /// Called on the caller's thread every few megabytes. It may throw to stop the load.
-  std::function<void(int64_t done_bytes, int64_t total_bytes)> progress;
+  std::function<void(int64_t done_bytes, int64_t total_bytes)> progress = {};
 };
 
 /// A model's whole MoE block. Copies share the weights, and any number of threads may call it.

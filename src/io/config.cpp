@@ -1,0 +1,128 @@
+#include "io/config.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <nlohmann/json.hpp>
+
+#include "io/file_limits.h"
+#include "io/json.h"
+#include "io/messages.h"
+
+namespace moemesh::io {
+namespace {
+
+std::string dump_json(const nlohmann::json& value) {
+  // A GGUF string may be any bytes.
+  return value.dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
+}
+
+}  // namespace
+
+Config::Config(std::string path, nlohmann::json object)
+    : path_(std::move(path)), object_(std::make_shared<const nlohmann::json>(std::move(object))) {}
+
+std::string Config::to_json() const { return defined() ? dump_json(*object_) : "{}"; }
+
+Config::Entry Config::find(Keys keys) const {
+  if (!defined()) return {};
+  for (const std::string_view name : keys) {
+    std::string key = prefix_ + std::string(name);
+    const auto found = object_->find(key);
+    if (found != object_->end() && !found->is_null()) return {std::move(key), &*found};
+  }
+  return {};
+}
+
+void Config::fail_expecting(const Entry& entry, std::string_view expected) const {
+  fail_in(path_, "{} must be {}; got {}", quote(entry.key), expected,
+          quote(dump_json(*entry.value)));
+}
+
+int64_t Config::to_count(const Entry& entry) const {
+  const double value = entry.value->is_number() ? entry.value->get<double>() : -1;
+  if (!(value >= 0 && value <= std::numeric_limits<int32_t>::max()) || value != std::floor(value)) {
+    fail_expecting(entry, "a whole number from 0 to 2147483647");
+  }
+  return static_cast<int64_t>(value);
+}
+
+std::optional<int64_t> Config::count(Keys keys) const {
+  const Entry entry = find(keys);
+  if (entry.value == nullptr) return std::nullopt;
+  return to_count(entry);
+}
+
+std::vector<int64_t> Config::counts(Keys keys) const {
+  const Entry entry = find(keys);
+  std::vector<int64_t> values;
+  if (entry.value == nullptr) return values;
+  if (!entry.value->is_array()) fail_expecting(entry, "a list");
+  for (const nlohmann::json& item : *entry.value) values.push_back(to_count({entry.key, &item}));
+  return values;
+}
+
+std::optional<float> Config::number(Keys keys) const {
+  const Entry entry = find(keys);
+  if (entry.value == nullptr) return std::nullopt;
+  if (!entry.value->is_number() || std::isnan(entry.value->get<double>())) {
+    fail_expecting(entry, "a number");
+  }
+  const auto value = entry.value->get<double>();
+  if (std::abs(value) <= std::numeric_limits<float>::max()) return static_cast<float>(value);
+  return std::numeric_limits<float>::infinity() * (value < 0 ? -1.0F : 1.0F);
+}
+
+std::optional<bool> Config::flag(Keys keys) const {
+  const Entry entry = find(keys);
+  if (entry.value == nullptr) return std::nullopt;
+  if (entry.value->is_boolean()) return entry.value->get<bool>();
+  if (*entry.value != 0 && *entry.value != 1) fail_expecting(entry, "true or false");
+  return *entry.value == 1;
+}
+
+std::optional<std::string> Config::text(Keys keys) const {
+  const Entry entry = find(keys);
+  if (entry.value == nullptr) return std::nullopt;
+  if (!entry.value->is_string()) fail_expecting(entry, "a string");
+  return entry.value->get<std::string>();
+}
+
+Config Config::nested(const nlohmann::json& object) const {
+  Config config;
+  config.path_ = path_;
+  config.object_ = {object_, &object};
+  return config;
+}
+
+Config Config::child(Keys keys) const {
+  const Entry entry = find(keys);
+  if (entry.value == nullptr) return {};
+  if (!entry.value->is_object()) fail_expecting(entry, "an object");
+  return nested(*entry.value);
+}
+
+std::vector<Config> Config::children() const {
+  std::vector<Config> configs;
+  if (!defined()) return configs;
+  for (const nlohmann::json& value : *object_) {
+    if (value.is_object()) configs.push_back(nested(value));
+  }
+  return configs;
+}
+
+Config Config::below(std::string prefix) const {
+  Config config = *this;
+  config.prefix_ = std::move(prefix);
+  return config;
+}
+
+Config read_config(const InputFile& file) {
+  return {file.path, parse_json_object(file.path, file.bytes,
+                                       {.bytes = kMaxConfigBytes,
+                                        .values = kMaxConfigValues,
+                                        .object_entries = kMaxConfigValues,
+                                        .array_items = kMaxConfigValues})};
+}
+
+}  // namespace moemesh::io

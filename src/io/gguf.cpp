@@ -1,0 +1,235 @@
+#include "io/gguf.h"
+
+#include <algorithm>
+#include <array>
+#include <nlohmann/json.hpp>
+
+#include "core/formats.h"
+#include "io/file_limits.h"
+#include "io/messages.h"
+
+namespace moemesh::io {
+namespace {
+
+struct GgufType {
+  int id;
+  std::string_view name;
+  int block_values;
+  int block_bytes;
+};
+
+/// Types without kernels. Knowing them lets a file be listed and checked, and refused by name.
+constexpr std::array<GgufType, 17> kOtherGgufTypes = {{
+    {3, "q4_1", 32, 20},
+    {9, "q8_1", 32, 36},
+    {10, "q2_k", 256, 84},
+    {11, "q3_k", 256, 110},
+    {15, "q8_k", 256, 292},
+    {16, "iq2_xxs", 256, 66},
+    {17, "iq2_xs", 256, 74},
+    {18, "iq3_xxs", 256, 98},
+    {19, "iq1_s", 256, 50},
+    {21, "iq3_s", 256, 110},
+    {22, "iq2_s", 256, 82},
+    {25, "int16", 1, 2},
+    {29, "iq1_m", 256, 56},
+    {34, "tq1_0", 256, 54},
+    {35, "tq2_0", 256, 66},
+    {40, "nvfp4", 64, 36},
+    {41, "q1_0", 128, 18},
+}};
+
+enum class GgufValue : uint32_t {
+  U8,
+  I8,
+  U16,
+  I16,
+  U32,
+  I32,
+  F32,
+  Bool,
+  String,
+  Array,
+  U64,
+  I64,
+  F64
+};
+
+class GgufParser {
+ public:
+  GgufParser(const InputFile& file, GgufArrays arrays)
+      : reader_(file), path_(file.path), keep_arrays_(arrays == GgufArrays::Keep) {}
+
+  GgufHeader parse() {
+    reader_.take(4);
+    check_version(reader_.read<uint32_t>());
+    const int64_t tensor_count = read_count(kMaxTensorsInFile, "tensors");
+    const int64_t key_count = read_count(kMaxGgufKeys, "keys");
+
+    nlohmann::json keys = nlohmann::json::object();
+    for (int64_t index = 0; index < key_count; ++index) {
+      key_ = read_string();
+      nlohmann::json value = read_value(reader_.read<GgufValue>(), 0);
+      if (!keys.emplace(key_, std::move(value)).second) {
+        fail_in(path_, "is damaged: key {} comes twice", quote(key_));
+      }
+    }
+    GgufHeader header{Config(path_, std::move(keys)), {}};
+    for (int64_t index = 0; index < tensor_count; ++index) header.tensors.push_back(read_tensor());
+    place_tensors(header.tensors, header.keys.count({"general.alignment"}).value_or(32));
+    return header;
+  }
+
+ private:
+  void check_version(uint32_t version) const {
+    if (version == 2 || version == 3) return;
+    if (version != 0 && version % (1U << 24) == 0) {
+      fail_in(path_, "is big-endian GGUF; only little-endian files can be read");
+    }
+    fail_in(path_, "is GGUF version {}; versions 2 and 3 can be read", version);
+  }
+
+  int64_t read_count(int64_t limit, std::string_view what) {
+    const auto count = reader_.read<uint64_t>();
+    if (count > static_cast<uint64_t>(limit)) {
+      fail_in(path_, "declares {} {}; the limit is {}", count, what, limit);
+    }
+    return static_cast<int64_t>(count);
+  }
+
+  std::string_view read_string() { return reader_.take(reader_.read<uint64_t>()); }
+
+  nlohmann::json read_value(GgufValue type, int depth) {
+    switch (type) {
+      case GgufValue::U8:
+        return reader_.read<uint8_t>();
+      case GgufValue::I8:
+        return reader_.read<int8_t>();
+      case GgufValue::U16:
+        return reader_.read<uint16_t>();
+      case GgufValue::I16:
+        return reader_.read<int16_t>();
+      case GgufValue::U32:
+        return reader_.read<uint32_t>();
+      case GgufValue::I32:
+        return reader_.read<int32_t>();
+      case GgufValue::U64:
+        return reader_.read<uint64_t>();
+      case GgufValue::I64:
+        return reader_.read<int64_t>();
+      case GgufValue::F32:
+        return reader_.read<float>();
+      case GgufValue::F64:
+        return reader_.read<double>();
+      case GgufValue::Bool:
+        return reader_.read<uint8_t>() != 0;
+      case GgufValue::String: {
+        const std::string_view text = read_string();
+        return depth == 0 || keep_arrays_ ? nlohmann::json(text) : nlohmann::json();
+      }
+      case GgufValue::Array:
+        return read_array(depth + 1);
+    }
+    fail_in(path_, "is damaged: key {} has the unknown value type {}", quote(key_),
+            static_cast<uint32_t>(type));
+  }
+
+  /// A skipped array reads as null.
+  nlohmann::json read_array(int depth) {
+    if (depth > kMaxNesting) {
+      fail_in(path_, "passes the limit of {} levels of nesting at {}", kMaxNesting, quote(key_));
+    }
+    const auto type = reader_.read<GgufValue>();
+    const auto count = reader_.read<uint64_t>();
+    if (count > array_values_left_) {
+      fail_in(path_, "passes the limit of {} values in arrays at {}", kMaxGgufArrayValues,
+              quote(key_));
+    }
+    array_values_left_ -= count;
+    nlohmann::json items = keep_arrays_ ? nlohmann::json::array() : nlohmann::json();
+    for (uint64_t index = 0; index < count; ++index) {
+      nlohmann::json item = read_value(type, depth);
+      if (keep_arrays_) items.push_back(std::move(item));
+    }
+    return items;
+  }
+
+  TensorInfo read_tensor() {
+    TensorInfo info;
+    info.name = read_string();
+    const auto rank = reader_.read<uint32_t>();
+    if (rank > kMaxRank) {
+      fail_in(path_, "tensor {} has {} dims; the limit is {}", quote(info.name), rank, kMaxRank);
+    }
+    info.shape.resize(rank);
+    std::generate(info.shape.rbegin(), info.shape.rend(), [&] { return reader_.read<int64_t>(); });
+    const auto type = reader_.read<uint32_t>();
+    info.offset = reader_.read<int64_t>();
+    about_tensor(path_, info.name, [&] { set_type(info, type); });
+    return info;
+  }
+
+  /// The size of a type that is newer than both tables is unknown, and stays 0.
+  static void set_type(TensorInfo& info, int64_t id) {
+    const int64_t values = checked_numel(info.shape);
+    const auto set = [&](const auto& type) {
+      if ((info.shape.empty() ? 1 : info.shape.back()) % type.block_values != 0) {
+        fail("{} needs rows in blocks of {} values; got {}", type.name, type.block_values,
+             shape_text(info.shape));
+      }
+      info.type = type.name;
+      info.bytes = values / type.block_values * type.block_bytes;
+    };
+    const auto* format = std::ranges::find(kFormats, id, &Format::gguf_id);
+    const auto* other = std::ranges::find(kOtherGgufTypes, id, &GgufType::id);
+    if (format != kFormats.end()) {
+      set(*format);
+      info.dtype = format->dtype;
+      info.supported = true;
+    } else if (other != kOtherGgufTypes.end()) {
+      set(*other);
+    } else {
+      info.type = fmt::format("gguf_type_{}", id);
+    }
+  }
+
+  /// Turns offsets into the data into offsets into the file.
+  void place_tensors(std::vector<TensorInfo>& tensors, int64_t alignment) const {
+    if (!std::has_single_bit(static_cast<uint64_t>(alignment))) {
+      fail_in(path_, "'general.alignment' must be a power of two; got {}", alignment);
+    }
+    std::ranges::sort(tensors, {},
+                      [](const TensorInfo& info) { return std::pair(info.offset, info.bytes); });
+    const int64_t start = round_up(reader_.position(), alignment);
+    const int64_t data_bytes = reader_.file().size() - start;
+    int64_t end = 0;
+    for (TensorInfo& info : tensors) {
+      if (info.offset < end || info.offset % alignment != 0) {
+        fail_in(path_, "is damaged: tensor {} at offset {} {}", quote(info.name), info.offset,
+                info.offset < end ? "overlaps the data before it" : "is not aligned");
+      }
+      if (info.offset > data_bytes - info.bytes) {
+        fail_truncated(reader_.file(), "tensor " + quote(info.name));
+      }
+      end = info.offset + info.bytes;
+      info.offset += start;
+    }
+  }
+
+  HeaderReader reader_;
+  const std::string& path_;
+  bool keep_arrays_;
+  std::string_view key_;
+  uint64_t array_values_left_ = kMaxGgufArrayValues;
+};
+
+}  // namespace
+
+bool is_gguf(const InputFile& file) { return file.bytes.starts_with("GGUF"); }
+
+GgufHeader read_gguf(const InputFile& file, GgufArrays arrays) {
+  if (!is_gguf(file)) fail_wrong_kind(file, "a GGUF file");
+  return GgufParser(file, arrays).parse();
+}
+
+}  // namespace moemesh::io

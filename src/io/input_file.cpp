@@ -1,0 +1,123 @@
+#include "io/input_file.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <new>
+
+#include "core/formats.h"
+#include "io/descriptor.h"
+#include "io/file_limits.h"
+#include "io/messages.h"
+
+namespace moemesh {
+namespace {
+
+/// The deleter of a mapping. Its type is how a tensor is known to view one.
+struct Unmap {
+  size_t length;
+  void operator()(void* base) const { munmap(base, length); }
+};
+
+/// The bytes from a strided tensor's lowest address to past its highest, relative to its first.
+std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor) {
+  const Format& format = format_of(tensor.dtype());
+  int64_t low = 0;
+  int64_t high = format.block_bytes;
+  for (int dim = 0; dim < tensor.ndim(); ++dim) {
+    const int64_t steps = tensor.size(dim) / (dim == tensor.ndim() - 1 ? format.block_values : 1);
+    (tensor.stride(dim) < 0 ? low : high) += (steps - 1) * tensor.stride(dim);
+  }
+  return {low, high};
+}
+
+}  // namespace
+
+bool is_mapped(const Tensor& tensor) {
+  if (tensor.is_list()) return std::ranges::any_of(tensor.parts(), is_mapped);
+  return std::get_deleter<Unmap>(tensor.owner()) != nullptr;
+}
+
+void drop_pages(const Tensor& tensor) {
+  if (tensor.is_list()) {
+    for (const Tensor& part : tensor.parts()) drop_pages(part);
+  }
+  if (tensor.scales().defined()) drop_pages(tensor.scales());
+  const Unmap* mapping = std::get_deleter<Unmap>(tensor.owner());
+  if (mapping == nullptr || tensor.numel() == 0) return;
+
+  // One fault maps the pages around it too, up to a huge page, so the margins go as well.
+  constexpr int64_t kMargin = int64_t{2} << 20;
+  auto* base = static_cast<std::byte*>(const_cast<void*>(tensor.owner().get()));
+  const auto [low, high] = spanned_bytes(tensor);
+  const int64_t first = tensor.bytes() - base;
+  const int64_t begin = std::max<int64_t>(first + low, 0) / kMargin * kMargin;
+  const int64_t end = std::min<int64_t>(round_up(first + high, kMargin), mapping->length);
+  if (begin < end) madvise(base + begin, static_cast<size_t>(end - begin), MADV_DONTNEED);
+}
+
+namespace io {
+
+InputFile map_file(const std::string& path) {
+  if (path.find('\0') != std::string::npos) fail_in(path, "a path cannot hold a null byte");
+  // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+  const Descriptor descriptor(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  struct stat status {};
+  if (!descriptor.is_open() || fstat(descriptor.number(), &status) != 0) {
+    fail_with_errno(path, "open");
+  }
+  if (!S_ISREG(status.st_mode)) fail_in<FileError>(path, "is not a regular file");
+  if (status.st_size == 0) fail_in(path, "is empty; it may be an incomplete download");
+
+  const auto length = static_cast<size_t>(status.st_size);
+  void* base = mmap(nullptr, length, PROT_READ, MAP_PRIVATE, descriptor.number(), 0);
+  if (base == MAP_FAILED) {  // NOLINT(performance-no-int-to-ptr)
+    if (errno == ENOMEM) throw std::bad_alloc();
+    fail_with_errno(path, "map");
+  }
+  const std::shared_ptr<void> owner(base, Unmap{length});
+  InputFile file{path, {static_cast<const char*>(base), length}, owner};
+  if (file.bytes.starts_with("version https://git-lfs")) {
+    fail_in(path, "is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`");
+  }
+  return file;
+}
+
+void fail_truncated(const InputFile& file, std::string_view what) {
+  fail_in(file.path, "is truncated, as by an incomplete download: its {} bytes end before {} does",
+          file.size(), what);
+}
+
+void fail_wrong_kind(const InputFile& file, std::string_view kind) {
+  using namespace std::string_view_literals;
+  constexpr std::array<std::pair<std::string_view, std::string_view>, 7> kSignatures = {{
+      {"\0\0\0\0\0\0\0\0"sv, "it starts with zeros, as an incomplete download may"},
+      {"PK\3\4", "it is a zip archive, such as a PyTorch checkpoint or an .npz"},
+      {"<!", "it is a web page, as a failed download leaves"},
+      {"<html", "it is a web page, as a failed download leaves"},
+      {"\x93NUMPY", "it is a NumPy array"},
+      {"GGUF", "it is a GGUF file"},
+      {"{", "it is JSON"},
+  }};
+  for (const auto& [signature, what] : kSignatures) {
+    if (file.bytes.starts_with(signature)) fail_in(file.path, "is not {}: {}", kind, what);
+  }
+  fail_in(file.path, "is not {}: it starts with {}", kind, quote(file.bytes.substr(0, 12)));
+}
+
+std::string_view HeaderReader::take(uint64_t count) {
+  if (count > static_cast<uint64_t>(kMaxHeaderBytes - position_)) {
+    fail_in(file_.path, "is damaged, or its header passes the limit of {} bytes", kMaxHeaderBytes);
+  }
+  if (count > static_cast<uint64_t>(file_.size() - position_)) fail_truncated(file_, "its header");
+  const std::string_view taken = file_.bytes.substr(static_cast<size_t>(position_), count);
+  position_ += static_cast<int64_t>(count);
+  return taken;
+}
+
+}  // namespace io
+}  // namespace moemesh

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <nlohmann/json_fwd.hpp>
+#include <string_view>
+
+namespace moemesh::io {
+
+struct JsonLimits {
+  int64_t bytes;
+  int64_t values;          // in the whole text
+  int64_t object_entries;  // in one object
+  int64_t array_items;     // in one array
+};
+
+/// Parses a JSON object as Python writes and reads them: with a byte-order mark, Infinity and NaN.
+/// Infinity becomes the largest double, and NaN the string "NaN". Text past the limits is refused
+/// before anything is built from it.
+nlohmann::json parse_json_object(std::string_view path, std::string_view text,
+                                 const JsonLimits& limits);
+
+}  // namespace moemesh::io

@@ -1,0 +1,16 @@
+#pragma once
+
+#include "io/families.h"
+#include "io/model_files.h"
+#include "moemesh/layer.h"
+
+namespace moemesh::io {
+
+/// Throws, with the list of families, if the model is of none.
+const Family& family_of(const ModelFiles& model);
+
+/// Sets what the family and the config decide: top_k, routing and the activation. The router must
+/// be in place.
+void read_layer_options(const ModelFiles& model, const Family& family, LayerSpec& spec);
+
+}  // namespace moemesh::io

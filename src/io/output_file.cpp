@@ -1,0 +1,64 @@
+// Writes files whole or not at all.
+#include <fcntl.h>
+#include <sys/stat.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+
+#include "io/descriptor.h"
+#include "io/messages.h"
+#include "moemesh/files.h"
+
+namespace moemesh {
+namespace {
+
+void write_pieces(const io::Descriptor& file, const std::string& path,
+                  std::initializer_list<std::string_view> pieces) {
+  if (!file.is_open()) io::fail_with_errno(path, "write");
+  for (std::string_view rest : pieces) {
+    while (!rest.empty()) {
+      const ssize_t written = write(file.number(), rest.data(), rest.size());
+      if (written < 0 && errno != EINTR) io::fail_with_errno(path, "write");
+      if (written > 0) rest.remove_prefix(static_cast<size_t>(written));
+    }
+  }
+}
+
+/// Renaming onto a symbolic link would replace the link instead of the file that it names.
+std::string follow_links(const std::string& path) {
+  const std::unique_ptr<char, void (*)(void*)> real(realpath(path.c_str(), nullptr), std::free);
+  return real ? real.get() : path;
+}
+
+}  // namespace
+
+void write_file(const std::string& path, std::initializer_list<std::string_view> pieces) {
+  if (path.find('\0') != std::string::npos) io::fail_in(path, "a path cannot hold a null byte");
+  struct stat old {};
+  const bool exists = stat(path.c_str(), &old) == 0;
+  if (exists && !S_ISREG(old.st_mode)) {
+    // A pipe or a device must stay what it is.
+    return write_pieces(io::Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC)), path, pieces);
+  }
+  if (exists && access(path.c_str(), W_OK) != 0) io::fail_with_errno(path, "write");
+
+  static std::atomic<int> drafts = 0;
+  const std::string target = follow_links(path);
+  const std::string draft = fmt::format(
+      "{}.moemesh-{}-{}.partial", target.substr(0, target.rfind('/') + 1), getpid(), drafts++);
+  const io::Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  try {
+    write_pieces(file, path, pieces);
+    if (exists) fchmod(file.number(), old.st_mode & 0777);
+    if (fsync(file.number()) != 0 || std::rename(draft.c_str(), target.c_str()) != 0) {
+      io::fail_with_errno(path, "write");
+    }
+  } catch (...) {
+    if (file.is_open()) unlink(draft.c_str());
+    throw;
+  }
+}
+
+}  // namespace moemesh

@@ -1,0 +1,15 @@
+#pragma once
+
+#include "moemesh/layer.h"
+
+// The block in terms of the public ops, for x of [T, H]. Any tensor may be on a device or a mesh.
+namespace moemesh::layer {
+
+MoeRoutingTopkResult route(const LayerSpec& spec, const Tensor& x);
+
+Tensor routed_experts(const LayerSpec& spec, const Tensor& x, const Tensor& ids,
+                      const Tensor& weights);
+
+Tensor forward(const LayerSpec& spec, const Tensor& x);
+
+}  // namespace moemesh::layer
