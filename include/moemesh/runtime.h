@@ -13,6 +13,11 @@ namespace moemesh {
 MOEMESH_API void set_num_threads(int count);
 MOEMESH_API int num_threads();
 
+/// When on, ops run on the threads of the OpenMP runtime that the host has already loaded, so that
+/// two sets of waiting threads do not compete for the cores. Returns whether that is now so:
+/// without such a runtime, and after a fork, the library keeps to its own threads.
+MOEMESH_API bool use_openmp_threads(bool enabled);
+
 /// When on, no bit of a token's result depends on the rest of its batch.
 MOEMESH_API void set_batch_invariant(bool enabled);
 MOEMESH_API bool batch_invariant();

@@ -38,6 +38,8 @@ class MOEMESH_API Tensor {
   Tensor() = default;
 
   static Tensor empty(Shape shape, DType dtype, Device device = {});
+  /// Room on the CPU for the values of `model`, and for its separate scales, in `layout`.
+  static Tensor empty_like(const Tensor& model, Layout layout);
   static Tensor zeros(Shape shape, DType dtype);
 
   /// Views the caller's memory, which `owner` may keep alive. No strides means row-major.

@@ -59,11 +59,11 @@ constexpr bool is_quantized(DType dtype) { return !is_plain(dtype); }
 constexpr bool is_weight_format(DType dtype) { return is_float(dtype) || is_quantized(dtype); }
 
 /// Packed weights lie in panels of this many rows; see docs/architecture.md.
-inline constexpr int kPanelRows = 16;
+inline constexpr int kPanelRows = 32;
 
-/// The columns in one block of a panel: the format's own block, or 16 single values.
+/// The columns in one block of a panel: the format's own block, or 32 single values.
 constexpr int panel_block_values(DType dtype) {
-  return format_of(dtype).block_values == 1 ? 16 : format_of(dtype).block_values;
+  return format_of(dtype).block_values == 1 ? 32 : format_of(dtype).block_values;
 }
 
 /// The bytes that one row has in such a block.

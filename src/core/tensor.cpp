@@ -63,6 +63,18 @@ Tensor Tensor::empty(Shape shape, DType dtype, Device device) {
   return tensor;
 }
 
+Tensor Tensor::empty_like(const Tensor& model, Layout layout) {
+  Tensor tensor = view(nullptr, model.shape_, model.dtype_, {}, {}, {}, layout);
+  auto memory = allocate_host(tensor.nbytes());
+  tensor.data_ = memory.get();
+  tensor.owner_ = std::move(memory);
+  const Tensor& scales = model.is_list() ? model.parts().front().scales() : model.scales();
+  if (!scales.defined()) return tensor;
+  Shape scales_shape = scales.shape();
+  if (model.is_list()) scales_shape.insert(scales_shape.begin(), model.size(0));
+  return tensor.with_scales(empty(scales_shape, scales.dtype()), model.scale_block_);
+}
+
 Tensor Tensor::zeros(Shape shape, DType dtype) {
   Tensor tensor = empty(std::move(shape), dtype);
   std::memset(tensor.data_, 0, static_cast<size_t>(tensor.nbytes()));

@@ -176,14 +176,7 @@ void Tensor::copy_from(const Tensor& source) const {
 Tensor Tensor::clone() const {
   require_local("copy");
   if (device_ != Device{}) return to(Device{}).to(device_);
-  const auto memory = allocate_host(view(nullptr, shape_, dtype_, {}, {}, {}, layout_).nbytes());
-  Tensor copy = view(memory.get(), shape_, dtype_, {}, memory, {}, layout_);
-  if (const Tensor& scales = is_list() ? parts_->front().scales() : this->scales();
-      scales.defined()) {
-    Shape scales_shape = scales.shape();
-    if (is_list()) scales_shape.insert(scales_shape.begin(), shape_[0]);
-    copy = copy.with_scales(empty(scales_shape, scales.dtype()), scale_block_);
-  }
+  Tensor copy = empty_like(*this, layout_);
   copy.copy_from(*this);
   return copy;
 }

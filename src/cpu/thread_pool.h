@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 
 namespace moemesh::cpu {
@@ -17,5 +18,8 @@ void parallel_for(int64_t count, const Body& body) {
       count, [](const void* context, int64_t task) { (*static_cast<const Body*>(context))(task); },
       &body);
 }
+
+/// Waits, without sleeping, for work that a running task is about to finish.
+void wait_until_zero(const std::atomic<int>& counter);
 
 }  // namespace moemesh::cpu

@@ -1,0 +1,131 @@
+#include "cpu/isa.h"
+
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <string>
+
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
+#include "core/check.h"
+#include "cpu/kernels/sets.h"
+#include "moemesh/runtime.h"
+
+namespace moemesh::cpu {
+namespace {
+
+#ifdef __x86_64__
+// The compiler's checks include that the operating system saves the wider registers.
+bool has_avx2() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  const bool f16c = __get_cpuid(1, &eax, &ebx, &ecx, &edx) != 0 && (ecx & bit_F16C) != 0;
+  __builtin_cpu_init();
+  return f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+}
+bool has_avx_vnni() {
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return has_avx2() && __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) != 0 &&
+         (eax & bit_AVXVNNI) != 0;
+}
+bool has_avx512() {
+  return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+         __builtin_cpu_supports("avx512vl");
+}
+bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
+bool has_avx512_bf16() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
+#endif
+
+constexpr std::array kInstructionSets = {
+    InstructionSet{"generic", &kGenericKernels, [] { return true; }},
+#ifdef __x86_64__
+    InstructionSet{"avx2", &kAvx2Kernels, has_avx2},
+    InstructionSet{"avx_vnni", &kAvxVnniKernels, has_avx_vnni},
+    InstructionSet{"avx512_bw", &kAvx512Kernels, has_avx512},
+    InstructionSet{"avx512_vnni", &kAvx512VnniKernels, has_avx512_vnni},
+    InstructionSet{"avx512_bf16", &kAvx512Bf16Kernels, has_avx512_bf16},
+#endif
+};
+
+/// The sets that MOEMESH_ISA allows: up to the last one that it names, alone or as a family.
+std::span<const InstructionSet> allowed_sets() {
+  const char* variable = std::getenv("MOEMESH_ISA");
+  const std::string cap = variable != nullptr ? variable : "";
+  std::span<const InstructionSet> sets = instruction_sets();
+  if (cap.empty()) return sets;
+  const auto is_named = [&](const InstructionSet& set) {
+    return set.name == cap || ((cap == "avx512" || cap == "neon") && set.name.starts_with(cap));
+  };
+  while (!sets.empty() && !is_named(sets.back())) sets = sets.first(sets.size() - 1);
+  if (!sets.empty()) return sets;
+  // Of another architecture's sets, this one can run only the portable part.
+  if (cap == "avx2" || cap == "avx512" || cap == "neon") return instruction_sets().first(1);
+  std::string names;
+  for (const InstructionSet& set : instruction_sets()) names.append(", ").append(set.name);
+  fail("MOEMESH_ISA is '{}'; expected one of avx512, neon{}", cap, names);
+}
+
+struct Selection {
+  KernelSet kernels;
+  std::string_view best;
+  std::array<std::string_view, kFormats.size()> serving;
+
+  Selection() {
+    for (const InstructionSet& set : allowed_sets()) {
+      if (!set.supported()) continue;
+      best = set.name;
+      if (set.kernels->rows != nullptr) kernels.rows = set.kernels->rows;
+      for (size_t index = 0; index < kFormats.size(); ++index) {
+        const FormatKernels& offered = set.kernels->formats[index];
+        FormatKernels& chosen = kernels.formats[index];
+        if (offered.exact.prepare != nullptr) chosen = offered;
+        if (offered.int8.prepare != nullptr) chosen.int8 = offered.int8;
+        if (offered.bfloat16.prepare != nullptr) chosen.bfloat16 = offered.bfloat16;
+        if (offered.exact.prepare != nullptr || offered.int8.prepare != nullptr ||
+            offered.bfloat16.prepare != nullptr) {
+          serving.at(index) = set.name;
+        }
+      }
+    }
+  }
+};
+
+const Selection& selection() {
+  static const Selection chosen;
+  return chosen;
+}
+
+}  // namespace
+
+std::span<const InstructionSet> instruction_sets() { return kInstructionSets; }
+
+const KernelSet& active_kernels() { return selection().kernels; }
+
+const GemmKernel& select_gemm(DType format, DType x_dtype) {
+  const FormatKernels& kernels = kernels_for(format);
+  if (exact_activations()) return kernels.exact;
+  if (kernels.int8.prepare != nullptr) return kernels.int8;
+  if (x_dtype == DType::BFloat16 && kernels.bfloat16.prepare != nullptr) return kernels.bfloat16;
+  return kernels.exact;
+}
+
+}  // namespace moemesh::cpu
+
+namespace moemesh {
+
+CpuInfo cpu_info() {
+  CpuInfo info;
+  info.isa = cpu::selection().best;
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+    if (set.supported()) info.supported.emplace_back(set.name);
+  }
+  for (const Format& format : kFormats) {
+    if (!is_weight_format(format.dtype)) continue;
+    const std::string_view isa = cpu::selection().serving.at(static_cast<size_t>(format.dtype));
+    info.kernels.push_back({format.dtype, std::string(isa)});
+  }
+  return info;
+}
+
+}  // namespace moemesh

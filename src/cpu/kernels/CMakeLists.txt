@@ -1,0 +1,23 @@
+# moemesh_add_kernels(<file> <flag>...) builds one instruction set's file, and no other, with its
+# flags. Kernels are optimised in every build type: unoptimised, they are too slow to test.
+function(moemesh_add_kernels file)
+  target_sources(moemesh_kernels PRIVATE ${file})
+  set_source_files_properties(${file} PROPERTIES COMPILE_OPTIONS "-O2;${ARGN}")
+endfunction()
+
+moemesh_add_room(kernels)
+set_target_properties(moemesh_kernels PROPERTIES UNITY_BUILD OFF)
+# GCC 12 takes the undefined vectors in its own AVX-512 header for uninitialised ones.
+target_compile_options(moemesh_kernels PRIVATE
+  $<$<CXX_COMPILER_ID:GNU>:-Wno-uninitialized -Wno-maybe-uninitialized>)
+
+moemesh_add_kernels(generic/generic.cpp)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl)
+  moemesh_add_kernels(avx2/avx2.cpp ${avx2})
+  moemesh_add_kernels(avx2/avx_vnni.cpp ${avx2} -mavxvnni)
+  moemesh_add_kernels(avx512/avx512.cpp ${avx512})
+  moemesh_add_kernels(avx512/avx512_vnni.cpp ${avx512} -mavx512vnni)
+  moemesh_add_kernels(avx512/avx512_bf16.cpp ${avx512} -mavx512bf16)
+endif()

@@ -1,0 +1,21 @@
+#include "cpu/kernels/avx512/avx512.h"
+#include "cpu/kernels/common/table.h"
+#include "cpu/kernels/sets.h"
+
+namespace moemesh::cpu {
+namespace {
+
+struct Avx512Vnni : Avx512Operations {
+  static constexpr ByteDot kByteDot = ByteDot::UnsignedBySigned;
+
+  MOEMESH_INLINE static Words dot_quads(Words sums, Words codes, Words values) {
+    return as<Words>(
+        _mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(codes), as<__m512i>(values)));
+  }
+};
+
+}  // namespace
+
+constinit const KernelSet kAvx512VnniKernels = int8_kernel_set<Avx512Vnni>();
+
+}  // namespace moemesh::cpu

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <random>
+
+#include "core/check.h"
+#include "core/formats.h"
+#include "moemesh/tensor.h"
+#include "moemesh/weights.h"
+
+namespace moemesh::testing {
+
+inline Tensor random_floats(const Shape& shape, std::mt19937& random, float spread = 1) {
+  Tensor tensor = Tensor::empty(shape, DType::Float32);
+  std::uniform_real_distribution<float> values(-spread, spread);
+  std::generate_n(tensor.data<float>(), tensor.numel(), [&] { return values(random); });
+  return tensor;
+}
+
+/// Random codes under scales that are finite and moderate.
+inline Tensor random_weights(const Shape& shape, DType format, std::mt19937& random) {
+  if (is_float(format)) return random_floats(shape, random).to(format);
+  Tensor weights = Tensor::empty(shape, format);
+  auto* bytes = weights.data<uint8_t>();
+  const int64_t count = weights.nbytes();
+  std::generate_n(bytes, count, [&] { return static_cast<uint8_t>(random()); });
+  const int block_bytes = format_of(format).block_bytes;
+  const bool two_factors = format == DType::Q5_1 || format == DType::Q4_K || format == DType::Q5_K;
+  for (uint8_t* block = bytes; block < bytes + count; block += block_bytes) {
+    if (format == DType::FP8_E4M3) {
+      *block &= 0xbf;
+    } else if (format == DType::MXFP4) {
+      *block = 122 + *block % 4;
+    } else if (format_of(format).kind == FormatKind::Blocks) {
+      block[format == DType::Q6_K ? 209 : 1] = 0x18;
+      if (two_factors) block[3] = 0x18;
+    }
+  }
+  if (format_of(format).kind != FormatKind::ScalesApart) return weights;
+  const ScaleBlock block = format == DType::FP8_E4M3 ? ScaleBlock{48, 64} : ScaleBlock{1, 32};
+  Shape scales_shape = shape;
+  scales_shape[shape.size() - 2] = ceil_div(shape[shape.size() - 2], block.rows);
+  scales_shape.back() = ceil_div(shape.back(), block.cols);
+  if (format != DType::MXFP4_HF) {
+    return weights.with_scales(random_floats(scales_shape, random).to(DType::BFloat16), block);
+  }
+  const Tensor exponents = Tensor::empty(scales_shape, DType::UInt8);
+  std::generate_n(exponents.data<uint8_t>(), exponents.numel(), [&] { return 122 + random() % 4; });
+  return weights.with_scales(exponents, block);
+}
+
+inline bool same_bits(const Tensor& left, const Tensor& right) {
+  return left.shape() == right.shape() &&
+         std::memcmp(left.contiguous().bytes(), right.contiguous().bytes(), left.nbytes()) == 0;
+}
+
+}  // namespace moemesh::testing
