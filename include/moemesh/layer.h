@@ -10,6 +10,7 @@
 #include "moemesh/checkpoint.h"
 #include "moemesh/export.h"
 #include "moemesh/ops.h"
+#include "moemesh/pending.h"
 #include "moemesh/tensor.h"
 #include "moemesh/weights.h"
 
@@ -81,6 +82,11 @@ class MOEMESH_API MoeLayer {
 
   /// The routed experts alone, with ids and weights [..., K] from the caller.
   [[nodiscard]] Tensor experts(const Tensor& x, const Tensor& ids, const Tensor& weights) const;
+
+  /// operator() and experts() in the background, for a host that has other work in the meantime.
+  [[nodiscard]] Pending submit(const Tensor& x) const;
+  [[nodiscard]] Pending submit_experts(const Tensor& x, const Tensor& ids,
+                                       const Tensor& weights) const;
 
   /// The tensors as the layer holds them: packed, or on its device.
   [[nodiscard]] const LayerSpec& spec() const;

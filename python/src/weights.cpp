@@ -2,6 +2,7 @@
 #include "moemesh/weights.h"
 
 #include "arguments.h"
+#include "checkpoint.h"
 #include "convert.h"
 
 namespace moemesh::python {
@@ -38,7 +39,12 @@ nb::object dequantize_weight(nb::handle weight) {
 
 nb::object pack_weight(nb::handle weight) {
   const Tensor source = Arguments("pack").tensor("weight", weight);
-  return wrap(without_gil([&] { return pack(source); }));
+  Heartbeat heartbeat;
+  const auto on_read = [&](const Tensor& piece) {
+    drop_pages(piece);
+    heartbeat();
+  };
+  return wrap(without_gil([&] { return pack(source, {.on_read = on_read}); }));
 }
 
 nb::tuple split_weights(nb::handle fused) {

@@ -53,6 +53,13 @@ Tensor token_rows(const LayerSpec& spec, const Tensor& x) {
   return x.is_distributed() ? as_rows(x) : as_rows(x).to(spec.router.device());
 }
 
+/// Ranks must enter their collectives in one order, which a background thread cannot promise.
+void require_one_rank(const LayerSpec& spec, const Tensor& x) {
+  if (spec.experts.up.is_distributed() || x.is_distributed()) {
+    fail("MoeLayer: a call on a mesh cannot be submitted; call the layer directly");
+  }
+}
+
 }  // namespace
 
 int64_t LayerSpec::nbytes() const {
@@ -94,6 +101,16 @@ Tensor MoeLayer::experts(const Tensor& x, const Tensor& ids, const Tensor& weigh
          shape_text(x.shape()), describe(ids), describe(weights));
   }
   return like_tokens(layer::routed_experts(spec(), rows, as_rows(ids), as_rows(weights)), x);
+}
+
+Pending MoeLayer::submit(const Tensor& x) const {
+  require_one_rank(spec(), x);
+  return moemesh::submit([self = *this, x] { return self(x); });
+}
+
+Pending MoeLayer::submit_experts(const Tensor& x, const Tensor& ids, const Tensor& weights) const {
+  require_one_rank(spec(), x);
+  return moemesh::submit([self = *this, x, ids, weights] { return self.experts(x, ids, weights); });
 }
 
 }  // namespace moemesh

@@ -1,0 +1,35 @@
+"""Turns a Hugging Face Hub id into a local path."""
+
+import os
+import re
+
+_HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<gguf>[^*?\[]+\.gguf))?", re.ASCII)
+_SAFETENSORS_MODEL = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+
+
+def locate(path: str) -> str:
+    """Downloads "owner/model" or "owner/model/file.gguf" if need be; returns other paths as is."""
+    hub_id = _HUB_ID.fullmatch(path)
+    # Whatever starts in a local folder or names a local kind of file is a path, even if mistyped.
+    if (
+        hub_id is None
+        or os.path.lexists(path.split("/")[0])
+        or hub_id["repo"].endswith((".gguf", ".safetensors"))
+    ):
+        return path
+    try:
+        from huggingface_hub import snapshot_download
+    except ImportError:
+        raise FileNotFoundError(
+            f"{path}: no such file or folder; a Hub id needs `pip install huggingface_hub`"
+        ) from None
+
+    gguf = hub_id["gguf"]
+    wanted = [re.sub(r"-\d{5}-of-", "-?????-of-", gguf)] if gguf else _SAFETENSORS_MODEL
+    try:
+        folder = str(snapshot_download(hub_id["repo"], allow_patterns=wanted))
+    except Exception as error:  # The client's errors have no common base.
+        raise FileNotFoundError(
+            f"{path}: no such file or folder, and the Hub did not give it: {error}"
+        ) from error
+    return os.path.join(folder, gguf) if gguf else folder
