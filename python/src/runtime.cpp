@@ -42,6 +42,9 @@ void bind_runtime(nb::module_& module) {
   module.def("set_num_threads", set_num_threads, nb::arg("count"),
              "Sets the threads of an op. 0 means the cores that this process may use.");
   module.def("num_threads", num_threads);
+  module.def(
+      "use_openmp_threads", use_openmp_threads, nb::arg("enabled"),
+      "Runs ops on the OpenMP threads that the program has loaded. Returns whether they do.");
   module.def("set_batch_invariant", set_batch_invariant, nb::arg("enabled"),
              "When on, no bit of a token's result depends on the rest of its batch.");
   module.def("batch_invariant", batch_invariant);
