@@ -1,6 +1,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <cstdio>
 #include <set>
 
@@ -111,6 +112,7 @@ void print_heading(const LayerSpec& spec, DType dtype, const LayerOptions& optio
   }
   fmt::print("\n{:>8}{:>12}{:>8}{:>9}{:>10}{:>10}\n", "T", "ms", "spread", "GB/s", "GFLOP/s",
              "roofline");
+  std::fflush(stdout);
 }
 
 void print_timing(const Timing& timing, const std::optional<Roofline>& limits) {
@@ -148,6 +150,9 @@ Json bench_format(const BenchOptions& options, const std::string& format) {
 }  // namespace
 
 int bench(const BenchOptions& options) {
+  if (!std::isfinite(options.seconds) || options.seconds < 0) {
+    throw UsageError(fmt::format("--seconds: expected 0 or more; got {}", options.seconds));
+  }
   apply_options(options.layer, options.formats);
   Json results = Json::array();
   for (const std::string& format : options.formats) {

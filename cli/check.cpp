@@ -16,8 +16,9 @@ double promised_error(const LayerSpec& spec, DType x_dtype) {
   for (const Tensor& weight :
        {spec.experts.gate, spec.experts.up, spec.experts.down, spec.shared.gate, spec.shared.up,
         spec.shared.down, spec.latent_in, spec.latent_out}) {
+    const bool meets_int8 = !is_float_format(weight.dtype()) && weight.dtype() != DType::FP8_E4M3;
     // Rounding to int8 costs 1 to 2% on Gaussian input, and twice that with outlying channels.
-    if (weight.defined() && !is_float_format(weight.dtype()) && !exact_activations()) return 5e-2;
+    if (meets_int8 && !exact_activations()) return 5e-2;
   }
   return x_dtype == DType::Float32 ? 2e-5 : x_dtype == DType::Float16 ? 1e-3 : 8e-3;
 }

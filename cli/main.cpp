@@ -81,8 +81,7 @@ void add_bench(CLI::App& app, BenchOptions& options, int& status) {
       ->delimiter(',')
       ->allow_extra_args(false)
       ->check(CLI::Range(int64_t{1}, kMostTokens));
-  command.add_option("--seconds", options.seconds, "The least time for each row; default: 1")
-      ->check(CLI::Range(0.0, 3600.0));
+  command.add_option("--seconds", options.seconds, "The least time for each row; default: 1");
 }
 
 void add_inspect(CLI::App& app, InspectOptions& options, int& status) {

@@ -35,7 +35,10 @@ Tensor gaussian(const Shape& shape, float deviation, Random& random) {
   return values;
 }
 
-/// Scales kept apart from the codes, [..., rows, cols] in units of the format's usual block.
+/// The byte e for which 2^(e - 127) is nearest to `scale`.
+int nearest_exponent(float scale) { return 127 + static_cast<int>(std::lround(std::log2(scale))); }
+
+/// Gives codes [E, rows, cols] scales near `scale`, in the blocks that checkpoints use.
 Tensor attach_scales(const Tensor& codes, float scale, Random& random) {
   const ScaleBlock block =
       codes.dtype() == DType::FP8_E4M3 ? ScaleBlock{128, 128} : ScaleBlock{1, 32};
@@ -46,7 +49,7 @@ Tensor attach_scales(const Tensor& codes, float scale, Random& random) {
   Tensor scales = Tensor::empty(shape, exponents ? DType::UInt8 : DType::Float32);
   const int64_t count = scales.numel();
   if (exponents) {
-    const int exponent = 127 + std::ilogb(scale);
+    const int exponent = nearest_exponent(scale);
     std::generate_n(scales.data<uint8_t>(), count, [&] { return exponent + random() % 2; });
   } else {
     std::uniform_real_distribution<float> around(0.7F * scale, 1.3F * scale);
@@ -68,7 +71,7 @@ void set_block_scale(DType format, uint8_t* block, float scale) {
   };
   switch (format) {
     case DType::MXFP4:
-      block[0] = 127 + std::ilogb(scale) + block[0] % 2;
+      block[0] = nearest_exponent(scale) + block[0] % 2;
       return;
     case DType::Q5_1:
       set_half(2, -15.5F * scale);
