@@ -23,7 +23,7 @@ def load_block(folder: Path) -> Any:
         picks = torch.from_numpy(np.fromfile(folder / f"{name}.picks", np.int32))
         return pool.view(dtype).view(pool_rows, -1)[picks.view(experts, -1)]
 
-    config = transformers.AutoConfig.for_model(
+    config: Any = transformers.AutoConfig.for_model(
         "qwen3_moe",
         hidden_size=hidden,
         moe_intermediate_size=width,
