@@ -4,14 +4,13 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind 3 CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/moemesh)
-set(ops_stub ${MOEMESH_GENERATED_DIR}/python/ops.pyi)
+set(ops_stub ${MOEMESH_GENERATED_DIR}/python/moemesh/_native/ops.pyi)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(moemesh_python NOMINSIZE NB_SUPPRESS_WARNINGS
                     ${sources} ${MOEMESH_GENERATED_DIR}/python/ops.cpp)
 target_include_directories(moemesh_python PRIVATE src)
-target_link_libraries(moemesh_python PRIVATE moemesh::moemesh)
-target_compile_options(moemesh_python PRIVATE -Wall -Wextra $<$<BOOL:${MOEMESH_WERROR}>:-Werror>)
+target_link_libraries(moemesh_python PRIVATE moemesh::moemesh moemesh_common)
 set_target_properties(moemesh_python PROPERTIES
   OUTPUT_NAME _native LIBRARY_OUTPUT_DIRECTORY ${package} INSTALL_RPATH $ORIGIN/lib)
 

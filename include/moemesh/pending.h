@@ -9,6 +9,13 @@
 
 namespace moemesh {
 
+class Pending;
+
+/// Returns at once, and runs `work` on the library's background thread. Calls run one at a time in
+/// the order of submission, each on num_threads() threads, and show in the submitter's traces.
+/// `work` must not wait for another submitted call, nor use a mesh.
+MOEMESH_API Pending submit(std::function<Tensor()> work);
+
 /// A call that runs in the background. Its inputs must keep their values until it is done.
 /// Copies share the call, and the last one to go waits for it.
 class MOEMESH_API Pending {
@@ -26,10 +33,5 @@ class MOEMESH_API Pending {
 
   std::shared_ptr<Job> job_;
 };
-
-/// Returns at once, and runs `work` on the library's background thread. Calls run one at a time in
-/// the order of submission, each on num_threads() threads, and show in the submitter's traces.
-/// `work` must not wait for another submitted call.
-MOEMESH_API Pending submit(std::function<Tensor()> work);
 
 }  // namespace moemesh

@@ -11,6 +11,8 @@ from . import cpp_dense, cpp_headers, cpp_sharded, python_binding, python_stub, 
 from .load import DefinitionError, load
 from .model import Api
 
+META_FOLDER = Path(__file__).resolve().parents[2] / "src" / "meta"
+
 FILES: dict[str, Callable[[Api], str]] = {
     "include/moemesh/op_options.h": cpp_headers.options_header,
     "include/moemesh/ops.h": cpp_headers.ops_header,
@@ -20,7 +22,7 @@ FILES: dict[str, Callable[[Api], str]] = {
     "src/api/sharded_ops.h": cpp_sharded.header,
     "src/api/sharded_ops.cpp": cpp_sharded.source,
     "python/ops.cpp": python_binding.source,
-    "python/ops.pyi": python_stub.source,
+    "python/moemesh/_native/ops.pyi": python_stub.source,
     "docs/op-reference.md": reference.page,
 }
 
@@ -42,7 +44,7 @@ def main() -> int:
         print(";".join((arguments.output / name).as_posix() for name in FILES), end="")
         return 0
     try:
-        api = load(arguments.definitions)
+        api = load(arguments.definitions, META_FOLDER)
     except DefinitionError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1

@@ -15,7 +15,9 @@ import yaml
 from .model import BUILTIN_TYPES, Api, Arg, Function, Op, Output, Type
 
 # The generated functions have variables of these names.
-RESERVED_NAMES = {"call", "run", "specs", "outputs", "result", "read", "like"}
+RESERVED_NAMES = {"call", "run", "specs", "outputs", "result", "read", "error"}
+# Those that a person might take for a name; the compiler catches the rest.
+CPP_KEYWORDS = {"auto", "bool", "case", "const", "default", "double", "float", "int", "long", "new"}
 
 
 class DefinitionError(Exception):
@@ -70,7 +72,7 @@ def _list(value: object, key: str) -> list[Any]:
 
 def _name(value: object, pattern: str = "[a-z][a-z0-9_]*") -> str:
     valid = isinstance(value, str) and re.fullmatch(pattern, value) and not keyword.iskeyword(value)
-    _require(valid and value not in RESERVED_NAMES, f"{value!r} cannot be a name")
+    _require(valid and value not in RESERVED_NAMES | CPP_KEYWORDS, f"{value!r} cannot be a name")
     return str(value)
 
 
@@ -216,12 +218,22 @@ def _require_one_signature(ops: list[Op]) -> None:
             _require(signature == expected, complaint)
 
 
+def _require_shape_functions(ops: list[Op], meta_folder: Path) -> None:
+    """The linker would find a misspelt name too, but could not say which entry has it."""
+    sources = "".join(path.read_text("utf-8") for path in meta_folder.glob("*.cpp"))
+    defined = set(re.findall(r"\bSpecs\s+(\w+)\(", sources))
+    for op in ops:
+        with _inside(f"{'backward' if op.is_backward else 'ops'}.yaml: op '{op.name}': infer_meta"):
+            name = op.infer_meta.name
+            _require(name in defined, f"no file in src/meta defines '{name}'")
+
+
 def _read(path: Path, optional_keys: str = "") -> dict[str, Any]:
     return _mapping(yaml.load(path.read_text("utf-8"), _StrictLoader), "ops", optional_keys)
 
 
-def load(folder: Path) -> Api:
-    """Reads ops.yaml and backward.yaml in `folder`."""
+def load(folder: Path, meta_folder: Path) -> Api:
+    """Reads ops.yaml and backward.yaml in `folder`. The shape functions are in `meta_folder`."""
     with _inside("ops.yaml"):
         document = _read(folder / "ops.yaml", "enums options")
         types = _types(document)
@@ -234,6 +246,7 @@ def load(folder: Path) -> Api:
         for op in forward:
             found = op.backward in (None, *(other.name for other in backward))
             _require(found, f"op '{op.name}': backward '{op.backward}' is not in backward.yaml")
+    _require_shape_functions(forward + backward, meta_folder)
     return Api(
         enums=tuple(kind for kind in types.values() if kind.values),
         options=tuple(kind for kind in types.values() if kind.fields),
