@@ -1,0 +1,75 @@
+"""Registers the implementation, and sees to it that choosing it has an effect or is reported."""
+
+import functools
+import sys
+import warnings
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+from transformers.integrations.moe import ExpertsInterface
+
+import moemesh as mm
+
+from ._experts import experts_forward, is_experts
+from ._modules import PackedExperts
+
+NAME = "moemesh"
+
+
+def supply_missing_hooks(model: nn.Module, wanted: bool) -> None:
+    if "transformers.models.llama4.modeling_llama4" in sys.modules:
+        from ._llama4 import set_hooked
+
+        set_hooked(model, wanted)
+
+
+def _report_if_unused(model: Any) -> None:
+    experts = [module for module in model.modules() if is_experts(module)]
+    if not experts and not any(isinstance(module, PackedExperts) for module in model.modules()):
+        warnings.warn(
+            f'experts_implementation="{NAME}" has no effect on {type(model).__name__}: none of its '
+            "modules uses transformers' experts hook, so it never calls moemesh",
+            stacklevel=3,
+        )
+
+
+def _after_init(model: Any) -> None:
+    if getattr(model.config, "_experts_implementation", None) != NAME:
+        return
+    supply_missing_hooks(model, True)
+    # The choice also reaches parts of a model, such as a vision tower, that should have no experts.
+    if model.can_generate() or any(name.endswith("experts") for name, _ in model.named_modules()):
+        _report_if_unused(model)
+
+
+def register() -> None:
+    ExpertsInterface.register(NAME, experts_forward)
+    # Two teams of threads that spin while they wait would take turns on the same cores.
+    mm.use_openmp_threads(True)
+
+    # transformers accepts any registered name for any model, and offers no place to object.
+    post_init = PreTrainedModel.post_init
+    set_implementation = PreTrainedModel.set_experts_implementation
+
+    @functools.wraps(post_init)
+    def checked_post_init(self: Any) -> None:
+        post_init(self)  # type: ignore[no-untyped-call]
+        _after_init(self)
+
+    @functools.wraps(set_implementation)
+    def checked_set_implementation(self: Any, experts_implementation: Any) -> None:
+        choice = experts_implementation
+        chosen = NAME in (choice.values() if isinstance(choice, dict) else [choice])
+        if not chosen and any(isinstance(module, PackedExperts) for module in self.modules()):
+            raise ValueError(
+                f"cannot switch to experts_implementation={choice!r}: this model's experts are "
+                "packed, and only moemesh can read them"
+            )
+        set_implementation(self, choice)
+        supply_missing_hooks(self, chosen)
+        if chosen:
+            _report_if_unused(self)
+
+    PreTrainedModel.post_init = checked_post_init  # type: ignore[method-assign]
+    PreTrainedModel.set_experts_implementation = checked_set_implementation  # type: ignore[method-assign]

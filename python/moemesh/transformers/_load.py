@@ -1,0 +1,188 @@
+"""Loads a whole model without ever expanding its large weights."""
+
+import os
+import re
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+import moemesh as mm
+
+from ._experts import ExpertTensors, is_experts, tensors_of
+from ._gguf import GgufSource
+from ._hook import NAME
+from ._modules import EXPERT_PARAMETERS, QuantizedEmbedding, expand
+from ._ops import follow_torch_threads
+from ._optimize import (
+    checked_experts,
+    linear_names,
+    replace_experts,
+    replace_linear,
+    replace_linears,
+    seal,
+)
+from ._safetensors import SafetensorsSource
+
+_PLAIN = {"float32", "float16", "bfloat16", "float64", "int32", "int64", "int8", "uint8"}
+_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+
+
+def from_pretrained(
+    path: str | os.PathLike[str],
+    *,
+    dtype: torch.dtype | str | None = None,
+    pack: bool = True,
+    mesh: "mm.ProcessMesh | None" = None,
+    **options: Any,
+) -> Any:
+    """A transformers model whose experts and linear layers keep the format of the file.
+
+    `path` is whatever Checkpoint.open takes. `dtype` is that of the activations: by default the
+    config's, or float32 for GGUF. Without `pack`, weights are read from the mapped file. With
+    `mesh`, each rank loads only its share of the experts. `options` go to transformers.
+    """
+    checkpoint = mm.Checkpoint.open(path)
+    if not checkpoint.moe_layers():
+        raise ValueError(f"{checkpoint.path}: the model has no MoE layers")
+    source = (GgufSource if checkpoint.container == "gguf" else SafetensorsSource)(checkpoint)
+    config = source.config
+    for name in [name for name in options if hasattr(config, name)]:
+        setattr(config, name, options.pop(name))
+    dtype = _activation_dtype(dtype, config)
+    follow_torch_threads()
+
+    # transformers loads the small weights. For the large ones it gets stand-ins that take no
+    # memory, and their modules are replaced afterwards.
+    with torch.device("meta"):
+        outline = source.model_class._from_config(config, dtype=dtype, experts_implementation=NAME)
+    state, matrices = _sort_weights(source, outline)
+    model, report = source.model_class.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=dtype,
+        experts_implementation=NAME,
+        output_loading_info=True,
+        **options,
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"{checkpoint.path}: no tensor holds {min(report['missing_keys'])}")
+    model.config.name_or_path = model.name_or_path = checkpoint.path
+    if generation_config := source.generation_config():
+        model.generation_config = generation_config
+
+    convert = mm.pack if pack else mm.asarray
+    experts = checked_experts(model)
+    seal(model, mesh)
+    for name, activation in experts.items():
+        tensors = _stored_experts(checkpoint, name, model.get_submodule(name))
+        replace_experts(model, name, tensors, activation, convert, mesh)
+    _replace_matrices(model, source, matrices, convert)
+    replace_linears(model, linear_names(model), convert, in_place_if_tied=True)
+    return model.requires_grad_(False)
+
+
+Source = GgufSource | SafetensorsSource
+
+
+def _activation_dtype(asked: torch.dtype | str | None, config: Any) -> torch.dtype:
+    if asked is None or asked == "auto":
+        return config.dtype if config.dtype in _DTYPES else torch.float32
+    dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
+    if dtype not in _DTYPES:
+        raise ValueError(
+            f"from_pretrained: dtype must be float32, float16 or bfloat16; got {asked}"
+        )
+    return dtype
+
+
+def _sort_weights(source: Source, outline: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
+    """The state dict for transformers, and the stored names of the modules that it leaves to us."""
+    wanted: dict[str, Tensor] = outline.state_dict()
+
+    def stand_in(name: str) -> Tensor:
+        return torch.zeros((), dtype=wanted[name].dtype).expand(wanted[name].shape)
+
+    state = {
+        name: stand_in(name)
+        for prefix, module in outline.named_modules()
+        if is_experts(module)
+        for leaf in EXPERT_PARAMETERS
+        if (name := f"{prefix}.{leaf}") in wanted
+    }
+    expert_names = set(state)
+    linears = set(linear_names(outline))
+    matrices = {}
+    for stored, key, target, converted in source.weights(outline):
+        if target in expert_names or target not in wanted:
+            continue
+        weight = source.read(stored)
+        if not converted and weight.shape != wanted[target].shape:
+            raise ValueError(
+                f"{source.checkpoint.path}: tensor {stored} is {list(weight.shape)}; "
+                f"expected {list(wanted[target].shape)} from the model's configuration"
+            )
+        owner, _, leaf = target.rpartition(".")
+        is_table = type(outline.get_submodule(owner)) is nn.Embedding and source.keeps_embeddings
+        if leaf == "weight" and not converted and (owner in linears or is_table):
+            matrices[owner] = stored
+            state[key] = stand_in(target)
+        else:
+            state[key] = _copy(weight, wanted[target].dtype)
+    if outline.config.get_text_config().tie_word_embeddings:
+        _drop_tied_copies(outline, state, matrices)
+    return state, matrices
+
+
+def _drop_tied_copies(outline: Any, state: dict[str, Tensor], matrices: dict[str, str]) -> None:
+    """Given both weights of a tied pair, transformers would compare their values."""
+    for name in outline.all_tied_weights_keys:
+        if name.removesuffix(".weight") in matrices:
+            state.pop(name, None)
+
+
+def _copy(weight: mm.Tensor, dtype: torch.dtype) -> Tensor:
+    """The file is mapped read-only, which torch cannot express."""
+    if weight.dtype not in _PLAIN:
+        values = expand(weight, dtype)
+    elif weight.ndim < 2:
+        values = torch.from_dlpack(weight).to(dtype, copy=True)
+    else:
+        # In bands, so that the file's pages and the copy are never both resident in full.
+        values = torch.empty(weight.shape, dtype=dtype)
+        band = max(1, len(weight) * 2**24 // max(weight.nbytes, 1))
+        for first in range(0, len(weight), band):
+            values[first : first + band] = torch.from_dlpack(weight[first : first + band])
+            mm.drop_pages(weight[first : first + band])
+    mm.drop_pages(weight)
+    return values
+
+
+def _stored_experts(checkpoint: mm.Checkpoint, name: str, module: nn.Module) -> ExpertTensors:
+    number = re.search(r"\blayers\.(\d+)\.", name)
+    if number is None:
+        raise ValueError(f"{checkpoint.path}: cannot tell which layer {name} belongs to")
+    spec = checkpoint.describe_layer(int(number[1]))
+    biases = [spec.expert_options[field] for field in ExpertTensors._fields[3:]]
+    stored = ExpertTensors(*spec.experts, *biases)
+    for field, *pair in zip(stored._fields, stored, tensors_of(module), strict=True):
+        found, expected = (None if tensor is None else list(tensor.shape) for tensor in pair)
+        if found != expected:
+            raise ValueError(
+                f"{checkpoint.path}: {field} of {name} is {found}; "
+                f"expected {expected} from the model's configuration"
+            )
+    return stored
+
+
+def _replace_matrices(model: Any, source: Source, matrices: dict[str, str], convert: Any) -> None:
+    for name, tied_to in model.all_tied_weights_keys.items():
+        if stored := matrices.get(tied_to.removesuffix(".weight")):
+            matrices.setdefault(name.removesuffix(".weight"), stored)
+    for name, stored in matrices.items():
+        module = model.get_submodule(name)
+        if isinstance(module, nn.Embedding):
+            model.set_submodule(name, QuantizedEmbedding(source.read(stored), module.weight.dtype))
+        else:
+            replace_linear(model, name, convert(source.read(stored)))

@@ -1,0 +1,162 @@
+"""Moves a model's weights out of torch and into the library's layouts."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+import moemesh as mm
+
+from ._activation import Activation, activation_of
+from ._experts import ExpertTensors, describe_mismatch, is_experts, tensors_of
+from ._hook import NAME, supply_missing_hooks
+from ._modules import PackedExperts, PackedLinear
+from ._ops import follow_torch_threads, refuse_saving
+from ._ranks import keep_ranks_in_step, own_experts
+
+Model = TypeVar("Model", bound=nn.Module)
+Convert = Callable[[Any], mm.Tensor]
+
+# For rows that are no multiple of 256: a format with blocks of 32 that is at least as precise.
+_SMALL_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
+_ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+
+
+def optimize(
+    model: Model,
+    format: str | None = None,
+    *,
+    dense_format: str | None = None,
+    mesh: "mm.ProcessMesh | None" = None,
+) -> Model:
+    """Packs a model's experts and linear layers one by one, freeing the originals. Returns it.
+
+    `format` quantises the experts and `dense_format` the linear layers; None keeps their values.
+    With `mesh`, each rank keeps only its share of the experts.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"optimize: model must be a torch module; got {type(model).__name__}")
+    supply_missing_hooks(model, True)
+    experts = checked_experts(model)
+    linears = linear_names(model)
+    for name, parameter in model.named_parameters():
+        if parameter.device.type != "cpu":
+            raise ValueError(f"optimize: the model must be on the CPU; {name} is on another device")
+    # Whatever can be refused is refused before the model changes.
+    depths = [size for name in experts for size in _module(model, name).down_proj.shape[1:]]
+    convert_experts = _converter("format", format, depths)
+    depths = [_module(model, name).in_features for name in linears]
+    convert_dense = _converter("dense_format", dense_format, depths)
+
+    follow_torch_threads()
+    seal(model, mesh)
+    with torch.no_grad():
+        for name, activation in experts.items():
+            tensors = tensors_of(_module(model, name))
+            replace_experts(model, name, tensors, activation, convert_experts, mesh)
+            del tensors
+    replace_linears(model, linears, convert_dense, in_place_if_tied=dense_format is None)
+    return model
+
+
+def _module(model: nn.Module, name: str) -> Any:
+    return model.get_submodule(name)
+
+
+def checked_experts(model: nn.Module) -> dict[str, Activation]:
+    """The activation of each experts module, by the module's name."""
+    found = {}
+    for name, module in model.named_modules():
+        if isinstance(module, PackedExperts):
+            raise ValueError("optimize: this model's experts are already packed")
+        if is_experts(module):
+            if (activation := activation_of(module)) is None:
+                raise ValueError(f"{name}: {describe_mismatch(module)}")
+            found[name] = activation
+    if not found:
+        raise ValueError(
+            f"{type(model).__name__} has no experts that moemesh can run: none of its modules uses "
+            "transformers' experts hook"
+        )
+    return found
+
+
+def linear_names(model: nn.Module) -> list[str]:
+    """Routers stay in torch: they are small, and rounding them would change the experts chosen."""
+    return [
+        name
+        for name, module in model.named_modules()
+        if type(module) is nn.Linear and _ROUTER_NAMES.isdisjoint(name.split("."))
+    ]
+
+
+def _converter(argument: str, format: str | None, depths: list[int]) -> Convert:
+    """Packs in `format`, once that is known to suit rows of all these lengths."""
+    if format is None:
+        return mm.pack
+    formats = {}
+    for depth in sorted(set(depths)):
+        formats[depth] = _SMALL_BLOCKS.get(format, format) if depth % 256 else format
+        try:
+            mm.quantize(torch.zeros(1, depth, dtype=torch.float32), formats[depth])
+        except ValueError as error:
+            raise ValueError(f"optimize: cannot use {argument}={format!r}: {error}") from None
+    for depth, used in formats.items():
+        if used != format:
+            warnings.warn(
+                f"{format} needs rows of a multiple of 256, so rows of {depth} become {used}",
+                stacklevel=3,
+            )
+    return lambda weight: mm.pack(mm.quantize(weight, formats[weight.shape[-1]]))
+
+
+def replace_experts(
+    model: nn.Module,
+    name: str,
+    tensors: ExpertTensors,
+    activation: Activation,
+    convert: Convert,
+    mesh: "mm.ProcessMesh | None",
+) -> None:
+    def float_copy(bias: Any) -> mm.Tensor:
+        return mm.asarray(mm.dequantize(bias))
+
+    def place(tensor: Any, change: Convert) -> Any:
+        if tensor is None:
+            return None
+        return change(tensor) if mesh is None else own_experts(tensor, mesh, change)
+
+    placed = ExpertTensors(
+        *(place(matrix, convert) for matrix in tensors[:3]),
+        *(place(bias, float_copy) for bias in tensors[3:]),
+    )
+    model.set_submodule(name, PackedExperts(_module(model, name), placed, activation))
+
+
+def replace_linear(model: nn.Module, name: str, weight: mm.Tensor) -> None:
+    linear = _module(model, name)
+    model.set_submodule(name, PackedLinear(weight, linear.bias, linear.weight.dtype))
+
+
+def replace_linears(
+    model: nn.Module, names: list[str], convert: Convert, in_place_if_tied: bool
+) -> None:
+    """A weight that is tied to the embeddings cannot be freed, so a copy would only add memory."""
+    uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
+    for name in names:
+        weight = _module(model, name).weight
+        in_place = in_place_if_tied and uses[id(weight)] > 1
+        replace_linear(model, name, (mm.asarray if in_place else convert)(weight.detach()))
+
+
+def seal(model: Any, mesh: "mm.ProcessMesh | None") -> None:
+    """Prepares the model as a whole for holding packed modules."""
+    if hasattr(model, "set_experts_implementation"):
+        model.set_experts_implementation(NAME)
+        # It would write the config and only then ask for the weights.
+        model.save_pretrained = refuse_saving
+    if mesh is not None and hasattr(model, "generate"):
+        keep_ranks_in_step(model, mesh)

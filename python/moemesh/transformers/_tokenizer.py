@@ -1,0 +1,44 @@
+"""The tokenizer that comes with a checkpoint."""
+
+import os
+import warnings
+from pathlib import Path
+from typing import Any
+
+import transformers
+from tokenizers import pre_tokenizers
+from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
+
+import moemesh as mm
+
+# Ways to split text that GGUF names and transformers does not know.
+_SPLITS_LIKE_GPT2 = {"default", "gpt-2", "olmo"}
+_SPLITS_DIGITS = {"refact", "smollm", "starcoder"}
+
+
+def load_tokenizer(path: str | os.PathLike[str]) -> Any:
+    """The tokenizer inside a GGUF file, or that of a Hugging Face folder or Hub id."""
+    path = os.fspath(path)
+    if not path.endswith(".gguf") and not os.path.isfile(path):
+        return transformers.AutoTokenizer.from_pretrained(path)
+    checkpoint = mm.Checkpoint.open(path)
+    file = Path(checkpoint.files[0])
+    if checkpoint.container != "gguf":
+        return transformers.AutoTokenizer.from_pretrained(file.parent)
+
+    keys = checkpoint.metadata()
+    if "tokenizer.ggml.tokens" not in keys:
+        raise ValueError(f"{path}: the file holds no tokenizer")
+    # AutoTokenizer would first want a config, which it cannot make for most MoE architectures.
+    tokenizer = transformers.TokenizersBackend.from_pretrained(file.parent, gguf_file=file.name)
+    split = keys.get("tokenizer.ggml.pre", "default")
+    if split in _SPLITS_DIGITS:
+        backend = tokenizer.backend_tokenizer
+        digits = pre_tokenizers.Digits(individual_digits=True)
+        backend.pre_tokenizer = pre_tokenizers.Sequence([digits, backend.pre_tokenizer])
+    elif split not in _SPLITS_LIKE_GPT2 and split not in GGUF_PRE_TOKENIZER_SPLITS:
+        warnings.warn(
+            f"{path}: the pre-tokenizer {split!r} is unknown, so text is split as GPT-2 does",
+            stacklevel=2,
+        )
+    return tokenizer
