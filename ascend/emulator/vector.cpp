@@ -1,0 +1,207 @@
+// The vector unit's arithmetic.
+#include <algorithm>
+#include <cmath>
+
+#include "emulator/vector_instruction.h"
+
+namespace ascend_sim {
+namespace {
+
+using moe_ascend::decode;
+using moe_ascend::encode;
+
+void require_support(const VectorInstruction& instruction, Op op, Type type) {
+  if (op == Op::kShiftLeft || op == Op::kShiftRight) {
+    instruction.require_type(type, {Type::kUint32});
+  } else if (op == Op::kDiv || op == Op::kExp || op == Op::kAbs) {
+    instruction.require_type(type, {Type::kFloat16, Type::kFloat32});
+  } else {
+    instruction.require_type(type, {Type::kFloat16, Type::kFloat32, Type::kInt32});
+  }
+}
+
+// Max and Min pass NaN on, which is the harder case for a kernel that must get rid of it.
+float apply_to_floats(Op op, float a, float b) {
+  switch (op) {
+    case Op::kAdd:
+      return a + b;
+    case Op::kSub:
+      return a - b;
+    case Op::kMul:
+      return a * b;
+    case Op::kDiv:
+      return a / b;
+    case Op::kMax:
+      return std::isnan(b) ? b : std::max(a, b);
+    case Op::kMin:
+      return std::isnan(b) ? b : std::min(a, b);
+    case Op::kExp:
+      return std::exp(a);
+    default:
+      return std::fabs(a);
+  }
+}
+
+uint32_t apply_to_integers(Op op, uint32_t a, uint32_t b) {
+  const bool less = static_cast<int32_t>(a) < static_cast<int32_t>(b);
+  switch (op) {
+    case Op::kAdd:
+      return a + b;
+    case Op::kSub:
+      return a - b;
+    case Op::kMul:
+      return a * b;
+    case Op::kMax:
+      return less ? b : a;
+    case Op::kMin:
+      return less ? a : b;
+    case Op::kShiftLeft:
+      return b < 32 ? a << b : 0;
+    default:
+      return b < 32 ? a >> b : 0;
+  }
+}
+
+Lane apply(Op op, Type type, Lane a, Lane b) {
+  const bool integer = type == Type::kInt32 || type == Type::kUint32;
+  return {integer ? apply_to_integers(op, a.bits, b.bits)
+                  : encode(type, apply_to_floats(op, decode(type, a.bits), decode(type, b.bits))),
+          a.undefined || b.undefined};
+}
+
+void require_whole_repeats(const Core& core, Type type, int64_t count, Site site) {
+  core.require(static_cast<size_t>(count) * size_of(type) % 256 == 0, Rule::kAlignment, site,
+               "the count must span a multiple of 256 bytes");
+}
+
+}  // namespace
+
+void unary(Op op, const Operand& target, const Operand& a, Extent extent, Site site) {
+  with_scalar(op, target, a, 0, extent, site);
+}
+
+void with_scalar(Op op, const Operand& target, const Operand& a, uint32_t scalar, Extent extent,
+                 Site site) {
+  VectorInstruction instruction(site);
+  require_support(instruction, op, a.at.type);
+  Lanes lanes = instruction.read(a, extent, &target);
+  for (Lane& lane : lanes) lane = apply(op, a.at.type, lane, {scalar, false});
+  instruction.write(target, extent, lanes);
+}
+
+void binary(Op op, const Operand& target, const Operand& a, const Operand& b, Extent extent,
+            Site site) {
+  VectorInstruction instruction(site);
+  require_support(instruction, op, a.at.type);
+  Lanes lanes = instruction.read(a, extent, &target);
+  const Lanes others = instruction.read(b, extent, &target);
+  for (size_t i = 0; i < lanes.size(); ++i) lanes[i] = apply(op, a.at.type, lanes[i], others[i]);
+  instruction.write(target, extent, lanes);
+}
+
+void axpy(const Local& target, const Local& source, uint32_t scalar, int64_t count, Site site) {
+  VectorInstruction instruction(site);
+  const Type type = source.type;
+  instruction.require_type(type, {Type::kFloat16, Type::kFloat32});
+  const Operand sums{target};
+  Lanes lanes = instruction.read(sums, dense(count), &sums);
+  const Lanes terms = instruction.read({source}, dense(count));
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    lanes[i] = apply(Op::kAdd, type, lanes[i], apply(Op::kMul, type, terms[i], {scalar, false}));
+  }
+  instruction.write(sums, dense(count), lanes);
+}
+
+void duplicate(const Local& target, uint32_t bits, int64_t count, Site site) {
+  VectorInstruction instruction(site);
+  instruction.require_type(
+      target.type, {Type::kFloat16, Type::kBfloat16, Type::kFloat32, Type::kInt32, Type::kUint32});
+  instruction.core().require_range("the count", count, 1, 1 << 20, site);
+  instruction.write({target}, dense(count), Lanes(static_cast<size_t>(count), {bits, false}));
+}
+
+void create_index(const Local& target, int32_t first, int64_t count, Site site) {
+  // The vendor's version seeds the first block from the scalar unit, and orders that itself.
+  Core& core = vector_core(site);
+  core.require_range("the count", count, 1, 1 << 20, site);
+  write_scalar(target, &first, site);
+  core.learn(Pipe::kVector, core.drained(Pipe::kScalar));
+
+  VectorInstruction instruction(site);
+  Lanes lanes(static_cast<size_t>(count));
+  auto value = static_cast<uint32_t>(first);
+  for (Lane& lane : lanes) lane = {value++, false};
+  instruction.write({target}, dense(count), lanes);
+}
+
+void cast(const Local& target, const Local& source, bool rounds, int64_t count, Site site) {
+  constexpr float kLargestHalf = 65504.0f;
+  VectorInstruction instruction(site);
+  const Core& core = instruction.core();
+  const bool widens = target.type == Type::kFloat32;
+  instruction.require_type(widens ? source.type : target.type, {Type::kFloat16, Type::kBfloat16});
+  core.require(widens || source.type == Type::kFloat32, Rule::kDtype, site,
+               "a cast of a 16-bit type must go to or from float32");
+  core.require(widens ? !rounds : rounds || target.type == Type::kFloat16, Rule::kDtype, site,
+               "widening takes CAST_NONE, and narrowing to bfloat16 takes CAST_RINT");
+
+  const bool saturates = target.type == Type::kFloat16 && !core.ieee_overflow;
+  Lanes lanes = instruction.read({source}, dense(count));
+  for (Lane& lane : lanes) {
+    float value = decode(source.type, lane.bits);
+    if (saturates) value = std::isnan(value) ? 0 : std::clamp(value, -kLargestHalf, kLargestHalf);
+    lane.bits = encode(target.type, value);
+  }
+  instruction.write({target}, dense(count), lanes);
+}
+
+void compare_equal(const Local& bits, const Local& a, const Local& b, int64_t count, Site site) {
+  VectorInstruction instruction(site);
+  instruction.require_type(a.type, {Type::kFloat16, Type::kFloat32});
+  require_whole_repeats(instruction.core(), a.type, count, site);
+  const Lanes left = instruction.read_defined({a}, dense(count));
+  const Lanes right = instruction.read_defined({b}, dense(count));
+  Lanes bytes(left.size() / 8);
+  for (size_t i = 0; i < left.size(); ++i) {
+    if (decode(a.type, left[i].bits) == decode(a.type, right[i].bits)) {
+      bytes[i / 8].bits |= 1U << (i % 8);
+    }
+  }
+  instruction.write({bits}, dense(count / 8), bytes);
+}
+
+void select(const Local& target, const Local& bits, const Local& a, uint32_t otherwise,
+            int64_t count, Site site) {
+  VectorInstruction instruction(site);
+  instruction.require_type(a.type, {Type::kFloat16, Type::kFloat32});
+  const Operand result{target};
+  Lanes lanes = instruction.read({a}, dense(count), &result);
+  const Lanes bytes = instruction.read_defined({bits}, dense((count + 7) / 8));
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    if ((bytes[i / 8].bits >> (i % 8) & 1U) == 0) lanes[i] = {otherwise, false};
+  }
+  instruction.write(result, dense(count), lanes);
+}
+
+void reduce_repeats(Op op, const Local& target, int64_t target_stride, const Operand& source,
+                    Extent extent, Site site) {
+  VectorInstruction instruction(site);
+  const Type type = source.at.type;
+  instruction.require_type(type, {Type::kFloat16, Type::kFloat32});
+  instruction.core().require_range("the emulated dstRepStride", target_stride, 1, 1, site);
+  Lanes lanes = instruction.read_defined(source, extent);
+  const auto width = static_cast<size_t>(extent.lanes);
+  Lanes results;
+  for (size_t first = 0; first < lanes.size(); first += width) {
+    Lane* row = &lanes[first];
+    for (size_t gap = 1; gap < width; gap *= 2) {
+      for (size_t i = 0; i + gap < width; i += 2 * gap) {
+        row[i] = apply(op, type, row[i], row[i + gap]);
+      }
+    }
+    results.push_back(row[0]);
+  }
+  instruction.write({target}, dense(extent.repeats), results, size_of(type));
+}
+
+}  // namespace ascend_sim
