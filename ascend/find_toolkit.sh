@@ -1,0 +1,12 @@
+# Sourced by the scripts beside it. Sets $toolkit to the CANN toolkit's folder, or exits.
+# shellcheck shell=bash
+toolkit=${ASCEND_CANN_PACKAGE_PATH:-${ASCEND_HOME_PATH:-/usr/local/Ascend/ascend-toolkit/latest}}
+if [[ ! -d $toolkit ]]; then
+  cat >&2 <<MESSAGE
+error: no CANN toolkit at $toolkit
+Install CANN 8.1 or later and set ASCEND_CANN_PACKAGE_PATH to its folder.
+Without a toolkit, ascend/build_cpu_sim.sh runs the same kernels on the CPU.
+MESSAGE
+  exit 1
+fi
+toolkit=$(cd "$toolkit" && pwd)
