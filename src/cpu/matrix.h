@@ -33,6 +33,11 @@ struct Matrix {
   /// The same columns, in place if the matrix is packed, else in this thread's scratch.
   [[nodiscard]] PanelPiece piece(int64_t row, Range depth, PrefetchShare prefetch) const;
 
+  /// The same columns of row-major weights, as they are stored.
+  [[nodiscard]] PanelPiece stored_rows(int64_t row, Range depth) const {
+    return {address(row, depth.begin), nullptr, depth.size(), row_stride};
+  }
+
   /// Where those rows and columns lie in memory, and how many bytes they are.
   [[nodiscard]] PrefetchShare locate(Range row_range, Range depth, PrefetchCursor& cursor) const;
   void prefetch_scales(int64_t row, Range depth) const;

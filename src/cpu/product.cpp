@@ -7,17 +7,21 @@
 #include "core/check.h"
 #include "cpu/float_rows.h"
 #include "cpu/scratch.h"
+#include "moemesh/runtime.h"
 
 namespace moemesh::cpu {
 namespace {
 
 // A piece stays in the first-level cache while every tile of tokens passes over it.
-constexpr int64_t kPieceBytes = 20 << 10;
+constexpr int64_t kPieceBytes = 32 << 10;
+constexpr int64_t kCopiedPieceBytes = 20 << 10;
 // Column-major weights are prefetched a band of columns at a time.
 constexpr int64_t kColumnBandBytes = 128 << 10;
 // The time of a stage, in tokens, which is its share of the prefetching.
-constexpr int64_t kRepackCost = 3;
-constexpr int64_t kWidenCost = 1;
+constexpr int64_t kRepackCost = 4;
+constexpr int64_t kWidenCost = 2;
+// Past this many tokens, repacking row-major floats pays for itself.
+constexpr int64_t kMostRowwiseTokens = 16;
 constexpr int64_t kActShare = 3;
 
 /// The activations of one band of columns should stay in the second-level cache.
@@ -37,29 +41,41 @@ int64_t even_part(int64_t total, int64_t most, int64_t unit) {
   return round_up(ceil_div(total, ceil_div(total, std::max(most / unit, int64_t{1}) * unit)), unit);
 }
 
-/// Loops over bands of columns, then panels, then pieces, then tiles of tokens.
+enum class Route : uint8_t { Direct, Widened, Rowwise };
+
+/// Loops over bands of columns, then strips of rows, then pieces, then tiles of tokens. A strip is
+/// a panel, or the few rows of a rowwise tile.
 class ProductRun {
  public:
-  explicit ProductRun(const Product& product)
+  ProductRun(const Product& product, Route route)
       : product_(product),
         weights_(product.weights),
-        tokens_(static_cast<int64_t>(product.tokens.size())),
+        route_(route),
+        tokens_(std::ssize(product.tokens)),
         depth_(padded(weights_.cols)),
-        widens_(product.kernel.widen != nullptr && tokens_ > product.kernel.direct.most_tokens),
-        tiles_(widens_ ? product.kernel.widened : product.kernel.direct),
+        strip_rows_(route == Route::Rowwise ? kRowwiseRows : kPanelRows),
+        repacks_(!weights_.packed && route != Route::Rowwise),
+        tiles_(route == Route::Direct    ? product.kernel.direct
+               : route == Route::Widened ? product.kernel.widened
+                                         : product.kernel.rowwise),
         tile_count_(ceil_div(tokens_, tiles_.most_tokens)),
-        cost_(tokens_ + (weights_.packed ? 0 : kRepackCost) + (widens_ ? kWidenCost : 0)) {
+        cost_(tokens_ + (repacks_ ? kRepackCost : 0) + (route == Route::Widened ? kWidenCost : 0)) {
+    const GemmKernel& kernel = product.kernel;
     const int64_t block = panel_block_values(weights_.format);
-    const int64_t block_bytes = widens_ ? block / kDepthUnit * product.kernel.widened_unit_bytes
-                                        : panel_bytes(weights_.format, block);
-    int64_t band =
-        activation_budget() / (tokens_ * product.kernel.prepared_unit_bytes) * kDepthUnit;
+    const int64_t block_bytes = route == Route::Widened
+                                    ? block / kDepthUnit * kernel.widened_unit_bytes
+                                    : panel_bytes(weights_.format, block);
+    int64_t band = activation_budget() / (tokens_ * kernel.prepared_unit_bytes) * kDepthUnit;
     if (weights_.is_column_major()) {
       band = std::min(band, kColumnBandBytes / (product.rows.size() * weights_.row_stride));
     }
     band_depth_ = even_part(depth_, band, block);
-    piece_depth_ = even_part(band_depth_, kPieceBytes / block_bytes * block, block);
-    if (widens_) {
+    const int64_t piece_bytes =
+        repacks_ || route == Route::Widened ? kCopiedPieceBytes : kPieceBytes;
+    piece_depth_ = route == Route::Rowwise
+                       ? band_depth_
+                       : even_part(band_depth_, piece_bytes / block_bytes * block, block);
+    if (route == Route::Widened) {
       thread_local Scratch scratch;
       widened_ = scratch.reserve(piece_depth_ / block * block_bytes);
     }
@@ -67,13 +83,13 @@ class ProductRun {
 
   void run() {
     const Range rows = product_.rows;
-    fetch_first_panel();
+    if (repacks_ && weights_.is_row_major()) fetch_first_panel();
     for (int64_t first = 0; first < depth_; first += band_depth_) {
       const Range band = band_at(first);
       if (weights_.is_column_major()) {
         aim(rows, band_at(band.end), band.size() * (rows.size() / kPanelRows));
       }
-      for (int64_t row = rows.begin; row < rows.end; row += kPanelRows) run_panel(row, band);
+      for (int64_t row = rows.begin; row < rows.end; row += strip_rows_) run_strip(row, band);
     }
   }
 
@@ -84,12 +100,11 @@ class ProductRun {
   [[nodiscard]] Range piece_at(int64_t first, Range band) const {
     return {first, std::min(first + piece_depth_, band.end)};
   }
+  [[nodiscard]] Range strip_at(int64_t row) const { return {row, row + strip_rows_}; }
 
   /// Repacking reads 32 rows side by side, which is slow unless they were streamed in first.
   void fetch_first_panel() {
-    if (weights_.packed || !weights_.is_row_major()) return;
-    const int64_t row = product_.rows.begin;
-    const int64_t bytes = weights_.locate({row, row + kPanelRows}, band_at(0), cursor_).bytes;
+    const int64_t bytes = weights_.locate(strip_at(product_.rows.begin), band_at(0), cursor_).bytes;
     for (int64_t run = 0; run * cursor_.run_bytes < bytes; ++run) {
       for (int64_t byte = 0; byte < cursor_.run_bytes; byte += 64) {
         const uintptr_t line = cursor_.next + run * cursor_.run_stride + byte;
@@ -107,33 +122,34 @@ class ProductRun {
     return {&cursor_, static_cast<int64_t>(bytes_per_work_ * static_cast<float>(columns * cost))};
   }
 
-  void run_panel(int64_t row, Range band) {
-    const bool last_panel = row + kPanelRows == product_.rows.end;
-    const int64_t next_row = last_panel ? product_.rows.begin : row + kPanelRows;
-    const Range next_rows{next_row, next_row + kPanelRows};
-    const Range next_band = last_panel ? band_at(band.end) : band;
-    if (next_band.size() > 0) weights_.prefetch_scales(next_row, next_band);
-    if (!weights_.packed && !weights_.is_column_major()) aim(next_rows, next_band, band.size());
+  void run_strip(int64_t row, Range band) {
+    const bool last = row + strip_rows_ == product_.rows.end;
+    const Range next_strip = strip_at(last ? product_.rows.begin : row + strip_rows_);
+    const Range next_band = last ? band_at(band.end) : band;
+    if (next_band.size() > 0) weights_.prefetch_scales(next_strip.begin, next_band);
+    if (!weights_.packed && !weights_.is_column_major()) aim(next_strip, next_band, band.size());
     for (int64_t first = band.begin; first < band.end; first += piece_depth_) {
       const Range depth = piece_at(first, band);
       if (weights_.packed && depth.end < band.end) {
-        aim({row, row + kPanelRows}, piece_at(depth.end, band), depth.size());
+        aim(strip_at(row), piece_at(depth.end, band), depth.size());
       } else if (weights_.packed) {
-        aim(next_rows, piece_at(next_band.begin, next_band), depth.size());
+        aim(next_strip, piece_at(next_band.begin, next_band), depth.size());
       }
       run_piece(row, depth);
     }
   }
 
   void run_piece(int64_t row, Range depth) {
-    Tile tile{.weights = weights_.piece(row, depth, share(depth.size(), kRepackCost)),
+    Tile tile{.weights = route_ == Route::Rowwise
+                             ? weights_.stored_rows(row, depth)
+                             : weights_.piece(row, depth, share(depth.size(), kRepackCost)),
               .tokens = product_.tokens.data(),
               .token_offset = prepared_bytes(product_.kernel, depth.begin),
               .out = product_.out + (row - product_.rows.begin),
               .out_stride = product_.out_stride,
               .accumulate = depth.begin > 0,
               .prefetch = {}};
-    if (widens_) {
+    if (route_ == Route::Widened) {
       product_.kernel.widen(tile.weights, widened_, share(depth.size(), kWidenCost));
       tile.weights.blocks = widened_;
     }
@@ -151,9 +167,11 @@ class ProductRun {
 
   const Product& product_;
   const Matrix& weights_;
+  Route route_;
   int64_t tokens_;
   int64_t depth_;
-  bool widens_;
+  int64_t strip_rows_;
+  bool repacks_;
   const TileSet& tiles_;
   int64_t tile_count_;
   int64_t cost_;
@@ -164,13 +182,35 @@ class ProductRun {
   float bytes_per_work_ = 0;
 };
 
+/// The one choice that lets the rest of a batch change a token's bits.
+bool suits_rowwise(const Product& product) {
+  const Matrix& weights = product.weights;
+  return product.kernel.rowwise.most_tokens > 0 && !weights.packed && weights.is_row_major() &&
+         weights.cols % kDepthUnit == 0 && std::ssize(product.tokens) <= kMostRowwiseTokens &&
+         !batch_invariant();
+}
+
 }  // namespace
 
 void multiply(const Product& product) {
-  if (product.weights.cols > 0) return ProductRun(product).run();
-  for (size_t token = 0; token < product.tokens.size(); ++token) {
-    std::fill_n(product.out + token * product.out_stride, product.rows.size(), 0.0F);
+  if (product.weights.cols == 0) {
+    for (size_t token = 0; token < product.tokens.size(); ++token) {
+      std::fill_n(product.out + token * product.out_stride, product.rows.size(), 0.0F);
+    }
+    return;
   }
+  Product rest = product;
+  if (suits_rowwise(product)) {
+    Product whole_panels = product;
+    whole_panels.rows.end =
+        std::min(product.rows.end, product.weights.rows / kPanelRows * kPanelRows);
+    if (whole_panels.rows.size() > 0) ProductRun(whole_panels, Route::Rowwise).run();
+    rest.rows.begin = whole_panels.rows.end;
+    rest.out += whole_panels.rows.size();
+  }
+  const bool widens = product.kernel.widen != nullptr &&
+                      std::ssize(product.tokens) > product.kernel.most_direct_tokens;
+  if (rest.rows.size() > 0) ProductRun(rest, widens ? Route::Widened : Route::Direct).run();
 }
 
 }  // namespace moemesh::cpu

@@ -13,6 +13,7 @@ namespace moemesh::cpu {
 /// Depths and counts of values are multiples of this, and of the format's block.
 inline constexpr int kDepthUnit = 32;
 inline constexpr int kMostTileTokens = 8;
+inline constexpr int kRowwiseRows = 4;
 
 /// Walks through equally spaced runs of bytes that will be needed soon. Addresses are integers
 /// because the walk may leave the weights; a prefetch of any address is harmless.
@@ -34,6 +35,7 @@ struct PanelPiece {
   const std::byte* blocks;
   const float* scales;  ///< [depth / 32][kPanelRows], for formats with scales apart
   int64_t depth;
+  int64_t row_stride = 0;  ///< only for rowwise tiles, whose `blocks` is a row as it is stored
 };
 
 /// out[token][row] = or += the sum over the piece's depth of weight times activation. Each sum
@@ -75,9 +77,13 @@ struct GemmKernel {
   PrepareFunction prepare = nullptr;
   int prepared_unit_bytes = 0;  ///< for kDepthUnit activations
   TileSet direct;
+  int most_direct_tokens = 0;     ///< in a batch, over as many tiles as that takes
   WidenFunction widen = nullptr;  ///< null if `direct` serves any number of tokens
   int widened_unit_bytes = 0;     ///< for kDepthUnit columns of a panel
   TileSet widened;
+  /// For a few tokens on row-major weights, where repacking would not pay: kRowwiseRows dot
+  /// products a token, straight from the rows. They sum in another order than the panels' tiles.
+  TileSet rowwise;
   /// Runs the kernel's multiply-add on registers alone, and returns the operations done.
   int64_t (*spin)(int64_t rounds) = nullptr;
 };

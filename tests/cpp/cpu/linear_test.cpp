@@ -46,6 +46,7 @@ class Linear : public ::testing::TestWithParam<DType> {
  protected:
   void TearDown() override {
     set_exact_activations(false);
+    set_batch_invariant(false);
     set_num_threads(0);
   }
 
@@ -67,6 +68,7 @@ TEST_P(Linear, MatchesAFloat64Product) {
 }
 
 TEST_P(Linear, NeitherLayoutNorBatchNorThreadsChangeABit) {
+  set_batch_invariant(true);
   const Tensor packed = pack(weight_);
   EXPECT_TRUE(same_bits(dequantize(packed), dequantize(weight_)));
   for (const Tensor& x : {x_, x_.to(DType::BFloat16)}) {
@@ -87,8 +89,22 @@ TEST_P(Linear, NeitherLayoutNorBatchNorThreadsChangeABit) {
 TEST_P(Linear, LongBatchesRunInBandsWithTheSameBits) {
   const Tensor weight = random_weights({33, 4096}, GetParam(), random_);
   const Tensor x = random_floats({1, 4096}, random_);
-  const Tensor expected = product_of(x, weight).broadcast_to({150, 33});
+  const Tensor expected = product_of(x, pack(weight)).broadcast_to({150, 33});
   EXPECT_TRUE(same_bits(product_of(x.broadcast_to({150, 4096}), pack(weight)), expected));
+}
+
+TEST_P(Linear, FewTokensOnStoredRowsAreRightOnAnyNumberOfThreads) {
+  const Tensor weight = random_weights({70, 256}, GetParam(), random_);
+  const Tensor values = is_float(GetParam()) ? weight.to(DType::Float32) : dequantize(weight);
+  for (int count = 1; count <= 7; ++count) {
+    const Tensor x =
+        random_floats({count, 256}, random_).to(count % 2 == 0 ? DType::BFloat16 : DType::Float32);
+    set_num_threads(1);
+    const Tensor out = product_of(x, weight);
+    EXPECT_LT(product_error(out, x, values), single_values_ ? 2e-6 : 8e-3) << count << " tokens";
+    set_num_threads(3);
+    EXPECT_TRUE(same_bits(product_of(x, weight), out));
+  }
 }
 
 INSTANTIATE_TEST_SUITE_P(Formats, Linear, ::testing::ValuesIn(weight_formats()),

@@ -12,7 +12,8 @@ struct Avx2Operations : VectorTypes<8> {
   static constexpr int kFloatTokens = 6;
   static constexpr int kInt8Tokens = 5;
   static constexpr int kDirectInt8Tokens = 4;
-  static constexpr int float_vectors(int tokens) { return tokens <= 2 ? 4 : 2; }
+  static constexpr int kCheapDirectTiles = 2;
+  static constexpr int float_vectors(int tokens) { return tokens <= 3 ? 4 : 2; }
   static constexpr int int8_vectors(int tokens) { return tokens == 1 ? 4 : 2; }
   static constexpr ByteDot kByteDot = ByteDot::Int16Pairs;
 

@@ -6,6 +6,9 @@ namespace moemesh::cpu {
 namespace {
 
 struct Avx512Vnni : Avx512Operations {
+  static constexpr int kInt8Tokens = 8;
+  static constexpr int kDirectInt8Tokens = 8;
+  static constexpr int kCheapDirectTiles = 6;
   static constexpr ByteDot kByteDot = ByteDot::UnsignedBySigned;
 
   MOEMESH_INLINE static Words dot_quads(Words sums, Words codes, Words values) {

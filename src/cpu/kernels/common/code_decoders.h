@@ -12,6 +12,7 @@ namespace moemesh::cpu {
 template <class S, DType Type>
 struct CodeDecoder : BlockOf<Type> {
   static constexpr int kGroup = 32;
+  static constexpr bool kCheap = true;  // a quad takes at most three operations to decode
   static constexpr bool kHasOffset = false;
   static constexpr bool kFullBytes = false;   // codes need more than 6 bits
   static constexpr bool kEvensFirst = false;  // a unit holds its even values, then its odd ones
@@ -80,6 +81,7 @@ struct Q4_0Decoder : CodeDecoder<S, DType::Q4_0> {
 
 template <class S>
 struct Q5_0Decoder : CodeDecoder<S, DType::Q5_0> {
+  static constexpr bool kCheap = false;
   static constexpr int kZero = 16;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
     return Q5_0Decoder::nibbles(columns, 6, quad) | Q5_0Decoder::fifth_bits(columns.word(2), quad);
@@ -97,6 +99,7 @@ MOEMESH_INLINE typename S::Floats half_of(typename S::Words pair, int index) {
 
 template <class S>
 struct Q5_1Decoder : CodeDecoder<S, DType::Q5_1> {
+  static constexpr bool kCheap = false;
   static constexpr int kZero = 16;
   static constexpr bool kHasOffset = true;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
@@ -116,7 +119,8 @@ struct KQuantDecoder : CodeDecoder<S, Type> {
     return (columns.word(offset + 32 * (unit / 2) + 4 * quad) >> (4 * (unit % 2))) &
            KQuantDecoder::kLowNibbles;
   }
-  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+  MOEMESH_INLINE static void read_scales(Columns<S> columns, auto* scale, auto* offset,
+                                         float odd_factor) {
     MOEMESH_UNROLL
     for (int field = 0; field < 2; ++field) {
       auto* out = field == 0 ? scale : offset;
@@ -127,8 +131,8 @@ struct KQuantDecoder : CodeDecoder<S, Type> {
                              ((own >> 2) & 0x30303030U);
       MOEMESH_UNROLL
       for (int unit = 0; unit < 8; ++unit) {
-        out[unit] =
-            factor * to_floats<S>(unsigned_byte<S>(unit < 4 ? first_four : last_four, unit % 4));
+        out[unit] = (field == 0 && unit % 2 == 1 ? factor * odd_factor : factor) *
+                    to_floats<S>(unsigned_byte<S>(unit < 4 ? first_four : last_four, unit % 4));
       }
     }
   }
@@ -137,22 +141,34 @@ struct KQuantDecoder : CodeDecoder<S, Type> {
 template <class S>
 struct Q4_KDecoder : KQuantDecoder<S, DType::Q4_K> {
   static constexpr int kZero = 0;
+  // Where any byte will do as a code, a high nibble stays put and its scale makes up for that.
+  static constexpr bool kUnshifted = S::kByteDot == ByteDot::UnsignedBySigned;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
-    return Q4_KDecoder::low_bits(columns, 16, unit, quad);
+    if constexpr (!kUnshifted) return Q4_KDecoder::low_bits(columns, 16, unit, quad);
+    return columns.word(16 + 32 * (unit / 2) + 4 * quad) &
+           (Q4_KDecoder::kLowNibbles << (4 * (unit % 2)));
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    Q4_KDecoder::read_scales(columns, scale, offset, kUnshifted ? 1.0F / 16 : 1.0F);
   }
 };
 
 template <class S>
 struct Q5_KDecoder : KQuantDecoder<S, DType::Q5_K> {
+  static constexpr bool kCheap = false;
   static constexpr int kZero = 16;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
     const auto high = ((columns.word(16 + 4 * quad) >> unit) << 4) & 0x10101010U;
     return Q5_KDecoder::low_bits(columns, 48, unit, quad) | high;
   }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    Q5_KDecoder::read_scales(columns, scale, offset, 1.0F);
+  }
 };
 
 template <class S>
 struct Q6_KDecoder : CodeDecoder<S, DType::Q6_K> {
+  static constexpr bool kCheap = false;
   static constexpr int kZero = 32;
   static constexpr int kGroup = 16;
   static constexpr int kHeadBytes = 0;

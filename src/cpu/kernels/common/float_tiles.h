@@ -35,18 +35,22 @@ struct FloatTiles {
         columns.block = piece.blocks;
         MOEMESH_UNROLL
         for (int k = 0; k < kStep; ++k) {
-          Floats weights[kVectors];
-          MOEMESH_UNROLL
-          for (int v = 0; v < kVectors; ++v) {
+          const auto weights = [&](int v) __attribute__((always_inline)) {
             columns.first_row = first_row + v * S::kLanes;
-            weights[v] = Decoder::value(columns, first, k);
-          }
+            return Decoder::value(columns, first, k);
+          };
+          const auto value = [&](int token) __attribute__((always_inline)) {
+            return splat<Floats>(load<float>(tokens.at[token] + 4 * (first + k)));
+          };
+          // The shorter side waits in registers while the other passes by.
+          constexpr bool kByToken = Tokens >= kVectors;
           MOEMESH_UNROLL
-          for (int token = 0; token < Tokens; ++token) {
-            const auto value = splat<Floats>(load<float>(tokens.at[token] + 4 * (first + k)));
+          for (int outer = 0; outer < (kByToken ? Tokens : kVectors); ++outer) {
             MOEMESH_UNROLL
-            for (int v = 0; v < kVectors; ++v) {
-              sums.at[token][v] = S::fma(weights[v], value, sums.at[token][v]);
+            for (int inner = 0; inner < (kByToken ? kVectors : Tokens); ++inner) {
+              const int token = kByToken ? outer : inner;
+              const int v = kByToken ? inner : outer;
+              sums.at[token][v] = S::fma(weights(v), value(token), sums.at[token][v]);
             }
           }
         }

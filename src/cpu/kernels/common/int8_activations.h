@@ -1,89 +1,98 @@
 #pragma once
 
-#include "cpu/kernels/common/vectors.h"
+#include "cpu/kernels/common/reductions.h"
 
 namespace moemesh::cpu {
 
-template <int Distance>
-struct PickAcross {
-  static constexpr int at(int lane) { return lane ^ Distance; }
-};
-
-template <int Parity>
-struct PickAlternate {
-  static constexpr int at(int lane) { return 2 * lane + Parity; }
-};
-
-/// Combines the lanes that are equal modulo Keep, leaving each result in all of its lanes.
-template <int Keep, int Distance, class V, class Combine>
-MOEMESH_INLINE V fold_lanes(V lanes, Combine combine) {
-  if constexpr (Distance < Keep) {
-    return lanes;
+/// Vector `index` of a unit of 32 activations, in the order that the weights' codes have.
+template <class S, bool EvensFirst>
+MOEMESH_INLINE typename S::Floats unit_vector(const float* unit, int index) {
+  using Floats = typename S::Floats;
+  if constexpr (EvensFirst) {
+    constexpr int kHalf = kDepthUnit / S::kLanes / 2;
+    const auto low = load<Floats>(unit + index % kHalf * 2 * S::kLanes);
+    const auto high = load<Floats>(unit + (index % kHalf * 2 + 1) * S::kLanes);
+    return index < kHalf ? shuffle<PickAlternate<0>>(low, high)
+                         : shuffle<PickAlternate<1>>(low, high);
   } else {
-    return fold_lanes<Keep, Distance / 2>(
-        combine(lanes, shuffle<PickAcross<Distance>>(lanes, lanes)), combine);
+    return load<Floats>(unit + index * S::kLanes);
   }
 }
 
 /// Rounds activations to int8 with one scale for each 32, for weights with the given traits.
+/// It takes S::kLanes units at a time, so that their scales and sums are vectors too.
 template <class S, int Zero, int Group, bool Int16Sums, bool EvensFirst>
 void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
-  constexpr int kVectors = kDepthUnit / S::kLanes;
+  using Words = typename S::Words;
+  constexpr int kLanes = S::kLanes;
+  constexpr int kVectors = kDepthUnit / kLanes;
   constexpr int kGroups = kDepthUnit / Group;
   const auto larger = [](Ints left, Ints right) { return left > right ? left : right; };
-  const auto add = [](Ints left, Ints right) { return left + right; };
+  const auto add = [](Words left, Words right) { return left + right; };
+  // An int16 lane sums the first or the last two values of every quad, so those are summed apart.
+  const auto is_back = as<Ints>(S::repeat_quad(Vector<uint32_t, 4>{0, 0, 1, 1})) != 0;
 
-  for (int64_t first = 0; first < count; first += kDepthUnit) {
-    Floats unit[kVectors];
+  for (int64_t first = 0; first < count; first += kLanes * kDepthUnit) {
+    const int64_t units =
+        count - first < kLanes * kDepthUnit ? (count - first) / kDepthUnit : kLanes;
+    auto* blocks = reinterpret_cast<Int8Block*>(prepared) + first / kDepthUnit;
+
     // Magnitudes compare as integers, where NaN is the largest and so reaches the scale.
-    Ints largest{};
-    MOEMESH_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      const float* source = values + first;
-      if constexpr (EvensFirst) {
-        source += v % (kVectors / 2) * 2 * S::kLanes;
-        const auto low = load<Floats>(source);
-        const auto high = load<Floats>(source + S::kLanes);
-        unit[v] = v < kVectors / 2 ? shuffle<PickAlternate<0>>(low, high)
-                                   : shuffle<PickAlternate<1>>(low, high);
-      } else {
-        unit[v] = load<Floats>(source + v * S::kLanes);
+    Ints largest[kLanes];
+    for (int unit = 0; unit < kLanes; ++unit) {
+      const float* source = values + first + (unit < units ? unit : 0) * kDepthUnit;
+      largest[unit] = Ints{};
+      MOEMESH_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        largest[unit] = larger(largest[unit], load<Ints>(source + v * kLanes) & 0x7fffffff);
       }
-      largest = larger(largest, as<Ints>(unit[v]) & 0x7fffffff);
     }
-    const float peak = as<Floats>(fold_lanes<1, S::kLanes / 2>(largest, larger))[0];
-
+    const auto peak = as<Floats>(reduce_each<S, kLanes>(largest, larger));
     // 127 / peak would overflow for the tiniest peaks, so those are raised first.
-    const float boost = peak < 0x1p-100F ? 0x1p64F : 1.0F;
-    const float inverse = peak > 0 ? 127.0F / (peak * boost) : 0.0F;
-    auto* block = reinterpret_cast<Int8Block*>(prepared) + first / kDepthUnit;
-    Ints group_sums[kGroups] = {};
-    MOEMESH_UNROLL
-    for (int v = 0; v < kVectors; ++v) {
-      // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
-      const auto codes =
-          signed_byte<S>(as<typename S::Words>(unit[v] * boost * inverse + 0x1.8p23F), 0);
-      S::store_bytes(block->codes + v * S::kLanes, codes);
-      group_sums[v * S::kLanes / Group] += as<Ints>(codes);
+    const Floats boost = peak < 0x1p-100F ? splat<Floats>(0x1p64F) : splat<Floats>(1.0F);
+    const Floats inverse = 127.0F / (peak > 0 ? peak * boost : boost);
+
+    Words code_sums[kGroups][kLanes];
+    for (int unit = 0; unit < kLanes; ++unit) {
+      Words sums[kGroups] = {};
+      MOEMESH_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if (unit >= units) break;
+        const Floats scaled = unit_vector<S, EvensFirst>(values + first + unit * kDepthUnit, v) *
+                              boost[unit] * inverse[unit];
+        // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+        const Words codes = signed_byte<S>(as<Words>(scaled + 0x1.8p23F), 0);
+        S::store_bytes(blocks[unit].codes + v * kLanes, codes);
+        sums[v * kLanes / Group] += codes;
+      }
+      MOEMESH_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        code_sums[group][unit] = is_back ? sums[group] << 16 : sums[group];
+      }
     }
 
-    int32_t total = 0;
-    block->bias[1] = 0;
+    Words total{};
+    Words bias[2] = {};
     MOEMESH_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      const Ints by_place = fold_lanes<4, S::kLanes / 2>(group_sums[group], add);
-      // An int16 lane sums the first or the last two values of every quad.
-      const int32_t front = by_place[0] + by_place[1];
-      const int32_t back = by_place[2] + by_place[3];
-      const uint32_t pair = (static_cast<uint32_t>(-Zero * front) & 0xffffU) |
-                            static_cast<uint32_t>(-Zero * back) << 16;
-      block->bias[group] = Int16Sums ? static_cast<int32_t>(pair) : -Zero * (front + back);
+      const Words both = reduce_each<S, kLanes>(code_sums[group], add);
+      const auto front = as<Words>(as<Ints>(both << 16) >> 16);
+      const auto back = as<Words>(as<Ints>(both - front) >> 16);
+      constexpr auto kFactor = static_cast<uint32_t>(-Zero);
+      bias[group] =
+          Int16Sums ? (front * kFactor & 0xffffU) | back * kFactor << 16 : (front + back) * kFactor;
       total += front + back;
     }
-    block->scale = peak / 127.0F;
-    block->sum = block->scale * static_cast<float>(total);
+    const Floats scale = peak / 127.0F;
+    const Floats sum = scale * to_floats<S>(total);
+    for (int unit = 0; unit < units; ++unit) {
+      blocks[unit].scale = scale[unit];
+      blocks[unit].sum = sum[unit];
+      blocks[unit].bias[0] = static_cast<int32_t>(bias[0][unit]);
+      blocks[unit].bias[1] = static_cast<int32_t>(bias[1][unit]);
+    }
   }
 }
 

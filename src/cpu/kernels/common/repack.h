@@ -117,6 +117,15 @@ void repack_field_rows(const std::byte* source, int64_t stride, int64_t depth, s
   }
 }
 
+/// In scalar code, which leaves the vector units to the words.
+template <class S, int FieldBytes>
+MOEMESH_INLINE void copy_short_column(const std::byte* source, int64_t stride, std::byte* out) {
+  MOEMESH_UNROLL
+  for (int row = 0; row < S::kLanes; ++row) {
+    __builtin_memcpy(out + row * FieldBytes, source + row * stride, FieldBytes);
+  }
+}
+
 /// For rows of blocks that hold 32-bit words between a short head and a short tail.
 template <class S, int Values, int RowBytes, int HeadBytes, int TailBytes>
 void repack_block_rows(const std::byte* source, int64_t stride, int64_t depth, std::byte* panel,
@@ -131,11 +140,8 @@ void repack_block_rows(const std::byte* source, int64_t stride, int64_t depth, s
       prefetcher.step();
       const std::byte* in = source + row * stride + block * RowBytes;
       std::byte* out = panel + block * RowBytes * kPanelRows;
-      if constexpr (HeadBytes != 0) {
-        read_four_columns<S>(in, stride, columns);
-        if constexpr (HeadBytes == 1) S::store_bytes(out + row, columns[0]);
-        if constexpr (HeadBytes == 2) store(out + 2 * row, low_halves<S>(columns[0]));
-      }
+      if constexpr (HeadBytes != 0)
+        copy_short_column<S, HeadBytes>(in, stride, out + row * HeadBytes);
       MOEMESH_UNROLL
       for (int read = 0; read < kReads; ++read) {
         // The last read overlaps the one before rather than pass the block's end.
@@ -147,8 +153,8 @@ void repack_block_rows(const std::byte* source, int64_t stride, int64_t depth, s
         }
       }
       if constexpr (TailBytes != 0) {
-        read_four_columns<S>(in + RowBytes - 16, stride, columns);
-        store(out + kWordsEnd * kPanelRows + 2 * row, low_halves<S>(columns[3] >> 16));
+        copy_short_column<S, TailBytes>(in + kWordsEnd, stride,
+                                        out + kWordsEnd * kPanelRows + row * TailBytes);
       }
     }
   }

@@ -5,6 +5,7 @@
 #include "cpu/kernels/common/int8_tiles.h"
 #include "cpu/kernels/common/repack.h"
 #include "cpu/kernels/common/rows.h"
+#include "cpu/kernels/common/rowwise_tiles.h"
 
 // Builds an instruction set's KernelSet at compile time.
 namespace moemesh::cpu {
@@ -41,9 +42,11 @@ constexpr GemmKernel widening_float_kernel(WidenFunction widen) {
   return {.prepare = prepare_float32<S>,
           .prepared_unit_bytes = 4 * kDepthUnit,
           .direct = {},
+          .most_direct_tokens = 0,
           .widen = widen,
           .widened_unit_bytes = 4 * kDepthUnit * kPanelRows,
           .widened = tile_set<FloatTiles<S, Float32Decoder<S>>, S::kFloatTokens>(),
+          .rowwise = {},
           .spin = spin_float<S>};
 }
 
@@ -56,6 +59,11 @@ constexpr void add_float_format(KernelSet& set) {
   // Only decoding that scales each value costs enough to be done once for all tiles.
   format.exact = widening_float_kernel<S>(Decoder::kScalesApart ? format.to_float : nullptr);
   format.exact.direct = tile_set<FloatTiles<S, Decoder>, S::kFloatTokens>();
+  format.exact.most_direct_tokens = 2 * S::kFloatTokens;
+  if constexpr (!Decoder::kScalesApart) {
+    format.exact.rowwise =
+        tile_set<RowwiseTiles<S, FloatRowStep<S, Decoder::kFormat>>, S::kRowwiseTokens>();
+  }
 }
 
 /// Tiles may replace Int8Tiles for the widened layout, where an instruction set has a better loop.
@@ -68,9 +76,11 @@ constexpr void add_int8_kernels(KernelSet& set) {
                                 Decoder::kEvensFirst>,
         .prepared_unit_bytes = sizeof(Int8Block),
         .direct = tile_set<Int8Tiles<S, Decoder>, S::kDirectInt8Tokens>(),
+        .most_direct_tokens = S::kDirectInt8Tokens * (Decoder::kCheap ? S::kCheapDirectTiles : 1),
         .widen = widen_codes<S, Decoder>,
         .widened_unit_bytes = Widened::kRowBytes * kPanelRows,
         .widened = tile_set<Tiles<S, Widened>, S::kInt8Tokens>(),
+        .rowwise = {},
         .spin = spin_int8<S, kInt16Sums<S, Decoder>>};
   });
 }
@@ -115,6 +125,7 @@ constexpr KernelSet bfloat16_kernel_set() {
   kernel.prepare = row_to_bfloat16<S>;
   kernel.prepared_unit_bytes = 2 * kDepthUnit;
   kernel.direct = tile_set<BFloat16Tiles<S>, S::kFloatTokens>();
+  kernel.rowwise = tile_set<RowwiseTiles<S, BFloat16RowStep<S>>, S::kRowwiseTokens>();
   kernel.spin = spin_bfloat16<S>;
   return set;
 }

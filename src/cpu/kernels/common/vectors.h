@@ -32,6 +32,9 @@ enum class ByteDot : uint8_t {
 template <int Lanes>
 struct VectorTypes {
   static constexpr int kLanes = Lanes;
+  // How many direct tiles of a format that is cheap to decode beat widening it once.
+  static constexpr int kCheapDirectTiles = 1;
+  static constexpr int kRowwiseTokens = 3;
   using Floats = Vector<float, Lanes>;
   using Ints = Vector<int32_t, Lanes>;
   using Words = Vector<uint32_t, Lanes>;
