@@ -4,7 +4,7 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind 3 CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/moemesh)
-set(ops_stub ${MOEMESH_GENERATED_DIR}/python/moemesh/_native/ops.pyi)
+set(ops_stub ${MOEMESH_GENERATED_DIR}/python/ops.pyi)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(moemesh_python NOMINSIZE NB_SUPPRESS_WARNINGS

@@ -22,7 +22,7 @@ FILES: dict[str, Callable[[Api], str]] = {
     "src/api/sharded_ops.h": cpp_sharded.header,
     "src/api/sharded_ops.cpp": cpp_sharded.source,
     "python/ops.cpp": python_binding.source,
-    "python/moemesh/_native/ops.pyi": python_stub.source,
+    "python/ops.pyi": python_stub.source,
     "docs/op-reference.md": reference.page,
 }
 

@@ -1,6 +1,7 @@
 """Runs that are too long for CI: many mixed calls, failed allocations, and ten times T and E."""
 
 import argparse
+import multiprocessing
 import resource
 import sys
 import time
@@ -119,15 +120,20 @@ def cost_of_layer(rng, tokens, experts):
         start = time.process_time()
         mm.moe_experts(case.x, *mm.moe_routing_topk(case.x, router, top_k), *case[3:])
         times.append(time.process_time() - start)
-    scratch = memory_mb("VmHWM") - before - case.x.nbytes / 2**20
-    print(f"T={tokens} E={experts}: {min(times):.3f} CPU s, {max(scratch, 0):.0f} MB of scratch")
-    return min(times), scratch
+    return min(times), memory_mb("VmHWM") - before - case.x.nbytes / 2**20
 
 
 def ten_times(rng):
-    usual, _ = cost_of_layer(rng, 2048, 32)
+    def cost(tokens, experts):
+        # In a new process, as the library keeps its scratch memory between calls.
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            seconds, scratch = pool.apply(cost_of_layer, (rng, tokens, experts))
+        print(f"T={tokens} E={experts}: {seconds:.3f} CPU s, {scratch:.0f} MB of scratch")
+        return seconds, scratch
+
+    usual, _ = cost(2048, 32)
     for tokens, experts in [(20480, 32), (2048, 320), (20480, 320)]:
-        seconds, scratch = cost_of_layer(rng, tokens, experts)
+        seconds, scratch = cost(tokens, experts)
         assert seconds < 1.5 * usual * (tokens / 2048 + experts / 32 - 1)
         assert scratch < 256
 

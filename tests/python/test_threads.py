@@ -168,6 +168,15 @@ def test_a_submitted_calls_error_comes_with_its_result(rng):
     assert isinstance(fine.result(timeout=60), mm.Tensor)
 
 
+def test_a_result_can_be_collected_after_a_timeout(rng):
+    case = make_case(rng, BUSY)
+    with pytest.raises(TimeoutError):
+        for _ in range(1000):
+            call = mm.submit_moe_experts(*case)
+            call.result(timeout=0)
+    assert_same_bits(call.result(), mm.moe_experts(*case))
+
+
 def test_a_submitted_call_holds_its_inputs_until_it_is_dropped(rng):
     case = make_case(rng, BUSY)
     alive = weakref.ref(case.up)
