@@ -13,6 +13,7 @@ import argparse
 import json
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Collection
 from itertools import product
 from pathlib import Path
@@ -93,6 +94,7 @@ def compare(
         n for n in options.contenders if n != "transformers" or problem.format in FLOAT_FORMATS
     ]
     rows, limits = [], {}
+    start, foreign = time.monotonic(), measure.foreign_cpu_seconds()
     with measure.started(problem, names, settings) as (running, facts):
         if not options.accuracy and "packed" in names:
             limits = {key: float(value) for key, value in running[0].facts("roofline").items()}
@@ -110,7 +112,8 @@ def compare(
             rows.append(case | {"tokens": tokens} | row)
             figures = (f"{n} {r.get('ms', r['error']):.4g}" for n, r in row["results"].items())
             print(*case.values(), f"T={tokens}:", ", ".join(figures), file=sys.stderr)
-    return case | {"contenders": facts, "limits": limits}, rows
+    busy = (measure.foreign_cpu_seconds() - foreign) / (time.monotonic() - start)
+    return case | {"contenders": facts, "limits": limits, "foreign_cores": round(busy, 2)}, rows
 
 
 def main() -> None:

@@ -71,7 +71,7 @@ void set_block_scale(DType format, uint8_t* block, float scale) {
   };
   switch (format) {
     case DType::MXFP4:
-      block[0] = nearest_exponent(scale) + block[0] % 2;
+      block[0] = nearest_exponent(std::abs(scale)) + block[0] % 2;
       return;
     case DType::Q5_1:
       set_half(2, -15.5F * scale);

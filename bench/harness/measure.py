@@ -1,5 +1,6 @@
 """Checks and times the contenders on one problem."""
 
+import os
 import statistics
 import tempfile
 import time
@@ -20,6 +21,17 @@ TOKENS_PER_TURN = 24
 CHECKED_TOKENS = 64
 
 Row = dict[str, Any]
+
+
+def foreign_cpu_seconds() -> float:
+    """The time that our cores have spent on other processes, once our contenders have ended."""
+    ours = {f"cpu{core}" for core in os.sched_getaffinity(0)}
+    ticks = 0
+    for name, *fields in map(str.split, Path("/proc/stat").read_text().splitlines()):
+        if name in ours:
+            user, nice, system, _idle, _waiting, _irq, _softirq, stolen = map(int, fields[:8])
+            ticks += user + nice + system + stolen
+    return ticks / os.sysconf("SC_CLK_TCK") - sum(os.times()[:4])
 
 
 @contextmanager

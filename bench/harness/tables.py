@@ -9,6 +9,8 @@ Run = dict[str, Any]
 Figure = Callable[[Row], float]
 
 FLOAT_FORMATS = ("f32", "f16", "bf16")
+# Pinned threads that spin at barriers lose far more to a busy machine than its share of the cores.
+MOST_FOREIGN_CORES = 0.1
 TITLES = {
     "packed": "moemesh",
     "in-place": "moemesh in place",
@@ -167,4 +169,7 @@ def report(run: Run) -> str:
         parts += [setup_table(run["setups"])]
         if {"packed", "in-place"} & set(present(rows)):
             parts += [f"Geometric means over {distinct(rows, 'shape')}:", *summary_tables(rows)]
+        busiest = max(setup["foreign_cores"] for setup in run["setups"])
+        if busiest > MOST_FOREIGN_CORES:
+            parts += [f"**Unreliable:** other processes kept up to {busiest} of these cores busy."]
     return "\n\n".join(parts)
