@@ -14,7 +14,7 @@ Tensor product_of(const Tensor& x, const Tensor& weight) {
   return out;
 }
 
-/// The relative L2 distance from a float64 product with the weights' values.
+/// The L2 distance from a float64 product with the weights' values, over the L2 norm of its terms.
 double product_error(const Tensor& out, const Tensor& x, const Tensor& values) {
   const Tensor inputs = x.to(DType::Float32);
   const auto* input = inputs.data<float>();
@@ -26,10 +26,12 @@ double product_error(const Tensor& out, const Tensor& x, const Tensor& values) {
   for (int64_t index = 0; index < out.numel(); ++index) {
     double sum = 0;
     for (int64_t k = 0; k < depth; ++k) {
-      sum += double{input[index / rows * depth + k]} * weight[index % rows * depth + k];
+      const double term =
+          double{input[index / rows * depth + k]} * weight[index % rows * depth + k];
+      sum += term;
+      norm += term * term;
     }
     error += std::pow(sum - out.data<float>()[index], 2);
-    norm += sum * sum;
   }
   return std::sqrt(error / norm);
 }
