@@ -14,11 +14,12 @@ namespace {
 
 // A piece stays in the first-level cache while every tile of tokens passes over it.
 constexpr int64_t kPieceBytes = 32 << 10;
-constexpr int64_t kCopiedPieceBytes = 20 << 10;
+// A piece that is read once only sets how far ahead the prefetch runs.
+constexpr int64_t kStreamedPieceBytes = 12 << 10;
 // Column-major weights are prefetched a band of columns at a time.
 constexpr int64_t kColumnBandBytes = 128 << 10;
 // The time of a stage, in tokens, which is its share of the prefetching.
-constexpr int64_t kRepackCost = 4;
+constexpr int64_t kRepackCost = 3;
 constexpr int64_t kWidenCost = 2;
 // Past this many tokens, repacking row-major floats pays for itself.
 constexpr int64_t kMostRowwiseTokens = 16;
@@ -70,8 +71,7 @@ class ProductRun {
       band = std::min(band, kColumnBandBytes / (product.rows.size() * weights_.row_stride));
     }
     band_depth_ = even_part(depth_, band, block);
-    const int64_t piece_bytes =
-        repacks_ || route == Route::Widened ? kCopiedPieceBytes : kPieceBytes;
+    const int64_t piece_bytes = tile_count_ == 1 && !repacks_ ? kStreamedPieceBytes : kPieceBytes;
     piece_depth_ = route == Route::Rowwise
                        ? band_depth_
                        : even_part(band_depth_, piece_bytes / block_bytes * block, block);

@@ -12,7 +12,8 @@ namespace moemesh::cpu {
 template <class S, DType Type>
 struct CodeDecoder : BlockOf<Type> {
   static constexpr int kGroup = 32;
-  static constexpr bool kCheap = true;  // a quad takes at most three operations to decode
+  static constexpr bool kCheap = true;        // a quad takes at most three operations to decode
+  static constexpr bool kSharedBytes = true;  // quads q and q + 4 are nibbles of the same bytes
   static constexpr bool kHasOffset = false;
   static constexpr bool kFullBytes = false;   // codes need more than 6 bits
   static constexpr bool kEvensFirst = false;  // a unit holds its even values, then its odd ones
@@ -58,6 +59,7 @@ struct CodeDecoder : BlockOf<Type> {
 
 template <class S>
 struct Q8_0Decoder : CodeDecoder<S, DType::Q8_0> {
+  static constexpr bool kSharedBytes = false;
   static constexpr bool kFullBytes = true;
   static constexpr int kZero = Q8_0Decoder::kFullByteZero;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
@@ -114,6 +116,7 @@ struct Q5_1Decoder : CodeDecoder<S, DType::Q5_1> {
 /// q4_k and q5_k: eight 6-bit scales and minimums in 12 bytes, after their two float16 factors.
 template <class S, DType Type>
 struct KQuantDecoder : CodeDecoder<S, Type> {
+  static constexpr bool kSharedBytes = false;
   static constexpr bool kHasOffset = true;
   MOEMESH_INLINE static auto low_bits(Columns<S> columns, int offset, int unit, int quad) {
     return (columns.word(offset + 32 * (unit / 2) + 4 * quad) >> (4 * (unit % 2))) &
@@ -169,6 +172,7 @@ struct Q5_KDecoder : KQuantDecoder<S, DType::Q5_K> {
 
 template <class S>
 struct Q6_KDecoder : CodeDecoder<S, DType::Q6_K> {
+  static constexpr bool kSharedBytes = false;
   static constexpr bool kCheap = false;
   static constexpr int kZero = 32;
   static constexpr int kGroup = 16;
@@ -263,6 +267,7 @@ struct Int4CtDecoder : CodeDecoder<S, DType::INT4_CT> {
 /// The layout that all these formats widen to: a byte for each code, then float32 scales.
 template <class S, int Group, bool HasOffset, bool FullBytes>
 struct WidenedDecoder {
+  static constexpr bool kSharedBytes = false;
   static constexpr int kValues = 32;
   static constexpr int kGroup = Group;
   static constexpr int kZero = 0;  // already part of the offset

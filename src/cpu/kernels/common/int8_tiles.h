@@ -97,8 +97,9 @@ struct Int8Tiles {
     }
     MOEMESH_UNROLL
     for (int step = 0; step < kQuadsPerGroup; ++step) {
-      // Quads that may share a byte's two nibbles come one after the other.
-      const int quad = kQuadsPerGroup == 8 ? step / 2 + step % 2 * 4 : part * 4 + step;
+      // Reading in the order of the addresses keeps the hardware's prefetcher on the stream.
+      const int quad =
+          Decoder::kSharedBytes ? step / 2 + step % 2 * 4 : part * kQuadsPerGroup + step;
       Words codes[Vectors];
       MOEMESH_UNROLL
       for (int v = 0; v < Vectors; ++v) codes[v] = Decoder::codes(columns[v], unit, quad);
