@@ -17,7 +17,7 @@ constexpr int64_t kPieceBytes = 32 << 10;
 // A piece that is read once only sets how far ahead the prefetch runs.
 constexpr int64_t kStreamedPieceBytes = 12 << 10;
 // Column-major weights are prefetched a band of columns at a time.
-constexpr int64_t kColumnBandBytes = 128 << 10;
+constexpr int64_t kColumnBandBytes = 256 << 10;
 // The time of a stage, in tokens, which is its share of the prefetching.
 constexpr int64_t kRepackCost = 3;
 constexpr int64_t kWidenCost = 2;
@@ -83,7 +83,7 @@ class ProductRun {
 
   void run() {
     const Range rows = product_.rows;
-    if (repacks_ && weights_.is_row_major()) fetch_first_panel();
+    fetch_first_stretch();
     for (int64_t first = 0; first < depth_; first += band_depth_) {
       const Range band = band_at(first);
       if (weights_.is_column_major()) {
@@ -102,9 +102,11 @@ class ProductRun {
   }
   [[nodiscard]] Range strip_at(int64_t row) const { return {row, row + strip_rows_}; }
 
-  /// Repacking reads 32 rows side by side, which is slow unless they were streamed in first.
-  void fetch_first_panel() {
-    const int64_t bytes = weights_.locate(strip_at(product_.rows.begin), band_at(0), cursor_).bytes;
+  /// Nothing has prefetched the start, and a kernel's own loads would fetch it at half the speed.
+  void fetch_first_stretch() {
+    const Range rows = weights_.is_column_major() ? product_.rows : strip_at(product_.rows.begin);
+    const Range depth = weights_.packed ? piece_at(0, band_at(0)) : band_at(0);
+    const int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
     for (int64_t run = 0; run * cursor_.run_bytes < bytes; ++run) {
       for (int64_t byte = 0; byte < cursor_.run_bytes; byte += 64) {
         const uintptr_t line = cursor_.next + run * cursor_.run_stride + byte;

@@ -27,9 +27,6 @@ struct Avx2Operations : VectorTypes<8> {
   MOEMESH_INLINE static Words load_bytes(const std::byte* source) {
     return as<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(source))));
   }
-  MOEMESH_INLINE static Halves load_signed_bytes(const std::byte* source) {
-    return as<Halves>(_mm_cvtepi8_epi16(_mm_cvtsi64_si128(load<int64_t>(source))));
-  }
   MOEMESH_INLINE static void store_bytes(void* out, Words lanes) {
     const auto gathered = as<__m256i>(shuffle_bytes(lanes, splat<Words>(0x0c080400U)));
     store(out, _mm_cvtsi128_si64(_mm_unpacklo_epi32(_mm256_castsi256_si128(gathered),

@@ -28,9 +28,6 @@ struct Avx512Operations : VectorTypes<16> {
   MOEMESH_INLINE static Words load_bytes(const std::byte* source) {
     return as<Words>(_mm512_cvtepu8_epi32(load<__m128i>(source)));
   }
-  MOEMESH_INLINE static Halves load_signed_bytes(const std::byte* source) {
-    return as<Halves>(_mm256_cvtepi8_epi16(load<__m128i>(source)));
-  }
   MOEMESH_INLINE static void store_bytes(void* out, Words lanes) {
     store(out, __builtin_convertvector(lanes, Vector<uint8_t, kLanes>));
   }

@@ -14,10 +14,11 @@ struct Columns {
   const std::byte* block;
   const float* scales;  // of the block, for formats with scales apart
   int first_row;
+  int vector = 0;  // of rows after first_row, for a decoder that shares work between two
 
   template <int FieldBytes>
   [[nodiscard]] MOEMESH_INLINE const std::byte* at(int64_t offset) const {
-    return block + offset * kPanelRows + first_row * FieldBytes;
+    return block + offset * kPanelRows + (first_row + vector * S::kLanes) * FieldBytes;
   }
   [[nodiscard]] MOEMESH_INLINE typename S::Words word(int64_t offset) const {
     return load<typename S::Words>(at<4>(offset));
@@ -32,7 +33,7 @@ struct Columns {
     return S::load_bytes(at<1>(offset));
   }
   [[nodiscard]] MOEMESH_INLINE typename S::Floats scale_apart() const {
-    return load<typename S::Floats>(scales + first_row);
+    return load<typename S::Floats>(scales + first_row + vector * S::kLanes);
   }
 };
 

@@ -32,15 +32,29 @@ struct BFloat16Decoder : BlockOf<DType::BFloat16> {
   }
 };
 
+template <int First>
+struct PickFrom {
+  static constexpr int at(int lane) { return First + lane; }
+};
+
+/// Neighbours stay paired here too, and two vectors of rows are decoded at once.
 template <class S>
 struct Fp8Decoder : BlockOf<DType::FP8_E4M3> {
-  static constexpr int kFieldBytes = 1;
+  static constexpr int kFieldBytes = 2;
   MOEMESH_INLINE static auto value(Columns<S> columns, int64_t first, int k) {
+    using Shorts = typename S::Shorts;
+    using Signed = Vector<int16_t, 2 * S::kLanes>;
+    Columns<S> both = columns;
+    both.vector = columns.vector / 2 * 2;
+    const auto pairs = load<Shorts>(both.template at<2>(first + k / 2 * 2));
     // Shifted into a float16's fields, a code reads as its value / 256, subnormals included.
-    auto half = (S::load_signed_bytes(columns.template at<1>(first + k)) << 7) & 0xbfff;
+    auto halves = as<Shorts>(as<Signed>(k % 2 == 0 ? pairs << 8 : pairs) >> 1) & 0xbf80;
     // Only the NaN code carries into the top bit of the exponent.
-    half |= (half + 0x80) & 0x4000;
-    return S::from_float16(half) * (columns.scale_apart() * 256.0F);
+    halves |= (halves + 0x80) & 0x4000;
+    constexpr auto kLanes = std::make_integer_sequence<int, S::kLanes>{};
+    const auto own = columns.vector % 2 == 0 ? shuffle<PickFrom<0>>(halves, halves, kLanes)
+                                             : shuffle<PickFrom<S::kLanes>>(halves, halves, kLanes);
+    return S::from_float16(own) * (columns.scale_apart() * 256.0F);
   }
 };
 

@@ -84,7 +84,6 @@ MOEMESH_INLINE void write_column(std::byte* panel, int64_t offset, int row,
     std::byte* out = panel + (offset + byte) * kPanelRows + row * FieldBytes;
     if constexpr (FieldBytes == 4) store(out, column);
     if constexpr (FieldBytes == 2) store(out, low_halves<S>(column >> (8 * byte)));
-    if constexpr (FieldBytes == 1) S::store_bytes(out, column >> (8 * byte));
   }
 }
 
@@ -180,8 +179,13 @@ void repack_columns(const std::byte* source, int64_t stride, int64_t depth, std:
     } else {
       MOEMESH_UNROLL
       for (int row = 0; row < kPanelRows; row += S::kLanes) {
-        store(out + 4 * row, S::load_halves(in + 2 * row) | S::load_halves(in + stride + 2 * row)
-                                                                << 16);
+        if constexpr (ValueBytes == 2) {
+          store(out + 4 * row, S::load_halves(in + 2 * row) | S::load_halves(in + stride + 2 * row)
+                                                                  << 16);
+        } else {
+          store(out + 2 * row,
+                low_halves<S>(S::load_bytes(in + row) | S::load_bytes(in + stride + row) << 8));
+        }
       }
     }
   }

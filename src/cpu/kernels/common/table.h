@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/kernels/common/bfloat16_tiles.h"
 #include "cpu/kernels/common/float_tiles.h"
 #include "cpu/kernels/common/int8_activations.h"
 #include "cpu/kernels/common/int8_tiles.h"
@@ -121,12 +122,15 @@ constexpr KernelSet int8_kernel_set() {
 template <class S>
 constexpr KernelSet bfloat16_kernel_set() {
   KernelSet set;
-  GemmKernel& kernel = set.formats[static_cast<int>(DType::BFloat16)].bfloat16;
-  kernel.prepare = row_to_bfloat16<S>;
-  kernel.prepared_unit_bytes = 2 * kDepthUnit;
-  kernel.direct = tile_set<BFloat16Tiles<S>, S::kFloatTokens>();
-  kernel.rowwise = tile_set<RowwiseTiles<S, BFloat16RowStep<S>>, S::kRowwiseTokens>();
-  kernel.spin = spin_bfloat16<S>;
+  GemmKernel& fp8 = set.formats[static_cast<int>(DType::FP8_E4M3)].bfloat16;
+  fp8.prepare = row_to_bfloat16<S>;
+  fp8.prepared_unit_bytes = 2 * kDepthUnit;
+  fp8.direct = tile_set<BFloat16Tiles<S, DType::FP8_E4M3>, S::kFloatTokens>();
+  fp8.spin = spin_bfloat16<S>;
+  GemmKernel& plain = set.formats[static_cast<int>(DType::BFloat16)].bfloat16;
+  plain = fp8;
+  plain.direct = tile_set<BFloat16Tiles<S, DType::BFloat16>, S::kFloatTokens>();
+  plain.rowwise = tile_set<RowwiseTiles<S, BFloat16RowStep<S>>, S::kRowwiseTokens>();
   return set;
 }
 

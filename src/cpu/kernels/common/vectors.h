@@ -96,7 +96,7 @@ MOEMESH_INLINE typename S::Words round_to_bfloat16(typename S::Floats values) {
 
 /// Lane i of the result is lane Pick::at(i) of `first` and `second` laid end to end.
 template <class Pick, class V, int... Lane>
-MOEMESH_INLINE V shuffle(V first, V second, std::integer_sequence<int, Lane...>) {
+MOEMESH_INLINE auto shuffle(V first, V second, std::integer_sequence<int, Lane...>) {
   return __builtin_shufflevector(first, second, Pick::at(Lane)...);
 }
 template <class Pick, class V>

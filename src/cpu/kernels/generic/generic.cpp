@@ -20,15 +20,12 @@ struct Generic : VectorTypes<4> {
     return left * right + sum;
   }
 
-  /// These three read kLanes values and widen each.
+  /// These two read kLanes values and widen each.
   MOEMESH_INLINE static Words load_halves(const std::byte* source) {
     return __builtin_convertvector(load<Halves>(source), Words);
   }
   MOEMESH_INLINE static Words load_bytes(const std::byte* source) {
     return __builtin_convertvector(load<Vector<uint8_t, kLanes>>(source), Words);
-  }
-  MOEMESH_INLINE static Halves load_signed_bytes(const std::byte* source) {
-    return __builtin_convertvector(load<Vector<int8_t, kLanes>>(source), Halves);
   }
   /// Writes the low byte of each lane.
   MOEMESH_INLINE static void store_bytes(void* out, Words lanes) {
