@@ -23,7 +23,6 @@ constexpr int64_t kRepackCost = 3;
 constexpr int64_t kWidenCost = 2;
 // Past this many tokens, repacking row-major floats pays for itself.
 constexpr int64_t kMostRowwiseTokens = 16;
-constexpr int64_t kActShare = 3;
 
 /// The activations of one band of columns should stay in the second-level cache.
 int64_t activation_budget() {
@@ -32,7 +31,7 @@ int64_t activation_budget() {
 #ifdef _SC_LEVEL2_CACHE_SIZE
     cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
 #endif
-    return std::clamp<int64_t>(cache, 512 << 10, 2 << 20) / kActShare;
+    return std::clamp<int64_t>(cache, 512 << 10, 2 << 20) / 3;
   }();
   return budget;
 }
@@ -59,7 +58,6 @@ class ProductRun {
         tiles_(route == Route::Direct    ? product.kernel.direct
                : route == Route::Widened ? product.kernel.widened
                                          : product.kernel.rowwise),
-        tile_count_(ceil_div(tokens_, tiles_.most_tokens)),
         cost_(tokens_ + (repacks_ ? kRepackCost : 0) + (route == Route::Widened ? kWidenCost : 0)) {
     const GemmKernel& kernel = product.kernel;
     const int64_t block = panel_block_values(weights_.format);
@@ -71,7 +69,8 @@ class ProductRun {
       band = std::min(band, kColumnBandBytes / (product.rows.size() * weights_.row_stride));
     }
     band_depth_ = even_part(depth_, band, block);
-    const int64_t piece_bytes = tile_count_ == 1 && !repacks_ ? kStreamedPieceBytes : kPieceBytes;
+    const int64_t piece_bytes =
+        tokens_ <= tiles_.most_tokens && !repacks_ ? kStreamedPieceBytes : kPieceBytes;
     piece_depth_ = route == Route::Rowwise
                        ? band_depth_
                        : even_part(band_depth_, piece_bytes / block_bytes * block, block);
@@ -142,12 +141,13 @@ class ProductRun {
   }
 
   void run_piece(int64_t row, Range depth) {
+    float* out = product_.out + (row - product_.rows.begin);
     Tile tile{.weights = route_ == Route::Rowwise
                              ? weights_.stored_rows(row, depth)
                              : weights_.piece(row, depth, share(depth.size(), kRepackCost)),
               .tokens = product_.tokens.data(),
               .token_offset = prepared_bytes(product_.kernel, depth.begin),
-              .out = product_.out + (row - product_.rows.begin),
+              .out = out,
               .out_stride = product_.out_stride,
               .accumulate = depth.begin > 0,
               .prefetch = {}};
@@ -155,16 +155,22 @@ class ProductRun {
       product_.kernel.widen(tile.weights, widened_, share(depth.size(), kWidenCost));
       tile.weights.blocks = widened_;
     }
-    // Tiles of nearly equal size leave no thin one at the end.
-    const int64_t least = tokens_ / tile_count_;
-    const int64_t larger_tiles = tokens_ % tile_count_;
-    for (int64_t index = 0; index < tile_count_; ++index) {
-      const int64_t count = least + (index < larger_tiles ? 1 : 0);
+    for (int64_t done = 0; done < tokens_;) {
+      const int64_t count = next_tile_tokens(tokens_ - done);
+      tile.tokens = product_.tokens.data() + done;
+      tile.out = out + done * tile.out_stride;
       tile.prefetch = share(depth.size(), count);
       tiles_.by_tokens[count - 1](tile);
-      tile.tokens += count;
-      if (index + 1 < tile_count_) tile.out += count * tile.out_stride;
+      done += count;
     }
+  }
+
+  /// Full tiles, except where that would leave a thin one for the end.
+  [[nodiscard]] int64_t next_tile_tokens(int64_t left) const {
+    if (left <= tiles_.most_tokens) return left;
+    return std::clamp<int64_t>(left - tiles_.least_tokens,
+                               (std::min<int64_t>(left, 2 * tiles_.most_tokens) + 1) / 2,
+                               tiles_.most_tokens);
   }
 
   const Product& product_;
@@ -175,7 +181,6 @@ class ProductRun {
   int64_t strip_rows_;
   bool repacks_;
   const TileSet& tiles_;
-  int64_t tile_count_;
   int64_t cost_;
   int64_t band_depth_ = 0;
   int64_t piece_depth_ = 0;

@@ -68,6 +68,7 @@ using TileFunction = void (*)(const Tile& tile);
 struct TileSet {
   int most_tokens = 0;
   TileFunction by_tokens[kMostTileTokens] = {};  ///< indexed by tokens - 1
+  int least_tokens = 1;  ///< thinner tiles wait on the latency of their sums
 };
 
 /// One way to multiply by one format. A few tokens go through `direct`, which decodes in

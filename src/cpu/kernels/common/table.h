@@ -28,11 +28,11 @@ constexpr void for_each_code_decoder(Visit visit) {
   visit(Int4CtDecoder<S>{});
 }
 
-template <class Tiles, int MostTokens>
+template <class Tiles, int MostTokens, int LeastTokens = (MostTokens + 1) / 2>
 constexpr TileSet tile_set() {
   static_assert(MostTokens <= kMostTileTokens);
   return []<int... Index>(std::integer_sequence<int, Index...>) {
-    return TileSet{MostTokens, {Tiles::template run<Index + 1>...}};
+    return TileSet{MostTokens, {Tiles::template run<Index + 1>...}, LeastTokens};
   }
   (std::make_integer_sequence<int, MostTokens>{});
 }
@@ -46,7 +46,8 @@ constexpr GemmKernel widening_float_kernel(WidenFunction widen) {
           .most_direct_tokens = 0,
           .widen = widen,
           .widened_unit_bytes = 4 * kDepthUnit * kPanelRows,
-          .widened = tile_set<FloatTiles<S, Float32Decoder<S>>, S::kFloatTokens>(),
+          .widened =
+              tile_set<FloatTiles<S, Float32Decoder<S>>, S::kFloatTokens, S::kLeastFloatTokens>(),
           .rowwise = {},
           .spin = spin_float<S>};
 }
@@ -59,7 +60,7 @@ constexpr void add_float_format(KernelSet& set) {
   format.to_float = widen_values<S, Decoder>;
   // Only decoding that scales each value costs enough to be done once for all tiles.
   format.exact = widening_float_kernel<S>(Decoder::kScalesApart ? format.to_float : nullptr);
-  format.exact.direct = tile_set<FloatTiles<S, Decoder>, S::kFloatTokens>();
+  format.exact.direct = tile_set<FloatTiles<S, Decoder>, S::kFloatTokens, S::kLeastFloatTokens>();
   format.exact.most_direct_tokens = 2 * S::kFloatTokens;
   if constexpr (!Decoder::kScalesApart) {
     format.exact.rowwise =
@@ -125,11 +126,12 @@ constexpr KernelSet bfloat16_kernel_set() {
   GemmKernel& fp8 = set.formats[static_cast<int>(DType::FP8_E4M3)].bfloat16;
   fp8.prepare = row_to_bfloat16<S>;
   fp8.prepared_unit_bytes = 2 * kDepthUnit;
-  fp8.direct = tile_set<BFloat16Tiles<S, DType::FP8_E4M3>, S::kFloatTokens>();
+  fp8.direct = tile_set<BFloat16Tiles<S, DType::FP8_E4M3>, S::kFloatTokens, S::kLeastFloatTokens>();
   fp8.spin = spin_bfloat16<S>;
   GemmKernel& plain = set.formats[static_cast<int>(DType::BFloat16)].bfloat16;
   plain = fp8;
-  plain.direct = tile_set<BFloat16Tiles<S, DType::BFloat16>, S::kFloatTokens>();
+  plain.direct =
+      tile_set<BFloat16Tiles<S, DType::BFloat16>, S::kFloatTokens, S::kLeastFloatTokens>();
   plain.rowwise = tile_set<RowwiseTiles<S, BFloat16RowStep<S>>, S::kRowwiseTokens>();
   return set;
 }

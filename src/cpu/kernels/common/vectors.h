@@ -35,6 +35,7 @@ struct VectorTypes {
   // How many direct tiles of a format that is cheap to decode beat widening it once.
   static constexpr int kCheapDirectTiles = 1;
   static constexpr int kRowwiseTokens = 3;
+  static constexpr int kLeastFloatTokens = 2;
   using Floats = Vector<float, Lanes>;
   using Ints = Vector<int32_t, Lanes>;
   using Words = Vector<uint32_t, Lanes>;
