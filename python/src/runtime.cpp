@@ -5,6 +5,8 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
+#include <utility>
+
 #include "arguments.h"
 #include "convert.h"
 
@@ -35,21 +37,38 @@ nb::dict describe_roofline(nb::handle format, nb::handle x_dtype) {
   return limits;
 }
 
+void choose_threads(nb::handle count) {
+  const int64_t wanted = Arguments("set_num_threads").integer("count", count);
+  if (!std::in_range<int>(wanted)) {
+    throw InvalidArgument("set_num_threads: count is out of range; got " + std::to_string(wanted));
+  }
+  set_num_threads(static_cast<int>(wanted));
+}
+
+/// Binds a setting that is on or off.
+template <class Result>
+void bind_switch(nb::module_& module, const char* name, Result (*set)(bool), const char* doc) {
+  module.def(
+      name,
+      [name, set](nb::handle enabled) { return set(Arguments(name).boolean("enabled", enabled)); },
+      nb::arg("enabled").none(), doc);
+}
+
 }  // namespace
 
 void bind_runtime(nb::module_& module) {
   module.attr("__version__") = version();
-  module.def("set_num_threads", set_num_threads, nb::arg("count"),
+  module.def("set_num_threads", choose_threads, nb::arg("count").none(),
              "Sets the threads of an op. 0 means the cores that this process may use.");
   module.def("num_threads", num_threads);
-  module.def(
-      "use_openmp_threads", use_openmp_threads, nb::arg("enabled"),
+  bind_switch(
+      module, "use_openmp_threads", use_openmp_threads,
       "Runs ops on the OpenMP threads that the program has loaded. Returns whether they do.");
-  module.def("set_batch_invariant", set_batch_invariant, nb::arg("enabled"),
-             "When on, no bit of a token's result depends on the rest of its batch.");
+  bind_switch(module, "set_batch_invariant", set_batch_invariant,
+              "When on, no bit of a token's result depends on the rest of its batch.");
   module.def("batch_invariant", batch_invariant);
-  module.def("set_exact_activations", set_exact_activations, nb::arg("enabled"),
-             "When on, activations stay float32 instead of being rounded to int8 or bfloat16.");
+  bind_switch(module, "set_exact_activations", set_exact_activations,
+              "When on, activations stay float32 instead of being rounded to int8 or bfloat16.");
   module.def("exact_activations", exact_activations);
   module.def("cpu_info", describe_cpu,
              "The instruction set in use, those that this CPU has, and each format's kernel.");

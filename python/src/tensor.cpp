@@ -47,6 +47,7 @@ Tensor index_tensor(Tensor tensor, nb::handle key) {
     if (nb::isinstance<nb::slice>(item)) {
       const auto [begin, end, step, count] =
           nb::borrow<nb::slice>(item).compute(static_cast<size_t>(size));
+      if (step < 0) throw InvalidArgument("Tensor: a slice's step must be positive");
       tensor = count == 0 ? tensor.slice(dim, 0, 0) : tensor.slice(dim, begin, end, step);
       ++dim;
     } else {
@@ -56,6 +57,17 @@ Tensor index_tensor(Tensor tensor, nb::handle key) {
     }
   }
   return tensor;
+}
+
+Tensor copy_values(const Tensor& tensor) {
+  return without_gil([&] { return tensor.clone(); });
+}
+
+nb::object export_dlpack(const Tensor& tensor, const nb::kwargs& options) {
+  require_values(tensor);
+  // nanobind's exporter makes no copies itself.
+  const bool copies = options.attr("pop")("copy", nb::none()).is(nb::bool_(true));
+  return dlpack_exporter(copies ? copy_values(tensor) : tensor).attr("__dlpack__")(**options);
 }
 
 std::string represent(nb::handle self) {
@@ -99,19 +111,19 @@ void bind_tensor(nb::module_& module) {
           },
           nb::arg("dtype"), "The values in another plain dtype, such as \"bfloat16\".")
       .def("__getitem__", index_tensor)
+      .def("__copy__", [](nb::handle self) { return nb::borrow(self); })
+      .def("__deepcopy__",
+           [](const Tensor& self, nb::handle /*memo*/) { return copy_values(self); })
       .def("__len__", [](const Tensor& self) { return self.size(0); })
       .def("__bool__", [](const Tensor& self) { return nb::bool_(numpy_of(self)); })
       .def("__repr__", represent)
       .def("__array__", convert_for_numpy, nb::arg("dtype") = nb::none(),
            nb::arg("copy") = nb::none())
-      .def("__dlpack__",
-           [](const Tensor& self, const nb::kwargs& options) {
-             return dlpack_exporter(require_values(self)).attr("__dlpack__")(**options);
-           })
+      .def("__dlpack__", export_dlpack)
       .def("__dlpack_device__",
            [](const Tensor& /*self*/) { return nb::make_tuple(nb::device::cpu::value, 0); });
 
-  module.def("asarray", move_to_device, nb::arg("array"), nb::arg("device") = "cpu",
+  module.def("asarray", move_to_device, nb::arg("array").none(), nb::arg("device").none() = "cpu",
              "A Tensor with the array's values on a device; on the CPU, a view.");
 }
 

@@ -32,13 +32,13 @@ nb::object quantize_array(nb::handle array, nb::handle format) {
 }
 
 nb::object dequantize_weight(nb::handle weight) {
-  const Tensor source = Arguments("dequantize").tensor("weight", weight);
+  const Tensor source = Arguments("dequantize").tensor("w", weight);
   const ArrayKind kind = kind_of(weight) == ArrayKind::Torch ? ArrayKind::Torch : ArrayKind::NumPy;
   return from_tensor(without_gil([&] { return dequantize(source); }), kind);
 }
 
 nb::object pack_weight(nb::handle weight) {
-  const Tensor source = Arguments("pack").tensor("weight", weight);
+  const Tensor source = Arguments("pack").tensor("w", weight);
   Heartbeat heartbeat;
   const auto on_read = [&](const Tensor& piece) {
     drop_pages(piece);
@@ -57,16 +57,16 @@ nb::tuple split_weights(nb::handle fused) {
 }  // namespace
 
 void bind_weights(nb::module_& module) {
-  module.def("from_blocks", view_blocks, nb::arg("raw"), nb::arg("format"), nb::arg("shape"),
-             nb::arg("scales") = nb::none(), nb::arg("block") = nb::none(),
+  module.def("from_blocks", view_blocks, nb::arg("raw").none(), nb::arg("format").none(),
+             nb::arg("shape").none(), nb::arg("scales") = nb::none(), nb::arg("block") = nb::none(),
              "Views raw bytes as quantised weights of a shape, in place.");
-  module.def("quantize", quantize_array, nb::arg("array"), nb::arg("format"),
+  module.def("quantize", quantize_array, nb::arg("array").none(), nb::arg("format").none(),
              "Rounds float weights to a format, in blocks along the last dim.");
-  module.def("dequantize", dequantize_weight, nb::arg("weight"),
+  module.def("dequantize", dequantize_weight, nb::arg("w").none(),
              "The values of weights in any format and layout, as a float32 array.");
-  module.def("pack", pack_weight, nb::arg("weight"),
+  module.def("pack", pack_weight, nb::arg("w").none(),
              "The same values in the layout that this CPU's kernels read fastest.");
-  module.def("split_expert_weights", split_weights, nb::arg("w"),
+  module.def("split_expert_weights", split_weights, nb::arg("w").none(),
              "gate, up and down as views of one [E, 3I, H] array whose down is [I, H].");
 }
 

@@ -1,6 +1,7 @@
 """What comes in from Python and what goes back."""
 
 import array
+import copy
 import ctypes
 import gc
 import weakref
@@ -19,11 +20,11 @@ def torch():
 
 
 class OnlyDlpack:
-    def __init__(self, array):
-        self.array = array
+    def __init__(self, array, **forced):
+        self.array, self.forced = array, forced
 
     def __dlpack__(self, **options):
-        return self.array.__dlpack__(**options)
+        return self.array.__dlpack__(**options | self.forced)
 
 
 class OldDlpack(OnlyDlpack):
@@ -125,6 +126,16 @@ def test_tensor_indexing_and_conversion(rng):
         mm.pack(tensor).numpy()
     with pytest.raises(ValueError, match="asarray: device: unknown device 'gpu'"):
         mm.asarray(source, device="gpu")
+
+
+def test_copies_that_are_asked_for_share_nothing(rng):
+    source = normal(rng, 4, 32)
+    tensor = mm.asarray(source)
+    exported = np.from_dlpack(OnlyDlpack(tensor, copy=True))
+    for values in (copy.deepcopy(tensor).numpy(), exported):
+        assert not np.shares_memory(values, source)
+        assert_same_bits(values, source)
+    assert_same_bits(mm.dequantize(copy.deepcopy(mm.pack(source))), source)
 
 
 def test_numpy_is_the_only_dependency():

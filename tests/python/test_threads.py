@@ -46,8 +46,11 @@ def test_thread_settings():
     assert 1 <= mm.num_threads() <= len(os.sched_getaffinity(0))
     mm.set_num_threads(3)
     assert mm.num_threads() == 3
-    with pytest.raises(ValueError, match="set_num_threads"):
-        mm.set_num_threads(-1)
+    for wrong in (-1, 2**32 + 1, 1.5, None):
+        with pytest.raises(ValueError, match="set_num_threads"):
+            mm.set_num_threads(wrong)
+    mm.set_batch_invariant(np.True_)
+    assert mm.batch_invariant()
 
 
 def test_concurrent_callers_get_their_own_results_and_traces(rng):
