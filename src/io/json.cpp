@@ -82,6 +82,9 @@ std::string replace_non_finite(std::string_view text) {
 
 nlohmann::json parse_json_object(std::string_view path, std::string_view text,
                                  const JsonLimits& limits) {
+  if (text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) {
+    fail_in(path, "is UTF-16; save it as UTF-8");
+  }
   std::string strict;
   if (check_json_limits(path, text, limits)) {
     strict = replace_non_finite(text);

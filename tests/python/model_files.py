@@ -1,0 +1,117 @@
+"""Writes checkpoints with the `safetensors` and `gguf` packages, and quantised weights by hand."""
+
+import json
+
+import numpy as np
+
+from cases import require
+
+gguf = require("gguf")
+ml_dtypes = require("ml_dtypes")
+safetensors = require("safetensors.numpy")
+
+# Where each GGUF format keeps its float16 scales.
+SCALE_BYTES = {
+    "q8_0": [0],
+    "q4_0": [0],
+    "q5_0": [0],
+    "q5_1": [0, 2],
+    "q4_k": [0, 2],
+    "q5_k": [0, 2],
+    "q6_k": [208],
+    "iq4_nl": [0],
+    "iq4_xs": [0],
+    "mxfp4": [],
+}
+GGUF_FORMATS = list(SCALE_BYTES)
+SCALED_FORMATS = ["fp8_e4m3", "mxfp4_hf", "int4_ct"]
+FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], "f4")
+
+
+def gguf_type(format):
+    return gguf.GGMLQuantizationType[format.upper()]
+
+
+def random_blocks(rng, format, shape, fill=None):
+    """GGUF blocks of random codes, or of one byte, with scales that make values of order 0.05."""
+    values, size = gguf.GGML_QUANT_SIZES[gguf_type(format)]
+    blocks = rng.integers(0, 256, (np.prod(shape) // values, size), np.uint8)
+    if fill is not None:
+        blocks[:] = fill
+
+    def with_scales(scale):
+        for at in SCALE_BYTES[format]:
+            halves = scale * rng.uniform(0.5, 1, (len(blocks), 1))
+            blocks[:, at : at + 2] = halves.astype("f2").view(np.uint8)
+        if format == "mxfp4":
+            blocks[:, 0] = rng.integers(120, 123, len(blocks))
+        return blocks.reshape(*shape[:-1], -1)
+
+    size_at_one = np.sqrt(np.mean(gguf.dequantize(with_scales(1), gguf_type(format)) ** 2))
+    return with_scales(0.05 / max(size_at_one, 1))
+
+
+def nibbles(codes):
+    return np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)
+
+
+def random_scaled(rng, format, shape, fill=None):
+    """Codes and scales as safetensors checkpoints hold them, and the values that they mean."""
+    *stack, rows, cols = shape
+    row_bytes = cols if format == "fp8_e4m3" else cols // 2
+    codes = rng.integers(0, 256, (*stack, rows, row_bytes), np.uint8)
+    if fill is not None:
+        codes[:] = fill
+    if format == "fp8_e4m3":
+        codes[codes & 127 == 127] -= 1  # NaN
+        codes = codes.view(ml_dtypes.float8_e4m3fn)
+        scales = rng.uniform(2e-4, 8e-4, (*stack, -(-rows // 128), -(-cols // 128))).astype("f4")
+        spread = scales.repeat(128, -2).repeat(128, -1)[..., :rows, :cols]
+        return codes, scales, codes.astype("f4") * spread
+    groups = (*stack, rows, cols // 32)
+    if format == "mxfp4_hf":
+        scales = rng.integers(120, 123, groups, np.uint8)
+        spread = np.exp2(scales.astype("f4") - 127).repeat(32, -1)
+        return codes.reshape(*groups, 16), scales, FP4_VALUES[nibbles(codes)] * spread
+    scales = rng.uniform(0.005, 0.02, groups).astype(ml_dtypes.bfloat16)
+    values = (nibbles(codes).astype("f4") - 8) * scales.astype("f4").repeat(32, -1)
+    return codes.view(np.int32), scales, values
+
+
+def write_folder(folder, config, tensors, shards=1):
+    """A Hugging Face folder. Shards take the tensors in turn, so every layer spans them all."""
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    if shards == 1:
+        safetensors.save_file(tensors, folder / "model.safetensors")
+        return folder
+    files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
+    places = {name: files[n % shards] for n, name in enumerate(tensors)}
+    for file in files:
+        safetensors.save_file({k: v for k, v in tensors.items() if places[k] == file}, folder / file)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    return folder
+
+
+def write_gguf(path, architecture, keys, tensors, **splitting):
+    """A tensor is an array, or its blocks and their format. Returns the path of the first file."""
+    writer = gguf.GGUFWriter(path, architecture, **splitting)
+    for key, value in keys.items():
+        add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
+        add[type(value)](f"{architecture}.{key}", value)
+    writer.add_token_list(["a", "é"])
+    for name, tensor in tensors.items():
+        if isinstance(tensor, tuple):
+            writer.add_tensor(name, tensor[0], raw_dtype=gguf_type(tensor[1]))
+        else:
+            writer.add_tensor(name, np.ascontiguousarray(tensor))
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return writer.format_shard_names(path)[0]
+
+
+def relative_error(actual, expected):
+    expected = np.asarray(expected, np.float64)
+    return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
