@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-// What the readers accept; docs/formats.md sets these beside the largest real models. Each is
+// What the readers accept, well above any real model; docs/formats.md repeats them. Each is
 // checked before the memory that it bounds is allocated.
 namespace moemesh::io {
 

@@ -74,6 +74,11 @@ def weight_samples():
 # `gguf` cannot encode these. The figures are the relative L2 errors of ggml 0.21's
 # ggml_quantize_chunk, without an importance matrix, on weight_samples().
 GGML_ERRORS = {
+    "q4_k": [0.07146, 0.08651, 0.0292, 0.09873],
+    "q5_k": [0.03624, 0.04364, 0.01447, 0.04985],
+    "q6_k": [0.01776, 0.02243, 0.01312, 0.03267],
+    "iq4_nl": [0.07629, 0.09271, 0.06038, 0.1223],
+    "iq4_xs": [0.07688, 0.09366, 0.06088, 0.1241],
 }
 
 
@@ -153,6 +158,29 @@ def layer_errors(rng, formats, make_x):
 def test_layer_on_gaussian_input(formats, exact, bound, rng):
     mm.set_exact_activations(exact)
     assert max(layer_errors(rng, formats, lambda tokens: rng.normal(size=(tokens, H)))) < bound
+
+
+def ggml_product(x, values, format):
+    """ggml rounds activations to int8, with a scale for as many as a block of weights holds."""
+    blocks = x.reshape(len(x), -1, gguf.GGML_QUANT_SIZES[gguf_type(format)][0])
+    step = np.abs(blocks).max(-1, keepdims=True) / 127
+    return (np.round(blocks / step) * step).reshape(x.shape) @ values.T
+
+
+@pytest.mark.parametrize("format", GGUF_FORMATS)
+@pytest.mark.parametrize("outliers", [0, 8])
+def test_layer_error_is_at_most_a_tenth_above_ggmls(format, outliers, rng):
+    weights = [mm.quantize(rng.standard_normal((1, H, H), "f4") / H**0.5, format) for _ in range(3)]
+    values = [mm.dequantize(weight) for weight in weights]
+    x = rng.standard_normal((256, H), "f4")
+    x[:, rng.choice(H, outliers, replace=False)] *= 20
+    routing = np.zeros((256, 1), "i4"), np.ones((256, 1), "f4")
+    expected = reference.experts(x, *routing, *values)
+
+    gate, up = (ggml_product(x.astype("f8"), matrix[0], format) for matrix in values[:2])
+    theirs = ggml_product(gate * reference.sigmoid(gate) * up, values[2][0], format)
+    ours = mm.moe_experts(x, *routing, *weights)
+    assert relative_error(ours, expected) <= 1.1 * relative_error(theirs, expected)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_k", "q6_k", "mxfp4"])

@@ -1,0 +1,160 @@
+"""A tiny random transformers model of each family, and the output of its MoE block."""
+
+import functools
+from typing import NamedTuple
+
+from cases import require
+
+torch = require("torch")
+transformers = require("transformers")
+
+H, WIDTH, E, K = 32, 24, 8, 2
+LAYER = 1
+
+
+class Variant(NamedTuple):
+    family: str
+    model_type: str
+    config: dict
+    architecture: str | None = None
+    keys: tuple = ()  # what llama.cpp's converter writes besides the sizes
+
+
+def scaled(scale, norm, function, groups=1, kept=1):
+    return (
+        ("expert_weights_scale", scale),
+        ("expert_weights_norm", norm),
+        ("expert_gating_func", function),
+        ("expert_group_count", groups),
+        ("expert_group_used_count", kept),
+        ("expert_shared_count", 1),
+    )
+
+
+PLAIN = {"intermediate_size": WIDTH, "num_local_experts": E}
+QWEN = {"moe_intermediate_size": WIDTH, "num_experts": E}
+GATED = {**QWEN, "shared_expert_intermediate_size": 40}
+FULL = {"layer_types": ["full_attention"] * 2}
+ROUTED = {"moe_intermediate_size": WIDTH, "n_routed_experts": E, "first_k_dense_replace": 1}
+LOW_RANK = {"kv_lora_rank": 8, "q_lora_rank": 8}
+GROUPED = {**ROUTED, "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5}
+NEMOTRON = {
+    **GROUPED,
+    "layers_block_type": ["mlp", "moe"],
+    "moe_shared_expert_intermediate_size": 40,
+}
+VARIANTS = {
+    "mixtral": Variant("mixtral", "mixtral", PLAIN, "llama"),
+    "mixtral-gelu": Variant("mixtral", "mixtral", {**PLAIN, "hidden_act": "gelu_pytorch_tanh"}),
+    "minimax": Variant("mixtral", "minimax", {**PLAIN, **FULL}),
+    "qwen2": Variant("qwen2_moe", "qwen2_moe", GATED, "qwen2moe"),
+    "qwen3": Variant("qwen3_moe", "qwen3_moe", {**QWEN, "norm_topk_prob": True}, "qwen3moe"),
+    "qwen3-unnormalised": Variant("qwen3_moe", "qwen3_moe", QWEN),
+    "qwen3-vl": Variant("qwen3_vl_moe", "qwen3_vl_moe_text", QWEN, "qwen3vlmoe"),
+    "qwen3-next": Variant("qwen3_next", "qwen3_next", {**GATED, **FULL}, "qwen3next"),
+    "qwen3.5": Variant("qwen3_5_moe", "qwen3_5_moe_text", {**GATED, **FULL}, "qwen35moe"),
+    "olmoe": Variant("olmoe", "olmoe", {"intermediate_size": WIDTH, "num_experts": E}, "olmoe"),
+    "deepseek-v2-lite": Variant(
+        "deepseek_v2",
+        "deepseek_v2",
+        {**ROUTED, **LOW_RANK, "n_group": 4, "topk_group": 1},
+        "deepseek2",
+    ),
+    "deepseek-v2": Variant(
+        "deepseek_v2",
+        "deepseek_v2",
+        {**GROUPED, **LOW_RANK, "topk_method": "group_limited_greedy", "num_experts_per_tok": 3},
+        "deepseek2",
+        scaled(2.5, False, 1, 4, 2),
+    ),
+    "deepseek-v3": Variant(
+        "deepseek_v3",
+        "deepseek_v3",
+        {**GROUPED, **LOW_RANK},
+        "deepseek2",
+        scaled(2.5, True, 2, 4, 2),
+    ),
+    "deepseek-v3.2": Variant("deepseek_v3", "deepseek_v32", {**GROUPED, **LOW_RANK}),
+    # Saved as DeepSeek-V3, whose code it uses, and then given its own model_type.
+    "kimi-k2": Variant(
+        "deepseek_v3",
+        "deepseek_v3",
+        {**ROUTED, **LOW_RANK, "n_group": 1, "topk_group": 1, "routed_scaling_factor": 2.827},
+        "deepseek2",
+        scaled(2.827, True, 2),
+    ),
+    "glm-4.5": Variant("glm4_moe", "glm4_moe", ROUTED, "glm4moe", scaled(1.0, True, 2)),
+    "glm-4.7-flash": Variant("glm4_moe", "glm4_moe_lite", {**ROUTED, **LOW_RANK}),
+    "glm-5": Variant(
+        "glm4_moe", "glm_moe_dsa", {**ROUTED, **LOW_RANK}, "glm-dsa", scaled(2.5, True, 2)
+    ),
+    # With I = H here and 2I = H in Granite, a matrix's shape does not tell whether it is transposed.
+    "gpt-oss": Variant("gpt_oss", "gpt_oss", {**PLAIN, "intermediate_size": H}, "gpt-oss"),
+    "granite": Variant(
+        "granitemoe", "granitemoe", {**PLAIN, "intermediate_size": H // 2}, "granitemoe"
+    ),
+    "granite-shared": Variant(
+        "granitemoe", "granitemoeshared", {**PLAIN, "shared_intermediate_size": 40}, "granitemoe"
+    ),
+    "granite-hybrid": Variant(
+        "granitemoe",
+        "granitemoehybrid",
+        {**PLAIN, **FULL, "shared_intermediate_size": 40, "mamba_n_heads": 4},
+        "granitehybrid",
+    ),
+    "llama4": Variant("llama4", "llama4_text", {**PLAIN, "intermediate_size_mlp": 8}, "llama4"),
+    "minimax-m2": Variant("minimax_m2", "minimax_m2", PLAIN, "minimax-m2"),
+    "ernie": Variant(
+        "ernie4_5_moe",
+        "ernie4_5_moe",
+        {"moe_intermediate_size": WIDTH, "moe_num_experts": E},
+        "ernie4_5-moe",
+    ),
+    "lfm2": Variant("lfm2_moe", "lfm2_moe", {**QWEN, **FULL, "num_dense_layers": 1}, "lfm2moe"),
+    "nemotron": Variant(
+        "nemotron_h", "nemotron_h", NEMOTRON, "nemotron_h_moe", scaled(2.5, True, 2, 4, 2)
+    ),
+    "nemotron-latent": Variant(
+        "nemotron_h",
+        "nemotron_h",
+        {**NEMOTRON, "moe_latent_size": 16},
+        "nemotron_h_moe",
+        scaled(2.5, True, 2, 4, 2),
+    ),
+}
+
+
+@functools.cache
+def tiny_model(name):
+    """The model, its MoE block's parameters, an input, and what the block makes of that."""
+    variant = VARIANTS[name]
+    sizes = {
+        "hidden_size": H,
+        "intermediate_size": 48,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "num_experts_per_tok": K,
+        "vocab_size": 16,
+        "pad_token_id": None,
+        "bos_token_id": None,
+        "eos_token_id": None,
+    }
+    config = transformers.AutoConfig.for_model(variant.model_type, **{**sizes, **variant.config})
+    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
+    model = auto.from_config(config, experts_implementation="eager").eval()
+    layer = next(m for n, m in model.named_modules() if n.endswith(f"layers.{LAYER}"))
+    parts = [next(child for child in layer.children() if hasattr(child, "experts"))]
+    parts += [layer.shared_mlp] if getattr(layer, "shared_mlp", None) else []
+
+    torch.manual_seed(0)
+    state = {key: value for part in parts for key, value in part.state_dict().items()}
+    for value in state.values():
+        value.normal_(std=0.3)
+    # Large enough to reach gpt-oss's clamp.
+    x = 2 * torch.randn(2, 16, H)
+    with torch.no_grad():
+        outputs = [part(x.clone()) for part in parts]
+    y = sum((out[0] if isinstance(out, tuple) else out).reshape(x.shape) for out in outputs)
+    return model, {key: value.numpy() for key, value in state.items()}, x.numpy(), y.numpy()
