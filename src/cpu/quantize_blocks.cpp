@@ -84,6 +84,8 @@ void encode_q4_0(const float* values, uint8_t* block, uint8_t* /*scale*/) {
 
 void encode_iq4_nl(const float* values, uint8_t* block, uint8_t* /*scale*/) {
   put_nibbles(block + 2, scaled_codes<Iq4>(values, kIq4Reaches, block).data(), 16);
+  // No level is zero, so a zero scale serves values that are too small for the smallest other one.
+  if (std::abs(range_of({values, 32}).extreme()) < 0x1p-20F) put_half(block, 0);
 }
 
 void encode_q5_0(const float* values, uint8_t* block, uint8_t* /*scale*/) {

@@ -88,6 +88,10 @@ std::optional<std::string> Config::text(Keys keys) const {
   return entry.value->get<std::string>();
 }
 
+bool Config::is_null(std::string_view key) const {
+  return defined() && object_->contains(prefix_ + std::string(key)) && find({key}).value == nullptr;
+}
+
 Config Config::nested(const nlohmann::json& object) const {
   Config config;
   config.path_ = path_;

@@ -37,6 +37,8 @@ class Config {
   [[nodiscard]] std::optional<bool> flag(Keys keys) const;
   [[nodiscard]] std::optional<std::string> text(Keys keys) const;
 
+  [[nodiscard]] bool is_null(std::string_view key) const;
+
   /// A nested object, undefined if there is none.
   [[nodiscard]] Config child(Keys keys) const;
   /// All nested objects.

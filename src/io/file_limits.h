@@ -16,6 +16,7 @@ inline constexpr int64_t kMaxRank = 8;
 inline constexpr int64_t kMaxNesting = 64;
 inline constexpr int64_t kMaxConfigValues = 1'000'000;
 inline constexpr int64_t kMaxGgufKeys = 65'536;
+inline constexpr int64_t kMaxGgufNameBytes = 200;
 inline constexpr int64_t kMaxGgufArrayValues = 8'000'000;  // in all of a file's arrays
 
 }  // namespace moemesh::io

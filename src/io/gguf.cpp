@@ -57,8 +57,8 @@ enum class GgufValue : uint32_t {
 
 class GgufParser {
  public:
-  GgufParser(const InputFile& file, GgufArrays arrays)
-      : reader_(file), path_(file.path), keep_arrays_(arrays == GgufArrays::Keep) {}
+  GgufParser(const InputFile& file, GgufBulk bulk)
+      : reader_(file), path_(file.path), keep_bulk_(bulk == GgufBulk::Keep) {}
 
   GgufHeader parse() {
     reader_.take(4);
@@ -68,7 +68,7 @@ class GgufParser {
 
     nlohmann::json keys = nlohmann::json::object();
     for (int64_t index = 0; index < key_count; ++index) {
-      key_ = read_string();
+      key_ = read_name();
       nlohmann::json value = read_value(reader_.read<GgufValue>(), 0);
       if (!keys.emplace(key_, std::move(value)).second) {
         fail_in(path_, "is damaged: key {} comes twice", quote(key_));
@@ -99,6 +99,10 @@ class GgufParser {
 
   std::string_view read_string() { return reader_.take(reader_.read<uint64_t>()); }
 
+  std::string_view read_name() {
+    return reader_.take(read_count(kMaxGgufNameBytes, "bytes in a name"));
+  }
+
   nlohmann::json read_value(GgufValue type, int depth) {
     switch (type) {
       case GgufValue::U8:
@@ -125,7 +129,8 @@ class GgufParser {
         return reader_.read<uint8_t>() != 0;
       case GgufValue::String: {
         const std::string_view text = read_string();
-        return depth == 0 || keep_arrays_ ? nlohmann::json(text) : nlohmann::json();
+        const bool is_setting = depth == 0 && text.size() <= kMaxGgufNameBytes;
+        return is_setting || keep_bulk_ ? nlohmann::json(text) : nlohmann::json();
       }
       case GgufValue::Array:
         return read_array(depth + 1);
@@ -134,7 +139,6 @@ class GgufParser {
             static_cast<uint32_t>(type));
   }
 
-  /// A skipped array reads as null.
   nlohmann::json read_array(int depth) {
     if (depth > kMaxNesting) {
       fail_in(path_, "passes the limit of {} levels of nesting at {}", kMaxNesting, quote(key_));
@@ -146,17 +150,17 @@ class GgufParser {
               quote(key_));
     }
     array_values_left_ -= count;
-    nlohmann::json items = keep_arrays_ ? nlohmann::json::array() : nlohmann::json();
+    nlohmann::json items = keep_bulk_ ? nlohmann::json::array() : nlohmann::json();
     for (uint64_t index = 0; index < count; ++index) {
       nlohmann::json item = read_value(type, depth);
-      if (keep_arrays_) items.push_back(std::move(item));
+      if (keep_bulk_) items.push_back(std::move(item));
     }
     return items;
   }
 
   TensorInfo read_tensor() {
     TensorInfo info;
-    info.name = read_string();
+    info.name = read_name();
     const auto rank = reader_.read<uint32_t>();
     if (rank > kMaxRank) {
       fail_in(path_, "tensor {} has {} dims; the limit is {}", quote(info.name), rank, kMaxRank);
@@ -218,7 +222,7 @@ class GgufParser {
 
   HeaderReader reader_;
   const std::string& path_;
-  bool keep_arrays_;
+  bool keep_bulk_;
   std::string_view key_;
   uint64_t array_values_left_ = kMaxGgufArrayValues;
 };
@@ -227,9 +231,9 @@ class GgufParser {
 
 bool is_gguf(const InputFile& file) { return file.bytes.starts_with("GGUF"); }
 
-GgufHeader read_gguf(const InputFile& file, GgufArrays arrays) {
+GgufHeader read_gguf(const InputFile& file, GgufBulk bulk) {
   if (!is_gguf(file)) fail_wrong_kind(file, "a GGUF file");
-  return GgufParser(file, arrays).parse();
+  return GgufParser(file, bulk).parse();
 }
 
 }  // namespace moemesh::io

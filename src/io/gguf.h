@@ -13,12 +13,13 @@ struct GgufHeader {
   std::vector<TensorInfo> tensors;
 };
 
-/// The arrays hold the tokenizer, tens of megabytes that a layer has no use for.
-enum class GgufArrays : uint8_t { Skip, Keep };
+/// Arrays and long strings hold the tokenizer: tens of megabytes that a layer has no use for.
+/// Skipped, they read as null.
+enum class GgufBulk : uint8_t { Skip, Keep };
 
 bool is_gguf(const InputFile& file);
 
 /// One file's keys and tensors, checked to lie inside it and apart from each other.
-GgufHeader read_gguf(const InputFile& file, GgufArrays arrays = GgufArrays::Skip);
+GgufHeader read_gguf(const InputFile& file, GgufBulk bulk = GgufBulk::Skip);
 
 }  // namespace moemesh::io

@@ -47,7 +47,8 @@ const Family* find_family(const ModelFiles& model, std::string_view type) {
 
 void read_json_routing(const Config& config, const Family& family, RoutingOptions& routing) {
   const auto asked = [&](bool otherwise) {
-    return config.flag({"norm_topk_prob"}).value_or(otherwise);
+    // transformers tests the value's truth, so null declines.
+    return config.flag({"norm_topk_prob"}).value_or(otherwise && !config.is_null("norm_topk_prob"));
   };
   const Renormalize rule = family.renormalize;
   routing.renormalize = rule == Renormalize::Always ||

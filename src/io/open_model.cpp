@@ -221,6 +221,9 @@ ModelFiles open_model_files(const std::string& path) {
   if (is_folder(path)) {
     folder = current_snapshot(path);
     add_folder(model, folder);
+  } else if (const fs::path name = fs::path(path).filename();
+             name == "config.json" || name == kShardIndexName) {
+    add_folder(model, folder.empty() ? "." : folder);
   } else {
     add_file(model, path);
   }

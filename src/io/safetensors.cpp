@@ -90,7 +90,8 @@ std::vector<TensorInfo> read_safetensors(const InputFile& file) {
   HeaderReader reader(file);
   const auto length = reader.read<uint64_t>();
   // The format has no magic number; the nearest thing is the JSON after the length.
-  const bool starts_json = file.bytes.substr(8, 1).find_first_not_of("{ \t\r\n") != 0;
+  const std::string_view openers = length > kMaxHeaderBytes ? "{" : "{ \t\r\n";
+  const bool starts_json = file.bytes.substr(8, 1).find_first_not_of(openers) != 0;
   if (!starts_json || length == 0) fail_wrong_kind(file, "a safetensors or GGUF file");
   const nlohmann::json header = parse_json_object(file.path, reader.take(length),
                                                   {.bytes = kMaxHeaderBytes,

@@ -92,7 +92,7 @@ Layers read_gguf(std::string_view bytes) {
   Layers layers;
   allow_refusal([&] {
     io::GgufHeader header = io::read_gguf(as_file(bytes));
-    static_cast<void>(io::read_gguf(as_file(bytes), io::GgufArrays::Keep).keys.to_json());
+    static_cast<void>(io::read_gguf(as_file(bytes), io::GgufBulk::Keep).keys.to_json());
     io::ModelFiles model = model_of(as_file(bytes), std::move(header.tensors));
     model.is_gguf = true;
     model.config = header.keys;

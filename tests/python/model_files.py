@@ -88,7 +88,9 @@ def write_folder(folder, config, tensors, shards=1):
     files = [f"model-{n + 1:05}-of-{shards:05}.safetensors" for n in range(shards)]
     places = {name: files[n % shards] for n, name in enumerate(tensors)}
     for file in files:
-        safetensors.save_file({k: v for k, v in tensors.items() if places[k] == file}, folder / file)
+        safetensors.save_file(
+            {k: v for k, v in tensors.items() if places[k] == file}, folder / file
+        )
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     return folder
 

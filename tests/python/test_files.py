@@ -87,6 +87,7 @@ def test_every_way_to_name_a_model(folder, tmp_path, monkeypatch):
 
     monkeypatch.chdir(single)
     paths = [f"{folder}/", os.fsencode(folder), folder / SHARD, "model.safetensors", "."]
+    paths += [folder / INDEX, "config.json"]
     for path in [*paths, renamed, unindexed, cache, snapshot, snapshot / SHARD]:
         np.testing.assert_array_equal(run(path), expected)
 
@@ -128,7 +129,11 @@ def test_a_config_that_does_not_fit(changes, words, folder):
         ("gate.weight", None, "is missing"),
         ("experts.0.down_proj.weight", None, "is missing"),
         ("experts.3.up_proj.weight", None, "is missing"),
-        ("experts.2.gate_proj.weight", np.zeros((H, WIDTH), "f4"), r"is float32 \[32, 16\], unlike"),
+        (
+            "experts.2.gate_proj.weight",
+            np.zeros((H, WIDTH), "f4"),
+            r"is float32 \[32, 16\], unlike",
+        ),
         ("experts.2.gate_proj.weight", np.zeros((WIDTH, H), "i2"), "unsupported type 'i16'"),
         ("experts.2.gate_proj.weight", np.zeros((WIDTH, H), "i1"), "no weight format"),
         ("experts.4.up_proj.weight", np.zeros((WIDTH, H), "f4"), "beyond the router's 4"),

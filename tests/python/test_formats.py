@@ -151,7 +151,8 @@ def layer_errors(rng, formats, make_x):
 
 @pytest.mark.parametrize(
     "formats",
-    [(format,) * 3 for format in FORMATS] + [("q4_k", "q5_0", "q6_k"), ("float16", "mxfp4", "q8_0")],
+    [(format,) * 3 for format in FORMATS]
+    + [("q4_k", "q5_0", "q6_k"), ("float16", "mxfp4", "q8_0")],
     ids=lambda formats: "+".join(dict.fromkeys(formats)),
 )
 @pytest.mark.parametrize(("exact", "bound"), [(False, 0.025), (True, 2e-5)])

@@ -84,11 +84,14 @@ VARIANTS = {
         scaled(2.827, True, 2),
     ),
     "glm-4.5": Variant("glm4_moe", "glm4_moe", ROUTED, "glm4moe", scaled(1.0, True, 2)),
+    "deepseek-v3-null-norm": Variant(
+        "deepseek_v3", "deepseek_v3", {**GROUPED, **LOW_RANK, "norm_topk_prob": None}
+    ),
     "glm-4.7-flash": Variant("glm4_moe", "glm4_moe_lite", {**ROUTED, **LOW_RANK}),
     "glm-5": Variant(
         "glm4_moe", "glm_moe_dsa", {**ROUTED, **LOW_RANK}, "glm-dsa", scaled(2.5, True, 2)
     ),
-    # With I = H here and 2I = H in Granite, a matrix's shape does not tell whether it is transposed.
+    # With I = H here and 2I = H in Granite, one shape cannot tell whether it is transposed.
     "gpt-oss": Variant("gpt_oss", "gpt_oss", {**PLAIN, "intermediate_size": H}, "gpt-oss"),
     "granite": Variant(
         "granitemoe", "granitemoe", {**PLAIN, "intermediate_size": H // 2}, "granitemoe"

@@ -121,9 +121,9 @@ Model qwen2_moe() {
 
 Model deepseek_v3_fp8() {
   return {config_of("deepseek_v3", R"(,"n_group":1,"topk_group":1,"routed_scaling_factor":2.5,)"
-                                   R"("quantization_config":{"weight_block_size":[16,16]})"),
+                                   R"("quantization_config":{"weight_block_size":[16,32]})"),
           deepseek_tensors([](const std::string& name) {
-            return Tensors{{name, {32, 32}, "F8_E4M3"}, {name + "_scale_inv", {2, 2}}};
+            return Tensors{{name, {32, 32}, "F8_E4M3"}, {name + "_scale_inv", {2, 1}}};
           })};
 }
 

@@ -40,7 +40,7 @@ TEST(Quantize, EveryFormatHasAnEncoderForValuesOfAnySize) {
       EXPECT_LT(round_trip_error(gaussian({2, 3, 512}, deviation), format.dtype), 0.125);
     }
     EXPECT_EQ(round_trip_error(gaussian({1, 256}, 0), format.dtype), 0);
-    for (const float tiny : {1e-12F, 1e-30F, 1e-42F}) {
+    for (const float tiny : {1e-6F, 1e-7F, 1e-12F, 1e-30F, 1e-42F}) {
       EXPECT_LE(round_trip_error(gaussian({1, 256}, tiny), format.dtype), 1.001);
     }
     const Tensor huge = gaussian({1, 256}, 1e37F);
