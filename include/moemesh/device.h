@@ -17,7 +17,7 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
-/// Takes "cpu", "ascend", "ascend:N" and "ascend-sim".
+/// Takes "cpu", "ascend", "ascend:N", "ascend:local" (N: the rank on this host) and "ascend-sim".
 MOEMESH_API Device parse_device(std::string_view name);
 MOEMESH_API std::string device_name(Device device);
 MOEMESH_API std::string_view backend_name(Backend backend);

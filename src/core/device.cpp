@@ -3,6 +3,7 @@
 #include <charconv>
 
 #include "core/check.h"
+#include "core/local_rank.h"
 
 namespace moemesh {
 
@@ -21,6 +22,7 @@ Device parse_device(std::string_view name) {
   for (const Backend backend : {Backend::Cpu, Backend::Ascend, Backend::AscendSim}) {
     if (name == backend_name(backend)) return {backend, 0};
   }
+  if (name == "ascend:local") return parse_device(fmt::format("ascend:{}", local_rank()));
   constexpr std::string_view kCardPrefix = "ascend:";
   if (name.starts_with(kCardPrefix)) {
     int index = -1;
