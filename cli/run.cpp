@@ -1,4 +1,5 @@
 #include <fmt/core.h>
+#include <moemesh/weights.h>
 
 #include <csignal>
 #include <set>
@@ -73,7 +74,12 @@ int run(const RunOptions& options) {
   const MoeLayer layer = load_layer(spec, options.layer);
   const double load_ms = 1e3 * load_clock.seconds();
 
-  const Tensor placed = x.to(parse_device(options.layer.device));
+  // A device rounds x and the router to 16 bits, which may change a token's experts.
+  const Device device = parse_device(options.layer.device);
+  const DType held = layer.spec().router.dtype();
+  const bool rounds = options.check && device != Device{};
+  const Tensor checked_x = rounds && x.dtype() != DType::BFloat16 ? x.to(held) : x;
+  const Tensor placed = checked_x.to(x.dtype()).to(device);
   Trace trace;
   const Stopwatch clock;
   const Tensor y = layer(placed).to(Device{});
@@ -86,7 +92,10 @@ int run(const RunOptions& options) {
   }
   std::optional<Check> check;
   if (options.check) {
-    check = check_result(spec, x, layer.route(placed).first.to(Device{}), y, options.tolerance);
+    LayerSpec checked = spec;
+    if (rounds) checked.router = dequantize(spec.router).to(held);
+    const Tensor ids = layer.route(placed).first.to(Device{});
+    check = check_result(checked, checked_x, ids, y, options.tolerance);
   }
 
   if (options.json) {
