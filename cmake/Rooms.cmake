@@ -11,6 +11,9 @@ endif()
 # Without contraction, the compiler's choice of fused multiply-adds cannot change a result's bits.
 target_compile_options(moemesh_common INTERFACE
   -Wall -Wextra -Wno-psabi -ffp-contract=off $<$<BOOL:${MOEMESH_WERROR}>:-Werror>)
+# GCC's optimiser raises these falsely inside the standard containers.
+target_compile_options(moemesh_common INTERFACE
+  "$<$<AND:$<CXX_COMPILER_ID:GNU>,$<NOT:$<CONFIG:Debug>>>:-Wno-maybe-uninitialized;-Wno-restrict>")
 
 add_library(moemesh_internal INTERFACE)
 target_include_directories(moemesh_internal INTERFACE
@@ -36,11 +39,6 @@ function(moemesh_add_room name)
   target_link_libraries(moemesh_${name} PUBLIC moemesh_internal)
   target_link_libraries(moemesh PRIVATE $<BUILD_INTERFACE:moemesh_${name}>)
   target_link_libraries(moemesh_objects INTERFACE moemesh_${name} $<TARGET_OBJECTS:moemesh_${name}>)
-endfunction()
-
-# Keeps these sources of the current folder fast in a build that does not optimise the rest.
-function(moemesh_optimise)
-  set_property(SOURCE ${ARGN} APPEND PROPERTY COMPILE_OPTIONS $<$<CONFIG:Debug>:-O2>)
 endfunction()
 
 function(moemesh_add_folder folder)
