@@ -7,6 +7,8 @@
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
 #endif
 
 #include "core/check.h"
@@ -35,6 +37,12 @@ bool has_avx512() {
 }
 bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 bool has_avx512_bf16() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
+#elif defined(__aarch64__) && defined(__linux__)
+bool has_neon_dot() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
+bool has_neon_i8mm() { return has_neon_dot() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
+#elif defined(__aarch64__)
+bool has_neon_dot() { return false; }
+bool has_neon_i8mm() { return false; }
 #endif
 
 constexpr std::array kInstructionSets = {
@@ -45,6 +53,10 @@ constexpr std::array kInstructionSets = {
     InstructionSet{"avx512_bw", &kAvx512Kernels, has_avx512},
     InstructionSet{"avx512_vnni", &kAvx512VnniKernels, has_avx512_vnni},
     InstructionSet{"avx512_bf16", &kAvx512Bf16Kernels, has_avx512_bf16},
+#elif defined(__aarch64__)
+    InstructionSet{"neon_base", &kNeonKernels, [] { return true; }},
+    InstructionSet{"neon_dot", &kNeonDotKernels, has_neon_dot},
+    InstructionSet{"neon_i8mm", &kNeonI8mmKernels, has_neon_i8mm},
 #endif
 };
 

@@ -11,5 +11,8 @@ extern const KernelSet kAvxVnniKernels;
 extern const KernelSet kAvx512Kernels;
 extern const KernelSet kAvx512VnniKernels;
 extern const KernelSet kAvx512Bf16Kernels;
+extern const KernelSet kNeonKernels;
+extern const KernelSet kNeonDotKernels;
+extern const KernelSet kNeonI8mmKernels;
 
 }  // namespace moemesh::cpu
