@@ -13,5 +13,7 @@ ops:
     output:
       - {name: x_grad, doc: Like x.}
       - {name: y_grad, doc: Like y.}
-    infer_meta: {func: matmul_grad}
+    infer_meta:
+      func: matmul_grad
+      spmd_rule: {func: matmul_grad, param: [x, y, transpose_x, transpose_y]}
     kernel: {func: matmul_grad}

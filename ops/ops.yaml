@@ -41,7 +41,7 @@ ops:
     output:
       - {name: ids, doc: "int32 [T, K], best first."}
       - {name: weights, doc: "float32 [T, K]"}
-    infer_meta: {func: moe_routing_topk}
+    infer_meta: {func: moe_routing_topk, spmd_rule: {func: moe_routing_topk, param: []}}
     kernel: {func: moe_routing_topk}
 
   - op: moe_expert_ffn
@@ -55,8 +55,9 @@ ops:
       - {name: options, type: ExpertOptions}
     output:
       - {name: expert_out, doc: "[T, K, H] in the dtype of x."}
-    infer_meta: {func: moe_expert_ffn}
+    infer_meta: {func: moe_expert_ffn, spmd_rule: {func: moe_expert_ffn, param: []}}
     kernel: {func: moe_expert_ffn}
+    dist_kernel: moe_expert_ffn
 
   - op: moe_combine
     doc: Sums each token's expert outputs by weight, in slot order.
@@ -66,8 +67,9 @@ ops:
       - {name: weights, type: Tensor, doc: "[T, K]"}
     output:
       - {name: y, doc: "[T, H] in the dtype of expert_out."}
-    infer_meta: {func: moe_combine}
+    infer_meta: {func: moe_combine, spmd_rule: {func: moe_combine, param: []}}
     kernel: {func: moe_combine}
+    dist_kernel: moe_combine
 
   - op: moe_experts
     doc: moe_expert_ffn and moe_combine in one, with scratch memory that does not grow with T.
@@ -83,8 +85,9 @@ ops:
          doc: "Weight the expert's input instead of its output, as Llama 4 does."}
     output:
       - {name: y, doc: "[T, H] in the dtype of x."}
-    infer_meta: {func: moe_experts}
+    infer_meta: {func: moe_experts, spmd_rule: {func: moe_experts, param: [weight_input]}}
     kernel: {func: moe_experts}
+    dist_kernel: moe_experts
     submit: true
 
   - op: matmul
@@ -97,7 +100,7 @@ ops:
       - {name: transpose_y, type: bool, default: false, doc: "y is [..., N, K], as weights are."}
     output:
       - {name: out, doc: "[..., M, N] in the dtype of x; a vector adds no dim."}
-    infer_meta: {func: matmul}
+    infer_meta: {func: matmul, spmd_rule: matmul}
     kernel: {func: matmul}
     backward: matmul_grad
 
@@ -108,7 +111,7 @@ ops:
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
       - {name: out, doc: In the dtype of x.}
-    infer_meta: {func: binary}
+    infer_meta: {func: binary, spmd_rule: add}
     kernel: {func: add}
 
   - op: multiply
@@ -118,7 +121,7 @@ ops:
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
       - {name: out, doc: In the dtype of x.}
-    infer_meta: {func: binary}
+    infer_meta: {func: binary, spmd_rule: multiply}
     kernel: {func: multiply}
 
   - op: silu
@@ -127,7 +130,7 @@ ops:
       - {name: x, type: Tensor, doc: Any shape.}
     output:
       - {name: out, doc: Like x.}
-    infer_meta: {func: unary}
+    infer_meta: {func: unary, spmd_rule: unary}
     kernel: {func: silu}
 
   - op: swiglu
@@ -137,7 +140,7 @@ ops:
       - {name: up, type: Tensor, doc: A shape that broadcasts with that of gate.}
     output:
       - {name: out, doc: In the dtype of gate.}
-    infer_meta: {func: swiglu}
+    infer_meta: {func: swiglu, spmd_rule: swiglu}
     kernel: {func: swiglu}
 
   - op: softmax
@@ -147,7 +150,7 @@ ops:
       - {name: axis, type: int, default: -1, doc: Negative values count from the end.}
     output:
       - {name: out, doc: Like x.}
-    infer_meta: {func: softmax}
+    infer_meta: {func: softmax, spmd_rule: softmax}
     kernel: {func: softmax}
 
   - op: topk
@@ -159,7 +162,7 @@ ops:
     output:
       - {name: values, doc: "In the dtype of x, largest first."}
       - {name: indices, doc: int64 places along the axis.}
-    infer_meta: {func: topk}
+    infer_meta: {func: topk, spmd_rule: {func: topk, param: [x, axis]}}
     kernel: {func: topk}
 
   - op: sum
@@ -170,7 +173,7 @@ ops:
       - {name: keepdim, type: bool, default: false, doc: "Keep the summed axes, with size 1."}
     output:
       - {name: out, doc: In the dtype of x.}
-    infer_meta: {func: sum}
+    infer_meta: {func: sum, spmd_rule: sum}
     kernel: {func: sum}
 
   - op: transpose
@@ -180,7 +183,7 @@ ops:
       - {name: perm, type: "int[]", doc: "Dim i of the result is dim perm[i] of x."}
     output:
       - {name: out, doc: In the dtype of x.}
-    infer_meta: {func: transpose}
+    infer_meta: {func: transpose, spmd_rule: transpose}
     kernel: {func: transpose}
 
   - op: reshape
@@ -190,5 +193,5 @@ ops:
       - {name: shape, type: "int[]", doc: "One -1 is inferred, and 0 copies that dim of x."}
     output:
       - {name: out, doc: In the dtype of x.}
-    infer_meta: {func: reshape}
+    infer_meta: {func: reshape, spmd_rule: reshape}
     kernel: {func: reshape}

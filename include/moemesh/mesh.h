@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -57,5 +58,10 @@ class MOEMESH_API ProcessMesh {
 
 /// Returns once every rank of the mesh has called it.
 MOEMESH_API void barrier(const ProcessMesh& mesh);
+
+/// Runs `work`, and if it throws on any rank of the mesh, throws on all in the name of `op`.
+/// Without a mesh, or outside it, this only runs `work`.
+MOEMESH_API void run_together(const std::optional<ProcessMesh>& mesh, std::string_view op,
+                              const std::function<void()>& work);
 
 }  // namespace moemesh

@@ -30,6 +30,7 @@ struct TraceEvent {
   Backend backend = Backend::Cpu;  ///< Where the kernel ran.
   bool fallback = false;           ///< The inputs asked for a device, but the CPU did the work.
   std::string fallback_reason;
+  bool replicated = false;  ///< The op has no sharding rule, so every rank got all the inputs.
   std::vector<ReshardEvent> reshards;
   std::vector<CollectiveEvent> collectives;
 };

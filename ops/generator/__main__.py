@@ -21,6 +21,7 @@ FILES: dict[str, Callable[[Api], str]] = {
     "src/api/ops.cpp": cpp_dense.source,
     "src/api/sharded_ops.h": cpp_sharded.header,
     "src/api/sharded_ops.cpp": cpp_sharded.source,
+    "src/spmd/rules.h": cpp_sharded.rules_header,
     "python/ops.cpp": python_binding.source,
     "python/ops.pyi": python_stub.source,
     "docs/op-reference.md": reference.page,

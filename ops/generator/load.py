@@ -129,7 +129,7 @@ def _function(entry: dict[str, Any], args: tuple[Arg, ...], usual: tuple[Arg, ..
     if "param" not in entry:
         return Function(_name(entry["func"]), usual)
     by_name = {arg.name: arg for arg in args}
-    for name in _list(entry["param"], "param"):
+    for name in [] if entry["param"] == [] else _list(entry["param"], "param"):
         _require(str(name) in by_name, f"param '{name}' is not an argument of the op")
     return Function(_name(entry["func"]), tuple(by_name[name] for name in entry["param"]))
 

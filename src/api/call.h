@@ -27,6 +27,9 @@ class Call {
   /// Where the kernel runs, once select() has chosen.
   [[nodiscard]] Device device() const { return device_; }
 
+  /// Selects by `dtype` instead of the first input's.
+  void select_by(DType dtype) { key_.dtype = dtype; }
+
   /// The device's kernel if it has one that accepts the arguments, else the CPU's.
   template <class Type, class... Args>
   typename Type::Run select(const Args&... args) {

@@ -1,0 +1,190 @@
+#include "api/dist_call.h"
+
+#include <algorithm>
+#include <mutex>
+#include <unordered_map>
+
+#include "core/check.h"
+#include "dist/pieces.h"
+#include "dist/reshard.h"
+#include "moemesh/runtime.h"
+
+namespace moemesh::api {
+namespace {
+
+const ProcessMesh& common_mesh(const std::vector<DistCall::Input>& inputs) {
+  const auto first = std::find_if(inputs.begin(), inputs.end(),
+                                  [](const auto& input) { return input.tensor->is_distributed(); });
+  const ProcessMesh& mesh = dist::state_of(*first->tensor).mesh;
+  for (const auto& [name, tensor] : inputs) {
+    if (tensor->is_distributed() && dist::state_of(*tensor).mesh != mesh) {
+      fail("{} and {} must lie on the same mesh; reshard with a mesh moves one", first->name, name);
+    }
+  }
+  return mesh;
+}
+
+template <class Value, class Make>
+std::shared_ptr<const Value> cached(const std::string& key, const Make& make) {
+  // Every batch size makes an entry, so a long-lived server starts afresh now and then.
+  constexpr size_t kMostEntries = 4096;
+  struct Cache {
+    std::mutex mutex;
+    std::unordered_map<std::string, std::shared_ptr<const Value>> entries;
+  };
+  static Cache& cache = *new Cache();  // Outlives calls made during exit.
+  const std::lock_guard lock(cache.mutex);
+  if (const auto found = cache.entries.find(key); found != cache.entries.end())
+    return found->second;
+  if (cache.entries.size() >= kMostEntries) cache.entries.clear();
+  return cache.entries.emplace(key, std::make_shared<const Value>(make())).first->second;
+}
+
+}  // namespace
+
+DistCall::DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key attributes)
+    : call_(call),
+      inputs_(inputs),
+      mesh_(common_mesh(inputs_)),
+      coordinate_(mesh_.coordinate(rank())),
+      key_(std::move(attributes)),
+      pieces_(inputs.size()) {
+  key_ << call.op() << mesh_.shape() << batch_invariant();
+  dist::Key history;
+  for (const auto& [name, tensor] : inputs_) {
+    key_ << *tensor << tensor->is_distributed();
+    if (!tensor->is_distributed()) continue;
+    const dist::State& state = dist::state_of(*tensor);
+    key_ << state.placements;
+    history << state.lineage.fingerprint;
+  }
+  history << key_.fingerprint();
+  lineage_ = {call.op(), history.fingerprint()};
+}
+
+void DistCall::infer_sharding(const meta::Specs& global,
+                              const std::function<std::optional<spmd::Signature>()>& rule) {
+  plan_ = cached<Plan>(key_.bytes(), [&] {
+    const std::optional<spmd::Signature> signature = rule();
+    spmd::Problem problem{call_.op(), mesh_.shape(), signature.value_or(spmd::Signature{}), {}, {}};
+    for (size_t input = 0; input < inputs_.size(); ++input) {
+      problem.inputs.push_back(spmd::spec_of(*inputs_[input].tensor, placements_of(input)));
+    }
+    for (const auto& [shape, dtype] : global) {
+      problem.outputs.push_back(spmd::spec_of(Tensor::view(nullptr, shape, dtype), {}));
+    }
+    return Plan{spmd::infer_layouts(problem, spmd::cost_tie_break()), signature.has_value()};
+  });
+  if (TraceEvent* event = tracing::current_event()) event->replicated = !plan_->has_rule;
+}
+
+void DistCall::create_outputs() {
+  for (const Placements& placements : layouts().outputs) {
+    outputs_.push_back({mesh_, placements, coordinate_, {}, lineage_});
+  }
+}
+
+void DistCall::set_global_shapes(const meta::Specs& global) {
+  global_ = global;
+  for (size_t output = 0; !is_on_mesh() && output < outputs_.size(); ++output) {
+    dist::State& state = outputs_[output];
+    state.local =
+        Tensor::view(nullptr, {0}, spmd::local_dtype(global[output].dtype, state.placements));
+  }
+}
+
+void DistCall::outline_inputs() {
+  call_.select_by(spmd::local_dtype(inputs_[0].tensor->dtype(), layouts().inputs[0]));
+  for (size_t input = 0; device() != Device{} && input < inputs_.size(); ++input) {
+    const Tensor& tensor = *inputs_[input].tensor;
+    if (!tensor.defined()) continue;
+    const Placements& placements = layouts().inputs[input];
+    const spmd::Box box = spmd::box_at(tensor.shape(), mesh_.shape(), placements, coordinate());
+    pieces_[input] =
+        Tensor::view(nullptr, spmd::box_shape(box), spmd::local_dtype(tensor.dtype(), placements),
+                     {}, {}, tensor.device(), tensor.layout());
+  }
+}
+
+void DistCall::reshard_inputs() {
+  for (size_t input = 0; input < inputs_.size(); ++input) {
+    const auto& [name, tensor] = inputs_[input];
+    const std::vector<spmd::ReshardStep>& steps = layouts().reshards[input];
+    const auto run = [&, &name = name](const Tensor& source) {
+      return dist::run_reshard(call_.op(), name, source, mesh_, coordinate(), steps,
+                               lineage_.fingerprint);
+    };
+    const bool joins_values = !steps.empty() && dist::has_unaligned_pieces(*tensor);
+    pieces_[input] = joins_values ? run(dequantize(DistTensor(*tensor))) : run(*tensor);
+  }
+}
+
+void DistCall::prepare_data() {
+  for (Tensor& piece : pieces_) {
+    if (piece.defined() && piece.device() != device()) piece = piece.to(device());
+  }
+}
+
+void DistCall::allocate_local_outputs() {
+  for (size_t output = 0; output < outputs_.size(); ++output) {
+    dist::State& state = outputs_[output];
+    const auto& [shape, dtype] = global_[output];
+    const spmd::Box box = spmd::box_at(shape, mesh_.shape(), state.placements, coordinate());
+    state.local =
+        Tensor::empty(spmd::box_shape(box), spmd::local_dtype(dtype, state.placements), device());
+  }
+}
+
+void DistCall::reshard_gradient(size_t output, std::string_view name, size_t input) {
+  // Every term of a sum has the sum's gradient.
+  const Placements to = spmd::without_terms(placements_of(input));
+  outputs_[output] = dist::reshard_within(call_.op(), name, result(output), to).state();
+}
+
+std::vector<Tensor> DistCall::finish() {
+  std::vector<Tensor> results;
+  results.reserve(outputs_.size());
+  for (dist::State& state : outputs_) results.push_back(std::move(state.local));
+  call_.finish(results);
+  for (size_t output = 0; output < outputs_.size(); ++output) {
+    outputs_[output].local = std::move(results[output]);
+    results[output] = DistTensor(global_[output].shape, global_[output].dtype,
+                                 std::make_shared<const dist::State>(std::move(outputs_[output])));
+  }
+  return results;
+}
+
+const Shape& DistCall::coordinate() const {
+  if (!coordinate_) fail<Error>("{}: this rank is not on the mesh", call_.op());
+  return *coordinate_;
+}
+
+dist::Purpose DistCall::purpose() const {
+  return {call_.op(), dist::describe_placed(*inputs_[0].tensor) + ", ...", lineage_.fingerprint};
+}
+
+spmd::Range DistCall::range_of(std::string_view name, int dim, const Shape& coordinate) const {
+  return spmd::range_at(whole(name).size(dim), dim, mesh_.shape(), layouts().inputs[index_of(name)],
+                        coordinate);
+}
+
+const Tensor& DistCall::whole(std::string_view name) const {
+  return *inputs_.at(index_of(name)).tensor;
+}
+
+size_t DistCall::index_of(std::string_view name) const {
+  const auto named = [&](const Input& input) { return input.name == name; };
+  return std::find_if(inputs_.begin(), inputs_.end(), named) - inputs_.begin();
+}
+
+Placements DistCall::placements_of(size_t input) const {
+  const Tensor& tensor = *inputs_[input].tensor;
+  return tensor.is_distributed() ? dist::state_of(tensor).placements : Placements(mesh_.ndim());
+}
+
+DistTensor DistCall::result(size_t output) const {
+  return {global_[output].shape, global_[output].dtype,
+          std::make_shared<const dist::State>(outputs_[output])};
+}
+
+}  // namespace moemesh::api

@@ -1,0 +1,90 @@
+#pragma once
+
+#include <functional>
+#include <initializer_list>
+#include <memory>
+#include <optional>
+#include <string_view>
+#include <vector>
+
+#include "api/call.h"
+#include "dist/state.h"
+#include "dist/world.h"
+#include "spmd/signature.h"
+
+namespace moemesh::api {
+
+template <class... Attributes>
+dist::Key attribute_key(const Attributes&... attributes) {
+  dist::Key key;
+  (static_cast<void>(key << attributes), ...);
+  return key;
+}
+
+/// One call of an op on DistTensors. The generated functions take its steps in order. Inputs are
+/// numbered as the op lists its tensors, those inside option structs included.
+class DistCall {
+ public:
+  struct Input {
+    std::string_view name;
+    const Tensor* tensor;
+  };
+
+  DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key attributes);
+
+  /// `rule` runs only for a call unlike any before it. Without a signature, all is replicated.
+  void infer_sharding(const meta::Specs& global,
+                      const std::function<std::optional<spmd::Signature>()>& rule);
+  void create_outputs();
+  void set_global_shapes(const meta::Specs& global);
+  [[nodiscard]] bool is_on_mesh() const { return coordinate_.has_value(); }
+  /// Lets a device's kernel see the shapes and dtypes of the pieces before any data moves.
+  void outline_inputs();
+  void reshard_inputs();
+  void prepare_data();
+  void allocate_local_outputs();
+  void reshard_gradient(size_t output, std::string_view name, size_t input);
+  std::vector<Tensor> finish();
+
+  /// This rank's pieces, as the last step left them.
+  [[nodiscard]] const Tensor& input(size_t index) const { return pieces_[index]; }
+  template <class Options>
+  [[nodiscard]] Options inputs(size_t first, Options options) const {
+    for (Tensor* field : tensor_fields(options)) *field = pieces_[first++];
+    return options;
+  }
+  [[nodiscard]] const Tensor& output(size_t index) const { return outputs_[index].local; }
+
+  // For dist_kernels.
+  [[nodiscard]] const ProcessMesh& mesh() const { return mesh_; }
+  [[nodiscard]] const Shape& coordinate() const;
+  [[nodiscard]] const spmd::Layouts& layouts() const { return plan_->layouts; }
+  [[nodiscard]] Device device() const { return call_.device(); }
+  [[nodiscard]] dist::Purpose purpose() const;
+  /// The indices along `dim` of the input called `name` that the rank at `coordinate` has.
+  [[nodiscard]] spmd::Range range_of(std::string_view name, int dim, const Shape& coordinate) const;
+  [[nodiscard]] const Tensor& whole(std::string_view name) const;
+
+ private:
+  struct Plan {
+    spmd::Layouts layouts;
+    bool has_rule;
+  };
+
+  [[nodiscard]] size_t index_of(std::string_view name) const;
+  [[nodiscard]] Placements placements_of(size_t input) const;
+  [[nodiscard]] DistTensor result(size_t output) const;
+
+  Call& call_;
+  std::vector<Input> inputs_;
+  const ProcessMesh& mesh_;
+  std::optional<Shape> coordinate_;
+  dist::Key key_;  // all that the plan depends on
+  dist::Lineage lineage_;
+  std::shared_ptr<const Plan> plan_;
+  std::vector<Tensor> pieces_;
+  std::vector<dist::State> outputs_;
+  meta::Specs global_;
+};
+
+}  // namespace moemesh::api

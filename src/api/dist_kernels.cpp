@@ -1,0 +1,122 @@
+// The dist_kernels of the MoE ops. They turn global expert ids into each rank's own, move tokens
+// where the layouts say so, and make a bad id on one rank an error on all.
+
+#include "api/sharded_ops.h"
+#include "core/check.h"
+#include "core/memory.h"
+#include "dist/pieces.h"
+#include "dist/reshard.h"
+#include "dist/token_exchange.h"
+#include "moemesh/runtime.h"
+
+namespace moemesh::api::sharded::dist_kernel {
+namespace {
+
+using Unit = dist::TokenExchange::Unit;
+
+/// Runs the dense kernel on tokens, local ids and weights, into an output.
+using RunExperts = std::function<void(const Tensor&, const Tensor&, const Tensor&, const Tensor&)>;
+
+/// This rank's ids as contiguous int64 on the host.
+Tensor checked_global_ids(const DistCall& call, const Tensor& ids) {
+  const int64_t experts = call.whole("up").size(0);
+  Tensor wide = ids.to(Device{}).to(DType::Int64).clone();
+  const int64_t* id = wide.data<int64_t>();
+  for (int64_t slot = 0, count = wide.numel(); slot < count; ++slot) {
+    if (id[slot] >= -1 && id[slot] < experts) continue;
+    fail("ids must be -1 or from 0 to E - 1 = {}; got {} at [{}, {}]", experts - 1, id[slot],
+         call.range_of("ids", 0, call.coordinate()).begin + slot / ids.size(1),
+         call.range_of("ids", 1, call.coordinate()).begin + slot % ids.size(1));
+  }
+  return wide;
+}
+
+dist::TokenExchange exchange_for(const DistCall& call, Unit unit) {
+  const std::vector<int>& mesh_dims = call.layouts().exchange_dims;
+  std::vector<spmd::Range> experts;
+  for (const Shape& at :
+       spmd::coordinates_along(call.mesh().shape(), call.coordinate(), mesh_dims)) {
+    experts.push_back(call.range_of("up", 0, at));
+  }
+  return {call.purpose(), dist::ranks_along(call.mesh(), call.coordinate(), mesh_dims),
+          std::move(experts), unit};
+}
+
+/// `output` is [T, H] for moe_experts, and [T, K, H] for moe_expert_ffn, which has no weights.
+void run_with_exchange(const DistCall& call, const RunExperts& run, const Tensor& x,
+                       const Tensor& ids, const Tensor& weights, const Tensor& output) {
+  const Device device = call.device();
+  const bool sums_slots = weights.defined();
+  const dist::Purpose purpose = call.purpose();
+  Tensor global_ids;
+  dist::run_in_group(purpose, call.mesh().ranks(),
+                     [&] { global_ids = checked_global_ids(call, ids); });
+
+  dist::TokenExchange exchange =
+      exchange_for(call, sums_slots && !batch_invariant() ? Unit::Token : Unit::Slot);
+  const dist::ExpertBatch batch = exchange.dispatch(x, global_ids, weights);
+  const Shape rows{batch.x.size(0), x.size(1)};
+  Tensor results;
+  dist::run_in_group(purpose, call.mesh().ranks(), [&] {
+    results = sums_slots ? Tensor::empty(rows, DType::Float32, device)
+                         : Tensor::empty({rows[0], 1, rows[1]}, output.dtype(), device);
+    run(batch.x.to(device), batch.ids.to(device), sums_slots ? batch.weights.to(device) : weights,
+        results);
+    results = results.to(Device{}).reshaped(rows);
+  });
+
+  const Tensor on_host =
+      device == Device{} ? output : Tensor::empty(output.shape(), output.dtype());
+  if (sums_slots) {
+    exchange.combine(results, on_host);
+  } else {
+    exchange.collect(results, on_host);
+  }
+  if (device != Device{} && output.numel() > 0) {
+    device_memory(device.backend)
+        .upload(device.index, output.bytes(), on_host.bytes(), output.nbytes());
+  }
+}
+
+void run_sharded_experts(const DistCall& call, const RunExperts& run, const Tensor& x,
+                         const Tensor& ids, const Tensor& weights, const Tensor& output) {
+  if (!call.layouts().exchange_dims.empty()) {
+    return run_with_exchange(call, run, x, ids, weights, output);
+  }
+  dist::run_in_group(call.purpose(), call.mesh().ranks(), [&] {
+    const spmd::Range experts = call.range_of("up", 0, call.coordinate());
+    run(x, dist::local_ids(checked_global_ids(call, ids), experts).to(call.device()), weights,
+        output);
+  });
+}
+
+}  // namespace
+
+void moe_expert_ffn(const DistCall& call, kernel::MoeExpertFfn::Run run, const Tensor& x,
+                    const Tensor& ids, const Tensor& gate, const Tensor& up, const Tensor& down,
+                    const ExpertOptions& options, const Tensor& expert_out) {
+  const auto on_rank = [&](const Tensor& rows, const Tensor& local_ids, const Tensor& /*weights*/,
+                           const Tensor& out) {
+    run(rows, local_ids, gate, up, down, options, out);
+  };
+  run_sharded_experts(call, on_rank, x, ids, {}, expert_out);
+}
+
+void moe_combine(const DistCall& call, kernel::MoeCombine::Run run, const Tensor& expert_out,
+                 const Tensor& ids, const Tensor& weights, const Tensor& y) {
+  dist::run_in_group(call.purpose(), call.mesh().ranks(),
+                     [&] { run(expert_out, ids, weights, y); });
+}
+
+void moe_experts(const DistCall& call, kernel::MoeExperts::Run run, const Tensor& x,
+                 const Tensor& ids, const Tensor& weights, const Tensor& gate, const Tensor& up,
+                 const Tensor& down, const ExpertOptions& options, bool weight_input,
+                 const Tensor& y) {
+  const auto on_rank = [&](const Tensor& rows, const Tensor& local_ids, const Tensor& row_weights,
+                           const Tensor& out) {
+    run(rows, local_ids, row_weights, gate, up, down, options, weight_input, out);
+  };
+  run_sharded_experts(call, on_rank, x, ids, weights, y);
+}
+
+}  // namespace moemesh::api::sharded::dist_kernel

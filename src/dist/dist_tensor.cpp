@@ -1,0 +1,181 @@
+#include "moemesh/dist_tensor.h"
+
+#include "core/check.h"
+#include "core/formats.h"
+#include "core/tracing.h"
+#include "dist/pieces.h"
+#include "dist/reshard.h"
+
+namespace moemesh {
+namespace {
+
+/// Lends a DistTensor its format: the piece's, unless that holds float32 terms of a narrower value.
+Tensor format_model(const Tensor& local, DType dtype) {
+  return local.dtype() == dtype ? local : dist::stand_in(local, dtype);
+}
+
+void require_plain_input(std::string_view op, std::string_view name, const Tensor& tensor) {
+  if (!tensor.defined()) fail("{}: {} must be an array; got none", op, name);
+  if (tensor.is_distributed()) {
+    fail("{}: {} is already a DistTensor; reshard changes its placements", op, name);
+  }
+}
+
+DistTensor make_dist_tensor(const Shape& shape, DType dtype, dist::State state) {
+  return {shape, dtype, std::make_shared<const dist::State>(std::move(state))};
+}
+
+DistTensor with_piece(const DistTensor& tensor, DType dtype, Tensor piece) {
+  dist::State state = tensor.state();
+  state.local = std::move(piece);
+  return make_dist_tensor(tensor.shape(), dtype, std::move(state));
+}
+
+DistTensor traced_reshard(std::string_view op, const DistTensor& tensor,
+                          const Placements& placements, const ProcessMesh& mesh) {
+  const tracing::Scope trace(op);
+  const bool same_mesh = mesh == tensor.mesh();
+  const Placements to = spmd::checked_placements(op, tensor, mesh.shape(), placements,
+                                                 same_mesh ? tensor.placements() : Placements{});
+  const bool recuts = !same_mesh || to != tensor.placements();
+  const bool unpacks = recuts && dist::has_unaligned_pieces(tensor);
+  if (unpacks && is_quantized(tensor.dtype())) {
+    fail(
+        "{}: the pieces of {} do not start at whole blocks, so they cannot be joined; dequantize "
+        "it first, or shard it with a granule",
+        op, dist::describe_placed(tensor));
+  }
+  const DistTensor source =
+      unpacks
+          ? with_piece(tensor, tensor.dtype(), dequantize(tensor.state().local).to(tensor.dtype()))
+          : tensor;
+  DistTensor result = same_mesh ? dist::reshard_within(op, "tensor", source, to)
+                                : dist::reshard_across(op, source, to, mesh);
+  if (unpacks) result = pack(result);
+  trace.commit();
+  return result;
+}
+
+/// Reaches the state of a Tensor without copying it into a DistTensor.
+struct StateAccess : Tensor {
+  static const dist::State& of(const Tensor& tensor) {
+    return *(tensor.*&StateAccess::dist_state)();
+  }
+};
+
+}  // namespace
+
+const dist::State& dist::state_of(const Tensor& tensor) { return StateAccess::of(tensor); }
+
+dist::Key& dist::operator<<(Key& key, const Tensor& tensor) {
+  const ScaleBlock block = tensor.scale_block();
+  return key << tensor.defined() << tensor.shape() << tensor.dtype() << tensor.layout()
+             << block.rows << block.cols;
+}
+
+std::string dist::describe_placed(const Tensor& tensor) {
+  if (!tensor.is_distributed()) return describe(tensor);
+  const State& state = state_of(tensor);
+  return fmt::format("{} as {} from {}", describe(tensor), placements_text(state.placements),
+                     state.lineage.last_op);
+}
+
+bool dist::has_unaligned_pieces(const Tensor& tensor) {
+  if (!tensor.is_distributed()) return false;
+  const State& state = state_of(tensor);
+  return spmd::first_bad_cut(spmd::spec_of(tensor, {}), state.mesh.shape(), state.placements) >= 0;
+}
+
+DistTensor::DistTensor(const Tensor& tensor) : Tensor(tensor) {
+  if (!is_distributed()) fail("expected a DistTensor; got {}", describe(tensor));
+}
+
+DistTensor::DistTensor(Shape shape, DType dtype, const std::shared_ptr<const dist::State>& state)
+    : Tensor(std::move(shape), format_model(state->local, dtype), state) {}
+
+const ProcessMesh& DistTensor::mesh() const { return state().mesh; }
+const Placements& DistTensor::placements() const { return state().placements; }
+DimsMapping DistTensor::dims_mapping() const { return moemesh::dims_mapping(placements(), ndim()); }
+
+Tensor DistTensor::local() const { return state().coordinate ? state().local : Tensor(); }
+
+Tensor DistTensor::full() const {
+  return traced_reshard("full", *this, Placements(mesh().ndim()), mesh()).local();
+}
+
+DistTensor shard_tensor(const Tensor& array, const ProcessMesh& mesh,
+                        const Placements& placements) {
+  constexpr std::string_view kOp = "shard_tensor";
+  require_plain_input(kOp, "array", array);
+  const Placements to = spmd::checked_placements(kOp, array, mesh.shape(), placements);
+  dist::State state{mesh, Placements(mesh.ndim()), mesh.coordinate(rank()), array, {kOp}};
+  if (!state.coordinate) state.local = dist::stand_in(array, array.dtype());
+  // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
+  const tracing::Scope untraced(kOp);
+  return dist::reshard_within(kOp, "array",
+                              make_dist_tensor(array.shape(), array.dtype(), std::move(state)), to);
+}
+
+DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placements& placements,
+                      const Shape& shape) {
+  constexpr std::string_view kOp = "from_local";
+  dist::State state{mesh, placements, mesh.coordinate(rank()), piece, {kOp}};
+  const auto check = [&] {
+    require_plain_input(kOp, "piece", piece);
+    // The pieces exist, so any cuts will do: the check sees the tensor's shape without its blocks.
+    const Tensor outline = Tensor::view(nullptr, shape, DType::UInt8);
+    state.placements = spmd::checked_placements(kOp, outline, mesh.shape(), placements);
+    spmd::check_terms(kOp, piece, state.placements);
+    const DType dtype = spmd::local_dtype(piece.dtype(), state.placements);
+    if (!state.coordinate) {
+      state.local = dist::stand_in(piece, dtype);
+      return;
+    }
+    const Shape expected =
+        spmd::box_shape(spmd::box_at(shape, mesh.shape(), state.placements, *state.coordinate));
+    if (piece.shape() != expected) {
+      fail("{}: rank {}'s piece of {} as {} must have shape {}; got {}", kOp, rank(),
+           shape_text(shape), placements_text(state.placements), shape_text(expected),
+           shape_text(piece.shape()));
+    }
+    state.local = piece.to(dtype);
+  };
+  if (state.coordinate) {
+    dist::Key key;
+    key << kOp << shape << piece.dtype() << piece.layout() << piece.scale_block().rows
+        << piece.scale_block().cols << placements << mesh.shape() << mesh.ranks();
+    const std::string detail = fmt::format("{} {} as {}", dtype_name(piece.dtype()),
+                                           shape_text(shape), placements_text(placements));
+    dist::run_in_group({kOp, detail, key.fingerprint()}, mesh.ranks(), check);
+  } else {
+    check();
+  }
+  return make_dist_tensor(shape, piece.dtype(), std::move(state));
+}
+
+DistTensor reshard(const DistTensor& tensor, const Placements& placements) {
+  return traced_reshard("reshard", tensor, placements, tensor.mesh());
+}
+
+DistTensor reshard(const DistTensor& tensor, const Placements& placements,
+                   const ProcessMesh& mesh) {
+  return traced_reshard("reshard", tensor, placements, mesh);
+}
+
+DistTensor pack(const DistTensor& weight, const PackOptions& options) {
+  if (spmd::has_partial(weight.placements())) {
+    fail("pack: weight must not be Partial; got {}", dist::describe_placed(weight));
+  }
+  // Each piece is packed from its own first row, so the cuts need not fall between panels.
+  return with_piece(weight, weight.dtype(), pack(weight.state().local, options));
+}
+
+DistTensor dequantize(const DistTensor& weight) {
+  return with_piece(weight, DType::Float32, dequantize(weight.state().local));
+}
+
+DistTensor asarray(const DistTensor& array, Device device) {
+  return with_piece(array, array.dtype(), array.state().local.to(device));
+}
+
+}  // namespace moemesh

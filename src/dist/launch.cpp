@@ -1,0 +1,168 @@
+// How a process finds the other ranks as it starts, and parts from them as it exits.
+#include <dlfcn.h>
+#include <sched.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <cstdlib>
+#include <limits>
+
+#include "core/check.h"
+#include "core/settings.h"
+#include "dist/world.h"
+#include "moemesh/mesh.h"
+
+namespace moemesh {
+namespace dist {
+namespace {
+
+thread_local World* thread_world = nullptr;
+std::atomic<double> chosen_timeout{0};
+
+std::string environment_value(const char* name) {
+  const char* value = std::getenv(name);
+  return value == nullptr ? "" : value;
+}
+
+/// The number of ranks that the launcher announces: 1 if there is none, 0 if it does not say.
+int announced_size() {
+  for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
+    if (const char* value = std::getenv(name)) return std::atoi(value);
+  }
+  return std::getenv("PMIX_RANK") != nullptr ? 0 : 1;
+}
+
+std::string plugin_beside_library() {
+  Dl_info library{};
+  dladdr(&chosen_timeout, &library);
+  const std::string path = library.dli_fname == nullptr ? "" : library.dli_fname;
+  return path.substr(0, path.rfind('/') + 1) + "libmoemesh_mpi.so";
+}
+
+std::unique_ptr<Communicator> open_plugin(const std::string& path, int announced) {
+  // MPI's own components look for its symbols in the global scope.
+  void* plugin = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
+  void* open = plugin == nullptr ? nullptr : dlsym(plugin, kOpenCommunicator);
+  if (open == nullptr) {
+    fail<Error>(
+        "an MPI launcher started this process, but the MPI plug-in does not load: {}. Build "
+        "moemesh where MPI is installed, or set MOEMESH_MPI_PLUGIN to a plug-in's path, or to "
+        "'none' to run each process alone",
+        dlerror());
+  }
+  std::unique_ptr<Communicator> communicator(reinterpret_cast<OpenCommunicator>(open)(timeout()));
+  if (announced != 0 && communicator->size() != announced) {
+    fail<Error>("the launcher started {} ranks, but MPI sees {}: {} was built for another MPI",
+                announced, communicator->size(), path);
+  }
+  return communicator;
+}
+
+/// Each core that this rank may use counts in equal parts for all the ranks that may use it.
+void share_cores(Communicator& communicator) {
+  std::vector<int> allowed;
+#ifdef __linux__
+  allowed.resize(CPU_SETSIZE);
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
+    for (int core = 0; core < CPU_SETSIZE; ++core) allowed[core] = CPU_ISSET(core, &cores) ? 1 : 0;
+  }
+#endif
+  std::vector<int> users = allowed;
+  users.push_back(1);
+  communicator.sum_on_host(users);
+  double share = 0;
+  for (size_t core = 0; core < allowed.size(); ++core) {
+    if (allowed[core] != 0) share += 1.0 / users[core];
+  }
+  // Fewer usable cores than allowed ones means a quota, and that is one for all the host's ranks.
+  if (usable_cores() != std::count(allowed.begin(), allowed.end(), 1)) {
+    const double quota_share = static_cast<double>(usable_cores()) / users.back();
+    share = share > 0 ? std::min(share, quota_share) : quota_share;
+  }
+  set_default_num_threads(static_cast<int>(share + 1e-6));
+}
+
+/// The process's world. It is never destroyed, since ops may run while the process exits.
+struct Job {
+  Job() {
+    const int announced = announced_size();
+    const std::string chosen = environment_value("MOEMESH_MPI_PLUGIN");
+    if (announced == 1 || chosen == "none") {
+      world = std::make_unique<World>();
+      return;
+    }
+    try {
+      auto opened = open_plugin(chosen.empty() ? plugin_beside_library() : chosen, announced);
+      share_cores(*opened);
+      communicator = opened.get();
+      world = std::make_unique<World>(std::move(opened));
+    } catch (const std::runtime_error& error) {
+      failure = error.what();
+      return;
+    }
+#ifdef __GLIBC__
+    on_exit([](int status, void* job) { static_cast<Job*>(job)->finish(status); }, this);
+#else
+    static Job* const job = this;
+    std::atexit([] { job->finish(0); });
+#endif
+  }
+
+  /// MPI_Finalize waits for every rank, without a limit. After trouble, a rank that does not hear
+  /// from all the others soon exits without it, and the launcher then ends the job.
+  void finish(int status) const {
+    if (getpid() != process || !communicator->needs_closing()) return;
+    double seconds = std::numeric_limits<double>::infinity();
+    if (world->has_failed()) seconds = 10;
+    if (status != 0) seconds = 2;
+    try {
+      if (world->leave(seconds)) communicator->close();
+    } catch (const std::exception&) {
+      // The launcher reports a rank that exits without MPI_Finalize.
+    }
+  }
+
+  std::unique_ptr<World> world;
+  Communicator* communicator = nullptr;
+  std::string failure;
+  pid_t process = getpid();
+};
+
+}  // namespace
+
+World& world() {
+  if (thread_world != nullptr) return *thread_world;
+  static const Job& job = *new Job();
+  if (!job.world) fail<CommunicationError>("cannot join the other ranks: {}", job.failure);
+  return *job.world;
+}
+
+void set_thread_world(World* world) { thread_world = world; }
+
+}  // namespace dist
+
+int rank() { return dist::world().rank(); }
+int world_size() { return dist::world().size(); }
+
+void set_timeout(double seconds) {
+  if (std::isnan(seconds) || seconds <= 0) {
+    fail("set_timeout: seconds must be above 0; got {}", seconds);
+  }
+  dist::chosen_timeout = seconds;
+}
+
+double timeout() {
+  if (const double chosen = dist::chosen_timeout; chosen > 0) return chosen;
+  const std::string text = dist::environment_value("MOEMESH_TIMEOUT");
+  char* end = nullptr;
+  const double seconds = text.empty() ? 300 : std::strtod(text.c_str(), &end);
+  if ((end != nullptr && *end != '\0') || std::isnan(seconds) || seconds <= 0) {
+    fail("MOEMESH_TIMEOUT must be a number of seconds above 0; got '{}'", text);
+  }
+  return dist::chosen_timeout = seconds;
+}
+
+}  // namespace moemesh

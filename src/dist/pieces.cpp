@@ -1,0 +1,84 @@
+#include "dist/pieces.h"
+
+#include <cstring>
+
+#include "core/check.h"
+#include "core/formats.h"
+#include "core/memory.h"
+
+namespace moemesh::dist {
+namespace {
+
+template <class Value>
+void add_values(std::byte* __restrict sum, const std::byte* __restrict term, int64_t count) {
+  // The caller's data need not be aligned.
+  for (int64_t index = 0; index < count; ++index, sum += sizeof(Value), term += sizeof(Value)) {
+    Value left;
+    Value right;
+    std::memcpy(&left, sum, sizeof left);
+    std::memcpy(&right, term, sizeof right);
+    left += right;
+    std::memcpy(sum, &left, sizeof left);
+  }
+}
+
+}  // namespace
+
+Tensor view_box(const Tensor& piece, const spmd::Box& held, const spmd::Box& wanted) {
+  Tensor view = piece;
+  for (size_t dim = 0; dim < held.size(); ++dim) {
+    if (wanted[dim] == held[dim]) continue;
+    const int64_t begin = wanted[dim].size() == 0 ? 0 : wanted[dim].begin - held[dim].begin;
+    view = view.slice(static_cast<int>(dim), begin, begin + wanted[dim].size());
+  }
+  return view;
+}
+
+Tensor empty_like(const Tensor& model, const Shape& shape) {
+  const auto view_of = [&](const std::shared_ptr<std::byte>& memory) {
+    return Tensor::view(memory.get(), shape, model.dtype(), {}, memory, {}, model.layout());
+  };
+  Tensor tensor = view_of(allocate_host(view_of(nullptr).nbytes()));
+  const Tensor& scales = model.is_list() ? model.parts().front().scales() : model.scales();
+  if (!scales.defined()) return tensor;
+  const ScaleBlock block = model.scale_block();
+  Shape scales_shape = shape;
+  const auto count_blocks = [](int64_t& size, int64_t span) {
+    size = size == 0 ? 0 : (size - 1) / span + 1;
+  };
+  count_blocks(scales_shape[shape.size() - 2], block.rows);
+  count_blocks(scales_shape.back(), block.cols);
+  return tensor.with_scales(Tensor::empty(scales_shape, scales.dtype()), block);
+}
+
+Tensor stand_in(const Tensor& model, DType dtype) {
+  const Shape nothing(std::max(model.ndim(), 1), 0);
+  if (is_quantized(dtype) || model.layout() == Layout::Packed) return empty_like(model, nothing);
+  return Tensor::view(nullptr, nothing, dtype, {}, {}, model.device());
+}
+
+Tensor contiguous_on_host(const Tensor& piece) {
+  const Tensor host = piece.to(Device{}).contiguous();
+  const Tensor& scales = host.scales();
+  return scales.defined() ? host.with_scales(scales.contiguous(), host.scale_block()) : host;
+}
+
+void add_into(const Tensor& sum, const Tensor& term) {
+  switch (sum.dtype()) {
+    case DType::Float32:
+      return add_values<float>(sum.bytes(), term.bytes(), sum.numel());
+    case DType::Float64:
+      return add_values<double>(sum.bytes(), term.bytes(), sum.numel());
+    case DType::Int32:
+      return add_values<uint32_t>(sum.bytes(), term.bytes(), sum.numel());
+    case DType::Int64:
+      return add_values<uint64_t>(sum.bytes(), term.bytes(), sum.numel());
+    case DType::Int8:
+    case DType::UInt8:
+      return add_values<uint8_t>(sum.bytes(), term.bytes(), sum.numel());
+    default:
+      fail("cannot add terms of {}", dtype_name(sum.dtype()));
+  }
+}
+
+}  // namespace moemesh::dist

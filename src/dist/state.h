@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string_view>
+
+#include "dist/key.h"
+#include "moemesh/dist_tensor.h"
+
+namespace moemesh::dist {
+
+/// Where a value comes from. Ranks compare it when they next meet, so that a disagreement in an op
+/// that sent nothing still ends in an error, and not in a sum of terms that do not belong together.
+struct Lineage {
+  std::string_view last_op;  ///< A literal.
+  uint64_t fingerprint = 0;
+};
+
+struct State {
+  ProcessMesh mesh;
+  Placements placements;
+  std::optional<Shape> coordinate;  ///< None on a rank outside the mesh.
+  Tensor local;                     ///< Outside the mesh, a stand-in that only has the format.
+  Lineage lineage;
+};
+
+/// The state of a distributed `tensor`.
+const State& state_of(const Tensor& tensor);
+
+/// What ranks must agree on about a tensor, its placements aside.
+Key& operator<<(Key& key, const Tensor& tensor);
+
+/// Whether pieces that were packed or scaled on their own start inside the whole tensor's blocks.
+/// They serve as they are, but only their values can be joined.
+bool has_unaligned_pieces(const Tensor& tensor);
+
+/// "float32 [4, 8] as [S(0), R] from matmul"
+std::string describe_placed(const Tensor& tensor);
+
+}  // namespace moemesh::dist

@@ -1,0 +1,173 @@
+// The sharding rules that `spmd_rule` names in the YAML. Their arguments have been checked.
+#include "spmd/rules.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+
+namespace moemesh::spmd::rules {
+namespace {
+
+/// Letters for the last `count` of `total` dims that have no name of their own. They lie outside
+/// ASCII, so none is a named one.
+std::string plain_letters(int count, int total) {
+  constexpr int kFirst = 128;
+  if (total > kFirst) fail("a DistTensor may have at most {} dims; got {}", kFirst, total);
+  std::string letters;
+  for (int dim = total - count; dim < total; ++dim) letters += static_cast<char>(kFirst + dim);
+  return letters;
+}
+
+std::string letters_of(const Tensor& tensor) { return plain_letters(tensor.ndim(), tensor.ndim()); }
+
+std::string all_but_last(const std::string& letters) {
+  return letters.substr(0, std::max<size_t>(letters.size(), 1) - 1);
+}
+
+size_t from_front(int64_t axis, const Tensor& tensor) {
+  return static_cast<size_t>(axis < 0 ? axis + tensor.ndim() : axis);
+}
+
+Signature broadcasting(const Tensor& x, const Tensor& y, std::vector<std::vector<int>> linear) {
+  const int ndim = std::max(x.ndim(), y.ndim());
+  const std::string out = plain_letters(ndim, ndim);
+  return {.inputs = {plain_letters(x.ndim(), ndim), plain_letters(y.ndim(), ndim)},
+          .outputs = {out},
+          .linear = std::move(linear),
+          .batch = all_but_last(out),
+          .broadcasts = true};
+}
+
+Signature along_axis(const Tensor& x, int64_t axis, size_t outputs) {
+  std::string letters = letters_of(x);
+  letters[from_front(axis, x)] = kWhole;
+  return {.inputs = {letters}, .outputs = std::vector(outputs, letters)};
+}
+
+Shape reshaped_sizes(const Tensor& x, Shape shape) {
+  int64_t known = 1;
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    if (shape[dim] == 0) shape[dim] = x.shape()[dim];
+    if (shape[dim] > 0) known *= shape[dim];
+  }
+  std::replace(shape.begin(), shape.end(), int64_t{-1}, x.numel() / known);
+  return shape;
+}
+
+/// t tokens, k slots, e experts, i their width. `weights` holds the routing weights' letters, if
+/// the op takes any.
+Signature experts_signature(const std::vector<std::string>& weights, std::string output) {
+  Signature signature{.inputs = {"t.", "tk"}, .outputs = {std::move(output)}, .batch = "t"};
+  for (const std::string& letters : weights) signature.inputs.push_back(letters);
+  for (const char* letters : {"ei.", "ei.", "e.i", "ei", "ei", "e."}) {
+    signature.inputs.emplace_back(letters);
+  }
+  signature.addend = {.input = static_cast<int>(signature.inputs.size()) - 1, .letter = 'i'};
+  signature.exchange = "te";
+  return signature;
+}
+
+}  // namespace
+
+Signature unary(const Tensor& x) { return {.inputs = {letters_of(x)}, .outputs = {letters_of(x)}}; }
+
+Signature add(const Tensor& x, const Tensor& y) { return broadcasting(x, y, {{0, 1}}); }
+
+Signature multiply(const Tensor& x, const Tensor& y) { return broadcasting(x, y, {{0}, {1}}); }
+
+Signature swiglu(const Tensor& gate, const Tensor& up) { return broadcasting(gate, up, {{1}}); }
+
+Signature softmax(const Tensor& x, int64_t axis) { return along_axis(x, axis, 1); }
+
+Signature topk(const Tensor& x, int64_t axis) { return along_axis(x, axis, 2); }
+
+Signature sum(const Tensor& x, const std::vector<int64_t>& axis, bool keepdim) {
+  std::string out = axis.empty() ? std::string(x.ndim(), kWhole) : letters_of(x);
+  for (const int64_t summed : axis) out[from_front(summed, x)] = kWhole;
+  if (!keepdim) std::erase(out, kWhole);
+  return {.inputs = {letters_of(x)}, .outputs = {out}, .linear = {{0}}};
+}
+
+Signature transpose(const Tensor& x, const std::vector<int64_t>& perm) {
+  const std::string in = letters_of(x);
+  std::string out;
+  for (const int64_t dim : perm) out += in[from_front(dim, x)];
+  return {.inputs = {in}, .outputs = {out}, .linear = {{0}}, .paddle = {.keeps_partial = true}};
+}
+
+/// Both shapes fall into the shortest runs of equal product. Only a run's first dim can be split.
+Signature reshape(const Tensor& x, const std::vector<int64_t>& shape) {
+  Signature signature{.inputs = {std::string(x.ndim(), kWhole)},
+                      .outputs = {std::string(shape.size(), kWhole)},
+                      .linear = {{0}},
+                      .paddle = {.keeps_partial = true}};
+  if (x.numel() == 0) return signature;
+  const std::string letters = letters_of(x);
+  const Shape& before = x.shape();
+  const Shape after = reshaped_sizes(x, shape);
+  for (size_t in = 0, out = 0; in < before.size() && out < after.size();) {
+    if ((before[in] == 1) != (after[out] == 1)) {
+      ++(before[in] == 1 ? in : out);
+      continue;
+    }
+    Signature::Run run{letters[in], 1, 1};
+    signature.inputs[0][in] = signature.outputs[0][out] = run.letter;
+    const int64_t first_in = before[in++];
+    const int64_t first_out = after[out++];
+    while (first_in * run.span_in != first_out * run.span_out) {
+      if (first_in * run.span_in < first_out * run.span_out) {
+        run.span_in *= before[in++];
+      } else {
+        run.span_out *= after[out++];
+      }
+    }
+    signature.runs.push_back(run);
+  }
+  return signature;
+}
+
+Signature matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y) {
+  const int batch_dims = std::max({x.ndim(), y.ndim(), 2}) - 2;
+  const std::string batch = plain_letters(batch_dims, batch_dims);
+  Signature signature{
+      .outputs = {batch}, .linear = {{0}, {1}}, .batch = batch + 'm', .broadcasts = true};
+  const auto add_operand = [&](const Tensor& operand, std::string matrix, char kept, bool swap) {
+    if (operand.ndim() == 1) return signature.inputs.push_back("k");
+    if (swap) {
+      std::swap(matrix[0], matrix[1]);
+      signature.paddle.transposed.push_back(static_cast<int>(signature.inputs.size()));
+    }
+    signature.inputs.push_back(plain_letters(operand.ndim() - 2, batch_dims) + matrix);
+    signature.outputs[0] += kept;
+  };
+  add_operand(x, "mk", 'm', transpose_x);
+  add_operand(y, "kn", 'n', transpose_y);
+  return signature;
+}
+
+/// Each gradient has its input's letters, and so is Partial along those that the input lacks.
+Signature matmul_grad(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y) {
+  Signature signature = matmul(x, y, transpose_x, transpose_y);
+  const std::string product = signature.outputs[0];
+  signature.outputs = signature.inputs;
+  signature.inputs.push_back(product);
+  signature.linear = {{2}, {0, 1}};
+  signature.paddle.follower = 2;
+  return signature;
+}
+
+Signature moe_routing_topk() { return {.inputs = {"t."}, .outputs = {"t.", "t."}, .batch = "t"}; }
+
+Signature moe_expert_ffn() { return experts_signature({}, "tk."); }
+
+Signature moe_combine() {
+  return {.inputs = {"tkh", "tk", "tk"}, .outputs = {"th"}, .linear = {{0}, {2}}, .batch = "t"};
+}
+
+Signature moe_experts(bool weight_input) {
+  Signature signature = experts_signature({"tk"}, "t.");
+  if (!weight_input) signature.linear = {{2}};
+  return signature;
+}
+
+}  // namespace moemesh::spmd::rules

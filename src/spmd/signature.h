@@ -1,0 +1,85 @@
+// What a sharding rule says about an op, and the layouts that follow from it.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "spmd/layout.h"
+#include "spmd/reshard_plan.h"
+
+namespace moemesh::spmd {
+
+/// The letter of a dim that the kernel needs whole.
+inline constexpr char kWhole = '.';
+
+/// An op in einsum notation. Ranks may split the work along any letter; an output that lacks the
+/// letter is then Partial. Inputs count in argument order, absent ones too. A tensor without
+/// letters stays whole, so the empty signature replicates everything.
+struct Signature {
+  std::vector<std::string> inputs{};
+  std::vector<std::string> outputs{};
+
+  /// Each entry lists inputs in which the op is linear together, so that they may stay Partial.
+  std::vector<std::vector<int>> linear{};
+
+  /// The letters that grow with the batch. Batch-invariant mode hides their sizes from the costs.
+  std::string batch{};
+
+  /// A dim of size 1 repeats along its letter.
+  bool broadcasts = false;
+
+  /// An input that is added after the sum over a letter, and so must count on one rank only.
+  struct Addend {
+    int input;
+    char letter;
+  };
+  std::optional<Addend> addend{};
+
+  /// Two letters that one mesh dim may split together, because the op's dist_kernel sends each
+  /// index of the first to the ranks that hold the indices of the second that it needs.
+  std::string exchange{};
+
+  /// A letter that leads a run of dims which a reshape regroups, with the values that one of its
+  /// indices spans before and after.
+  struct Run {
+    char letter;
+    int64_t span_in;
+    int64_t span_out;
+  };
+  std::vector<Run> runs{};
+
+  /// What only TieBreak::First needs to give Paddle's answers.
+  struct PaddleOrder {
+    std::vector<int> transposed{};  ///< Inputs whose last two dims claim in reverse order.
+    int follower = -1;              ///< An input that claims nothing.
+    bool keeps_partial = false;
+  };
+  PaddleOrder paddle{};
+};
+
+enum class TieBreak : uint8_t { First, Cost, BatchInvariantCost };
+
+/// The tie-break that ops use, given the batch-invariant setting.
+TieBreak cost_tie_break();
+
+/// One call of an op. The outputs' placements are unset.
+struct Problem {
+  std::string_view op;
+  Shape mesh;
+  Signature signature;
+  std::vector<Spec> inputs;
+  std::vector<Spec> outputs;
+};
+
+struct Layouts {
+  std::vector<Placements> inputs;  ///< What the kernel needs.
+  std::vector<Placements> outputs;
+  std::vector<int> exchange_dims;                  ///< Where the signature's exchange happens.
+  std::vector<std::vector<ReshardStep>> reshards;  ///< How each input gets there.
+};
+
+Layouts infer_layouts(const Problem& problem, TieBreak tie_break);
+
+}  // namespace moemesh::spmd
