@@ -3,12 +3,14 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <utility>
 #include <vector>
 
 #include "moemesh/checkpoint.h"
 #include "moemesh/export.h"
+#include "moemesh/mesh.h"
 #include "moemesh/ops.h"
 #include "moemesh/pending.h"
 #include "moemesh/tensor.h"
@@ -63,6 +65,11 @@ struct LoadOptions {
   Device device = {};
   /// Called on the caller's thread every few megabytes. It may throw to stop the load.
   std::function<void(int64_t done_bytes, int64_t total_bytes)> progress = {};
+  /// Shares the experts out among these ranks, which must all load the layer.
+  std::optional<ProcessMesh> mesh = {};
+  /// "auto", "ep" (every rank sees all tokens), "ep-a2a" or "tp". Mesh dims that are named ep, tp
+  /// or dp keep that role.
+  std::string plan = "auto";
 };
 
 /// A model's whole MoE block. Copies share the weights, and any number of threads may call it.
@@ -74,7 +81,8 @@ class MOEMESH_API MoeLayer {
   /// A layer from any tensors. `options.layer` is not used.
   explicit MoeLayer(LayerSpec spec, const LoadOptions& options = {});
 
-  /// x is [..., H], and so is the result. Includes the shared expert.
+  /// x is [..., H], and so is the result. Includes the shared expert. On a mesh, a plain x is the
+  /// whole batch and the same on every rank; a DistTensor gives one in the same placements.
   Tensor operator()(const Tensor& x) const;
 
   /// Each token's ids and weights, [..., K].
@@ -90,6 +98,9 @@ class MOEMESH_API MoeLayer {
 
   /// The tensors as the layer holds them: packed, or on its device.
   [[nodiscard]] const LayerSpec& spec() const;
+
+  /// What each dim of the layer's mesh does: "ep", "ep-a2a", "tp" or "dp". Empty without a mesh.
+  [[nodiscard]] std::vector<std::string> plan() const;
 
  private:
   struct State;

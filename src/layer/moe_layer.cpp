@@ -4,32 +4,20 @@
 #include "core/formats.h"
 #include "layer/forward.h"
 #include "layer/place.h"
+#include "layer/plan_on_mesh.h"
 #include "moemesh/layer.h"
 
 namespace moemesh {
 namespace {
 
-/// What placing relies on. The ops check the rest at each call.
-void check_layer_spec(const LayerSpec& spec) {
-  if (spec.router.ndim() != 2) {
-    fail("MoeLayer: router must be [E, H]; got {}", describe(spec.router));
-  }
-  for (const ExpertWeights* ffn : {&spec.experts, &spec.shared}) {
-    if (ffn == &spec.shared && !ffn->up.defined() && !ffn->down.defined()) continue;
-    const int64_t experts = ffn == &spec.shared ? 1 : spec.num_experts();
-    if (ffn->up.ndim() != 3 || ffn->up.size(0) != experts ||
-        ffn->down.shape() != Shape{experts, ffn->up.size(2), ffn->up.size(1)} ||
-        (ffn->gate.defined() && ffn->gate.shape() != ffn->up.shape())) {
-      fail("MoeLayer: gate and up must be [{0}, I, H] and down [{0}, H, I]; got {1}, {2} and {3}",
-           experts, describe(ffn->gate), describe(ffn->up), describe(ffn->down));
-    }
-  }
-}
-
 /// Reshapes without a trip through dispatch wherever that is possible.
 Tensor with_shape(const Tensor& tensor, const Shape& shape) {
   if (tensor.shape() == shape) return tensor;
-  return tensor.is_distributed() ? reshape(tensor, shape) : tensor.reshaped(shape);
+  if (!tensor.is_distributed()) return tensor.reshaped(shape);
+  if (tensor.numel() > 0) return reshape(tensor, shape);
+  // To reshape, a size of 0 means the input's.
+  const ProcessMesh mesh = DistTensor(tensor).mesh();
+  return shard_tensor(Tensor::empty(shape, tensor.dtype()), mesh, Placements(mesh.ndim()));
 }
 
 /// [..., N] as [T, N]
@@ -71,21 +59,46 @@ int64_t LayerSpec::nbytes() const {
 
 struct MoeLayer::State {
   LayerSpec spec;
+  std::optional<layer::MeshPlan> mesh_plan;
+
+  /// `block` on the rows of `x`, with the result in the shape and the place of `x`.
+  Tensor run(const Tensor& x, const Tensor& rows,
+             const std::function<Tensor(const Tensor&)>& block) const {
+    const Tensor y = like_tokens(mesh_plan ? mesh_plan->run(rows, block) : block(rows), x);
+    return x.is_distributed() ? layer::finished_like(y, x) : y;
+  }
 };
 
 MoeLayer MoeLayer::load(const std::string& path, const LoadOptions& options) {
-  return MoeLayer(describe_layer(Checkpoint::open(path), options.layer), options);
+  LayerSpec spec;
+  run_together(options.mesh, "MoeLayer.load",
+               [&] { spec = describe_layer(Checkpoint::open(path), options.layer); });
+  return MoeLayer(std::move(spec), options);
 }
 
 MoeLayer::MoeLayer(LayerSpec spec, const LoadOptions& options) {
-  check_layer_spec(spec);
-  state_ = std::make_shared<const State>(State{layer::place(std::move(spec), options)});
+  layer::check_layer_spec(spec);
+  layer::check_plan(options.plan);
+  State state;
+  if (options.mesh) {
+    state.spec =
+        state.mesh_plan.emplace(spec, *options.mesh, options.plan).place_share(spec, options);
+  } else {
+    state.spec = layer::place(std::move(spec), options);
+  }
+  state_ = std::make_shared<const State>(std::move(state));
 }
 
 const LayerSpec& MoeLayer::spec() const { return state_->spec; }
 
+std::vector<std::string> MoeLayer::plan() const {
+  const std::optional<layer::MeshPlan>& on_mesh = state_->mesh_plan;
+  return on_mesh ? layer::role_names(on_mesh->roles()) : std::vector<std::string>{};
+}
+
 Tensor MoeLayer::operator()(const Tensor& x) const {
-  return like_tokens(layer::forward(spec(), token_rows(spec(), x)), x);
+  return state_->run(x, token_rows(spec(), x),
+                     [&](const Tensor& rows) { return layer::forward(spec(), rows); });
 }
 
 std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x) const {
@@ -100,7 +113,9 @@ Tensor MoeLayer::experts(const Tensor& x, const Tensor& ids, const Tensor& weigh
     fail("MoeLayer: ids and weights must be [..., K] with the leading dims of x {}; got {} and {}",
          shape_text(x.shape()), describe(ids), describe(weights));
   }
-  return like_tokens(layer::routed_experts(spec(), rows, as_rows(ids), as_rows(weights)), x);
+  return state_->run(x, rows, [&](const Tensor& placed) {
+    return layer::routed_experts(spec(), placed, as_rows(ids), as_rows(weights));
+  });
 }
 
 Pending MoeLayer::submit(const Tensor& x) const {

@@ -96,6 +96,22 @@ void upload_matrices(LayerSpec& spec, Device device, CopyProgress& progress) {
 
 }  // namespace
 
+void check_layer_spec(const LayerSpec& spec) {
+  if (spec.router.ndim() != 2) {
+    fail("MoeLayer: router must be [E, H]; got {}", describe(spec.router));
+  }
+  for (const ExpertWeights* ffn : {&spec.experts, &spec.shared}) {
+    if (ffn == &spec.shared && !ffn->up.defined() && !ffn->down.defined()) continue;
+    const int64_t experts = ffn == &spec.shared ? 1 : spec.num_experts();
+    if (ffn->up.ndim() != 3 || ffn->up.size(0) != experts ||
+        ffn->down.shape() != Shape{experts, ffn->up.size(2), ffn->up.size(1)} ||
+        (ffn->gate.defined() && ffn->gate.shape() != ffn->up.shape())) {
+      fail("MoeLayer: gate and up must be [{0}, I, H] and down [{0}, H, I]; got {1}, {2} and {3}",
+           experts, describe(ffn->gate), describe(ffn->up), describe(ffn->down));
+    }
+  }
+}
+
 LayerSpec place(LayerSpec spec, const LoadOptions& options) {
   // Converted once here, they cost nothing at each call.
   for (Tensor* bias : biases_of(spec)) {

@@ -21,6 +21,9 @@ auto biases_of(Spec& spec) {
                     &spec.expert_options.down_bias};
 }
 
+/// What placing relies on. The ops check the rest at each call.
+void check_layer_spec(const LayerSpec& spec);
+
 /// The same layer, packed or on a device as the options ask. Mapped pages are dropped as they are
 /// copied, so the source and the copy are never both resident.
 LayerSpec place(LayerSpec spec, const LoadOptions& options);
