@@ -13,6 +13,8 @@ void bind_weights(nb::module_& module);
 void bind_runtime(nb::module_& module);
 void bind_trace(nb::module_& module);
 void bind_pending(nb::module_& module);
+void bind_dist(nb::module_& module);
+void bind_spmd(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_layer(nb::module_& module);
 void bind_ops(nb::module_& module);

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "convert.h"
+#include "dist.h"
 #include "dlpack_types.h"
 #include "moemesh/error.h"
 
@@ -65,13 +66,13 @@ nb::object to_numpy(const Tensor& tensor) {
 
 nb::object wrap(const Tensor& tensor) {
   if (!tensor.defined()) return nb::none();
+  if (tensor.is_distributed()) return from_tensor(tensor, ArrayKind::Tensor);
   return nb::cast(tensor, nb::rv_policy::copy);
 }
 
 nb::object from_tensor(const Tensor& tensor, ArrayKind kind) {
-  if (kind == ArrayKind::Tensor || !tensor.defined() || tensor.is_distributed()) {
-    return wrap(tensor);
-  }
+  if (tensor.is_distributed()) return nb::cast(DistArray(tensor, kind));
+  if (kind == ArrayKind::Tensor || !tensor.defined()) return wrap(tensor);
   if (kind == ArrayKind::Torch) return export_as<nb::pytorch>(tensor, exported_type(tensor));
   return to_numpy(tensor);
 }

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "convert.h"
+#include "dist.h"
 #include "dlpack_types.h"
 #include "moemesh/checkpoint.h"
 #include "moemesh/error.h"
@@ -162,6 +163,7 @@ Tensor view_dlpack(nb::handle array, bool is_torch) {
 ArrayKind kind_of(nb::handle array) {
   nb::object first = nb::borrow(array);
   if (is_array_list(array) && nb::len(array) > 0) first = array[0];
+  if (nb::isinstance<DistArray>(first)) return nb::cast<const DistArray&>(first).kind;
   if (nb::isinstance<Tensor>(first)) return ArrayKind::Tensor;
   return is_torch_tensor(first) ? ArrayKind::Torch : ArrayKind::NumPy;
 }

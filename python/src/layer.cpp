@@ -4,10 +4,12 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "arguments.h"
 #include "checkpoint.h"
 #include "convert.h"
+#include "dist.h"
 
 namespace moemesh::python {
 namespace {
@@ -87,12 +89,14 @@ void bind_layer_spec(nb::module_& module) {
 }
 
 MoeLayer load_layer(nb::handle path, nb::handle layer, nb::handle pack, nb::handle device,
-                    nb::handle progress) {
+                    nb::handle mesh, nb::handle plan, nb::handle progress) {
   constexpr const char* kName = "MoeLayer.load";
   const Arguments read(kName);
   LoadOptions options = {.layer = layer_number(kName, layer),
                          .pack = read.boolean("pack", pack),
-                         .device = read.device("device", device)};
+                         .device = read.device("device", device),
+                         .plan = read.text("plan", plan)};
+  if (!mesh.is_none()) options.mesh = mesh_argument(kName, mesh);
   if (!progress.is_none() && PyCallable_Check(progress.ptr()) == 0) {
     throw WrongType(std::string(kName) + ": progress must be callable or None; got " +
                     nb::inst_name(progress).c_str());
@@ -104,9 +108,16 @@ MoeLayer load_layer(nb::handle path, nb::handle layer, nb::handle pack, nb::hand
     };
     heartbeat(report, done == 0 || done == total);
   };
-  const Checkpoint checkpoint =
-      nb::isinstance<Checkpoint>(path) ? nb::cast<Checkpoint>(path) : open_checkpoint(kName, path);
-  return without_gil([&] { return MoeLayer(describe_layer(checkpoint, options.layer), options); });
+  LayerSpec spec;
+  const auto open = [&] {
+    const nb::gil_scoped_acquire held;
+    return nb::isinstance<Checkpoint>(path) ? nb::cast<Checkpoint>(path)
+                                            : open_checkpoint(kName, path);
+  };
+  return without_gil([&] {
+    run_together(options.mesh, kName, [&] { spec = describe_layer(open(), options.layer); });
+    return MoeLayer(spec, options);
+  });
 }
 
 nb::object call_layer(const MoeLayer& layer, nb::handle x) {
@@ -150,8 +161,8 @@ void bind_layer(nb::module_& module) {
   nb::class_<MoeLayer>(module, "MoeLayer", nb::is_weak_referenceable(),
                        "A model's whole MoE block, shared expert included.")
       .def_static("load", load_layer, nb::arg("path").none(), nb::arg("layer").none() = 0,
-                  nb::arg("pack") = true, nb::arg("device") = "cpu", nb::kw_only(),
-                  nb::arg("progress") = nb::none(),
+                  nb::arg("pack") = true, nb::arg("device") = "cpu", nb::arg("mesh") = nb::none(),
+                  nb::arg("plan") = "auto", nb::kw_only(), nb::arg("progress") = nb::none(),
                   "Loads one layer of a Hugging Face folder, a .safetensors or .gguf file, a Hub "
                   "id or a Checkpoint. progress(done_bytes, total_bytes) may raise to stop.")
       .def("__call__", call_layer, x, "x is [..., H], and so is the result.")
@@ -161,6 +172,7 @@ void bind_layer(nb::module_& module) {
       .def("submit", submit_layer, x, "Starts layer(x) in the background.")
       .def("submit_experts", submit_experts, x, ids, weights,
            "Starts layer.experts(x, ids, weights) in the background.")
+      .def_prop_ro("plan", &MoeLayer::plan, "What each dim of the layer's mesh does.")
       .def_prop_ro("spec", &MoeLayer::spec, "The tensors as the layer holds them, and its options.")
       .def("__repr__",
            [](const MoeLayer& self) { return describe_sizes("MoeLayer", self.spec()); });

@@ -10,6 +10,8 @@ NB_MODULE(_native, module) {
   bind_runtime(module);
   bind_trace(module);
   bind_pending(module);
+  bind_dist(module);
+  bind_spmd(module);
   bind_checkpoint(module);
   bind_layer(module);
   bind_ops(module);

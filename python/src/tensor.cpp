@@ -5,6 +5,7 @@
 
 #include "arguments.h"
 #include "convert.h"
+#include "moemesh/dist_tensor.h"
 
 namespace moemesh::python {
 namespace {
@@ -86,7 +87,9 @@ nb::object move_to_device(nb::handle array, nb::handle device) {
   const Arguments read("asarray");
   const Tensor tensor = read.tensor("array", array);
   const Device place = read.device("device", device);
-  return wrap(without_gil([&] { return asarray(tensor, place); }));
+  return wrap(without_gil([&] {
+    return tensor.is_distributed() ? asarray(DistTensor(tensor), place) : asarray(tensor, place);
+  }));
 }
 
 }  // namespace

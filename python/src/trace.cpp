@@ -45,6 +45,7 @@ nb::dict as_dict(const TraceEvent& event) {
   entry["backend"] = backend_name(event.backend);
   entry["fallback"] = event.fallback;
   entry["fallback_reason"] = event.fallback_reason;
+  entry["replicated"] = event.replicated;
   entry["reshards"] = as_dicts(event.reshards);
   entry["collectives"] = as_dicts(event.collectives);
   return entry;

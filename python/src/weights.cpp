@@ -4,6 +4,7 @@
 #include "arguments.h"
 #include "checkpoint.h"
 #include "convert.h"
+#include "moemesh/dist_tensor.h"
 
 namespace moemesh::python {
 namespace {
@@ -34,7 +35,11 @@ nb::object quantize_array(nb::handle array, nb::handle format) {
 nb::object dequantize_weight(nb::handle weight) {
   const Tensor source = Arguments("dequantize").tensor("w", weight);
   const ArrayKind kind = kind_of(weight) == ArrayKind::Torch ? ArrayKind::Torch : ArrayKind::NumPy;
-  return from_tensor(without_gil([&] { return dequantize(source); }), kind);
+  return from_tensor(without_gil([&] {
+                       return source.is_distributed() ? dequantize(DistTensor(source))
+                                                      : dequantize(source);
+                     }),
+                     kind);
 }
 
 nb::object pack_weight(nb::handle weight) {
@@ -44,7 +49,10 @@ nb::object pack_weight(nb::handle weight) {
     drop_pages(piece);
     heartbeat();
   };
-  return wrap(without_gil([&] { return pack(source, {.on_read = on_read}); }));
+  const PackOptions options{.on_read = on_read};
+  return wrap(without_gil([&] {
+    return source.is_distributed() ? pack(DistTensor(source), options) : pack(source, options);
+  }));
 }
 
 nb::tuple split_weights(nb::handle fused) {

@@ -1,5 +1,6 @@
 # The extension is one flat module. Its stub is split by topic, and ops.pyi is generated.
 from .core import *  # noqa: F403
+from .dist import *  # noqa: F403
 from .layer import *  # noqa: F403
 from .ops import *  # noqa: F403
 

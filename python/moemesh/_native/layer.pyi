@@ -1,8 +1,9 @@
 from collections.abc import Callable
 from os import PathLike
-from typing import Any, TypeAlias, final
+from typing import Any, Literal, TypeAlias, final
 
 from .core import Array, ArrayOrList, Pending, Tensor
+from .dist import ProcessMesh
 
 __all__ = ["Checkpoint", "LayerSpec", "MoeLayer", "drop_pages", "model_families"]
 
@@ -69,6 +70,8 @@ class MoeLayer:
         layer: int = 0,
         pack: bool = True,
         device: str = "cpu",
+        mesh: ProcessMesh | None = None,
+        plan: Literal["auto", "ep", "ep-a2a", "tp"] = "auto",
         *,
         progress: Callable[[int, int], object] | None = None,
     ) -> MoeLayer: ...
@@ -77,6 +80,8 @@ class MoeLayer:
     def experts(self, x: Array, ids: Array, weights: Array) -> Any: ...
     def submit(self, x: Array) -> Pending: ...
     def submit_experts(self, x: Array, ids: Array, weights: Array) -> Pending: ...
+    @property
+    def plan(self) -> list[str]: ...
     @property
     def spec(self) -> LayerSpec: ...
 
