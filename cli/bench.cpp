@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <numeric>
 #include <set>
 
 #include "commands.h"
+#include "mesh.h"
 #include "progress.h"
 #include "report.h"
 #include "synthetic.h"
@@ -24,6 +26,7 @@ struct Timing {
   double spread = 0;
   double bytes = 0;
   double operations = 0;
+  int64_t bytes_sent = 0;
 
   [[nodiscard]] double share_of(const Roofline& limits) const {
     return std::max(bytes / limits.bytes_per_second, operations / limits.ops_per_second) / seconds;
@@ -62,18 +65,28 @@ Timing time_layer(const MoeLayer& layer, int64_t tokens, DType dtype, const Benc
   Progress progress(fmt::format("timing T = {}", tokens));
   std::vector<double> seconds;
   std::vector<double> bytes;
+  int64_t bytes_sent = 0;
+  const std::optional<ProcessMesh> mesh = mesh_of(options.layer);
+  // The slowest rank counts, and all ranks must stop after the same call.
+  const auto longest = [&](double own) { return std::ranges::max(from_all_ranks(mesh, own)); };
   const Stopwatch row_clock;
   // Call 0 warms up. Fresh tokens choose other experts, so that decode reads memory, not the cache.
-  for (int64_t call = 0; seconds.size() < kLeastCalls || row_clock.seconds() < options.seconds;
-       ++call) {
+  for (int64_t call = 0;
+       longest(row_clock.seconds()) < options.seconds || seconds.size() < kLeastCalls; ++call) {
     const int64_t first = call % batches * tokens;
     const Tensor x = inputs.slice(0, first, first + tokens).to(dtype).to(spec.router.device());
+    if (call == 0) {
+      const Trace trace;
+      layer(x);
+      bytes_sent = trace.bytes_sent();
+      continue;
+    }
     const Stopwatch clock;
     const Tensor y = layer(x).to(Device{});
-    const double elapsed = clock.seconds();
-    if (call == 0) continue;
+    const double elapsed = longest(clock.seconds());
     seconds.push_back(elapsed);
     if (call <= batches) bytes.push_back(bytes_touched(layer, x));
+    if (!reports(options.layer)) continue;
     progress.update(
         static_cast<int64_t>(1e3 * row_clock.seconds()),
         static_cast<int64_t>(1e3 * std::max(options.seconds, (kLeastCalls + 1) * elapsed)));
@@ -87,7 +100,8 @@ Timing time_layer(const MoeLayer& layer, int64_t tokens, DType dtype, const Benc
           .seconds = median,
           .spread = (quantile(seconds, 0.75) - quantile(seconds, 0.25)) / (2 * median),
           .bytes = quantile(bytes, 0.5),
-          .operations = 2 * products * static_cast<double>(tokens)};
+          .operations = 2 * products * static_cast<double>(tokens),
+          .bytes_sent = bytes_sent};
 }
 
 Json timing_json(const Timing& timing, const std::optional<Roofline>& limits) {
@@ -97,14 +111,16 @@ Json timing_json(const Timing& timing, const std::optional<Roofline>& limits) {
           {"spread", timing.spread},
           {"gb_per_second", timing.bytes / timing.seconds / 1e9},
           {"gflop_per_second", timing.operations / timing.seconds / 1e9},
+          {"bytes_sent", timing.bytes_sent},
           {"roofline_share", limits ? Json(timing.share_of(*limits)) : Json()}};
 }
 
-void print_heading(const LayerSpec& spec, DType dtype, const LayerOptions& options,
+void print_heading(const MoeLayer& layer, DType dtype, const LayerOptions& options,
                    const std::optional<Roofline>& limits) {
-  print_layer(spec);
+  print_layer(layer.spec());
   print_field("input", dtype_name(dtype));
   print_field("device", placement_text(options));
+  if (!options.mesh.empty()) print_mesh(parse_mesh(options.mesh), layer.plan());
   if (limits) {
     print_field("limits",
                 fmt::format("{:.1f} GB/s read, {:.0f} GFLOP/s peak", limits->bytes_per_second / 1e9,
@@ -126,6 +142,8 @@ void print_timing(const Timing& timing, const std::optional<Roofline>& limits) {
   std::fflush(stdout);
 }
 
+bool prints_text(const BenchOptions& options) { return !options.json && reports(options.layer); }
+
 /// Times one format, printing as it goes unless the report is JSON.
 Json bench_format(const BenchOptions& options, const std::string& format) {
   const MoeLayer layer = load_layer(choose_layer(options.layer, format), options.layer);
@@ -135,14 +153,21 @@ Json bench_format(const BenchOptions& options, const std::string& format) {
   std::optional<Roofline> limits;
   if (spec.router.device().backend == Backend::Cpu) {
     limits = measure_roofline(spec.experts.up.dtype(), dtype);
+    for (double* limit : {&limits->bytes_per_second, &limits->ops_per_second}) {
+      const std::vector<double> each = from_all_ranks(mesh_of(options.layer), *limit);
+      *limit = std::accumulate(each.begin(), each.end(), 0.0);
+    }
     result["limits"] = {{"gb_per_second", limits->bytes_per_second / 1e9},
                         {"gflop_per_second", limits->ops_per_second / 1e9}};
   }
-  if (!options.json) print_heading(spec, dtype, options.layer, limits);
+  if (!options.layer.mesh.empty()) {
+    result["mesh"] = mesh_json(parse_mesh(options.layer.mesh), layer.plan());
+  }
+  if (prints_text(options)) print_heading(layer, dtype, options.layer, limits);
   for (const int64_t tokens : options.tokens) {
     const Timing timing = time_layer(layer, tokens, dtype, options);
     result["rows"].push_back(timing_json(timing, limits));
-    if (!options.json) print_timing(timing, limits);
+    if (prints_text(options)) print_timing(timing, limits);
   }
   return result;
 }
@@ -154,12 +179,13 @@ int bench(const BenchOptions& options) {
     throw UsageError(fmt::format("--seconds: expected 0 or more; got {}", options.seconds));
   }
   apply_options(options.layer, options.formats);
+  join_ranks(options.layer);
   Json results = Json::array();
   for (const std::string& format : options.formats) {
-    if (!options.json && !results.empty()) fmt::print("\n");
+    if (prints_text(options) && !results.empty()) fmt::print("\n");
     results.push_back(bench_format(options, format));
   }
-  if (options.json) {
+  if (options.json && reports(options.layer)) {
     print_json({{"device", options.layer.device},
                 {"isa", cpu_info().isa},
                 {"threads", num_threads()},

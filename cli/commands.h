@@ -22,6 +22,8 @@ struct LayerOptions {
   std::string shape;
   std::string device = "cpu";
   std::string dtype;
+  std::string mesh;
+  std::string plan = "auto";
   uint64_t seed = 0;
   int threads = 0;
   bool no_pack = false;
@@ -55,9 +57,21 @@ struct InspectOptions {
   bool json = false;
 };
 
+struct ExplainOptions {
+  LayerOptions layer;
+  std::string format = "f16";
+  std::optional<int64_t> tokens;
+  std::string op;
+  std::vector<std::string> inputs;
+  std::vector<std::string> attributes;
+  std::string tie_break = "cost";
+  bool json = false;
+};
+
 int run(const RunOptions& options);
 int bench(const BenchOptions& options);
 int inspect(const InspectOptions& options);
+int explain(const ExplainOptions& options);
 int info(bool json);
 
 }  // namespace moemesh::cli

@@ -33,7 +33,7 @@ CLI::Option* add_model(CLI::App& command, std::string& model, std::optional<int>
 }
 
 /// `format` is the command's own --format, which only random weights have.
-void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* format) {
+void add_layer_choice(CLI::App& command, LayerOptions& options, CLI::Option* format) {
   auto* model = add_model(command, options.model, options.layer);
   format->excludes(model);
   command
@@ -42,13 +42,21 @@ void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* fo
       ->excludes(model);
   command.add_option("--dtype", options.dtype, "The dtype of x")
       ->check(CLI::IsMember({"f32", "f16", "bf16", "float32", "float16", "bfloat16"}));
+  auto* mesh = command.add_option("--mesh", options.mesh, "The ranks' grid, as in 4 or ep=2,tp=2");
+  command.add_option("--plan", options.plan, "For mesh dims not named ep, tp or dp; default: auto")
+      ->check(CLI::IsMember({"auto", "ep", "ep-a2a", "tp"}))
+      ->needs(mesh);
+  command.add_flag("--batch-invariant", options.batch_invariant,
+                   "Make each token's result independent of its batch");
+}
+
+void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* format) {
+  add_layer_choice(command, options, format);
   command.add_option("--device", options.device, "cpu, ascend, ascend:N or ascend-sim");
   command.add_option("--threads", options.threads, "Default: the cores this process may use");
   command.add_option("--seed", options.seed, "Of the random weights and inputs");
   command.add_flag("--no-pack", options.no_pack, "Read the weights in place");
   command.add_flag("--exact", options.exact, "Never round activations to int8 or bfloat16");
-  command.add_flag("--batch-invariant", options.batch_invariant,
-                   "Make each token's result independent of its batch");
 }
 
 void add_run(CLI::App& app, RunOptions& options, int& status) {
@@ -91,6 +99,32 @@ void add_inspect(CLI::App& app, InspectOptions& options, int& status) {
   command.add_flag("--tensors", options.tensors, "List every tensor");
 }
 
+void add_explain(CLI::App& app, ExplainOptions& options, int& status) {
+  CLI::App& command = add_command(app, "explain", "Show layouts and bytes on a mesh, without ranks",
+                                  options.json, status, [&options] { return explain(options); });
+  add_layer_choice(command, options.layer,
+                   command.add_option("--format", options.format, "Of --shape; default: f16"));
+  command.get_option("--mesh")->required();
+  command.add_option("--tokens", options.tokens, "In one call; default: the shape's, or 128")
+      ->check(CLI::Range(int64_t{0}, kMostTokens));
+  auto* op = command.add_option("--op", options.op, "An op to explain instead of a layer");
+  for (const char* name : {"MODEL", "--shape", "--format", "--dtype", "--plan", "--tokens"}) {
+    op->excludes(name);
+  }
+  command
+      .add_option("--input", options.inputs,
+                  "Each of the op's tensors, as [NAME=]SHAPE[:PLACEMENTS[:DTYPE]], such as "
+                  "64x32:S0,R; or none")
+      ->allow_extra_args(false)
+      ->needs(op);
+  command.add_option("--attr", options.attributes, "Each of its other arguments, as NAME=VALUE")
+      ->allow_extra_args(false)
+      ->needs(op);
+  command.add_option("--tie-break", options.tie_break, "cost, as ops do, or first, as Paddle does")
+      ->check(CLI::IsMember({"cost", "first"}))
+      ->needs(op);
+}
+
 int parse_and_run(int argc, char** argv) {
   CLI::App app("The Mixture-of-Experts layer on CPUs, Ascend and MPI ranks", "moemesh");
   app.set_version_flag("--version", version());
@@ -100,10 +134,12 @@ int parse_and_run(int argc, char** argv) {
   RunOptions run_options;
   BenchOptions bench_options;
   InspectOptions inspect_options;
+  ExplainOptions explain_options;
   bool info_json = false;
   add_run(app, run_options, status);
   add_bench(app, bench_options, status);
   add_inspect(app, inspect_options, status);
+  add_explain(app, explain_options, status);
   add_command(app, "info", "Show the kernels, devices and models that this build has", info_json,
               status, [&info_json] { return info(info_json); });
 

@@ -6,6 +6,7 @@
 
 #include "check.h"
 #include "commands.h"
+#include "mesh.h"
 #include "progress.h"
 #include "report.h"
 #include "synthetic.h"
@@ -68,6 +69,7 @@ std::set<std::string> fallbacks(const Trace& trace) {
 
 int run(const RunOptions& options) {
   apply_options(options.layer, {options.format});
+  join_ranks(options.layer);
   const LayerSpec spec = choose_layer(options.layer, options.format);
   const Tensor x = choose_input(options, spec);
   const Stopwatch load_clock;
@@ -85,6 +87,7 @@ int run(const RunOptions& options) {
   const Tensor y = layer(placed).to(Device{});
   const double ms = 1e3 * clock.seconds();
   trace.stop();
+  if (!reports(options.layer)) return 0;
 
   if (!options.output.empty()) {
     const HeldSignals held;
@@ -109,12 +112,20 @@ int run(const RunOptions& options) {
                    {"fallbacks", fallbacks(trace)},
                    {"load_ms", load_ms},
                    {"ms", ms}};
+    if (!options.layer.mesh.empty()) {
+      report["mesh"] = mesh_json(parse_mesh(options.layer.mesh), layer.plan());
+      report["bytes_sent"] = trace.bytes_sent();
+    }
     if (check) report["check"] = check_json(*check);
     print_json(report);
   } else {
     print_layer(spec);
     print_field("input", fmt::format("{} [{}]", dtype_name(x.dtype()), joined(x.shape())));
     print_field("device", placement_text(options.layer));
+    if (!options.layer.mesh.empty()) {
+      print_mesh(parse_mesh(options.layer.mesh), layer.plan());
+      print_field("sent", bytes_text(trace.bytes_sent()) + " by rank 0");
+    }
     for (const std::string& reason : fallbacks(trace)) print_field("on the CPU", reason);
     print_field("time", fmt::format("{:.3f} ms, after {:.1f} ms of loading", ms, load_ms));
     if (!options.output.empty()) print_field("output", options.output);

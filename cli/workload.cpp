@@ -4,21 +4,12 @@
 
 #include <algorithm>
 
+#include "mesh.h"
 #include "progress.h"
 #include "synthetic.h"
 
 namespace moemesh::cli {
 namespace {
-
-/// Runs a library call that depends only on the command line, so that its refusal is a wrong call.
-template <class Call>
-auto checking(std::string_view option, Call call) {
-  try {
-    return call();
-  } catch (const InvalidArgument& error) {
-    throw UsageError(fmt::format("{}: {}", option, error.what()));
-  }
-}
 
 void check_format(const std::string& name, const LayerShape& shape) {
   const DType format = checking("--format", [&] { return parse_dtype(name); });
@@ -63,7 +54,11 @@ MoeLayer load_layer(const LayerSpec& spec, const LayerOptions& options) {
   LoadOptions load;
   load.pack = !options.no_pack;
   load.device = parse_device(options.device);
-  load.progress = [&progress](int64_t done, int64_t total) { progress.update(done, total); };
+  load.mesh = mesh_of(options);
+  load.plan = options.plan;
+  if (reports(options)) {
+    load.progress = [&progress](int64_t done, int64_t total) { progress.update(done, total); };
+  }
   return MoeLayer(spec, load);
 }
 

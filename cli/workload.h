@@ -1,6 +1,7 @@
 // Turns the options that `run` and `bench` share into a layer.
 #pragma once
 
+#include <fmt/core.h>
 #include <moemesh/moemesh.h>
 
 #include <optional>
@@ -10,6 +11,16 @@
 #include "commands.h"
 
 namespace moemesh::cli {
+
+/// Runs a library call that depends only on the command line, so that its refusal is a wrong call.
+template <class Call>
+auto checking(std::string_view option, Call call) {
+  try {
+    return call();
+  } catch (const InvalidArgument& error) {
+    throw UsageError(fmt::format("{}: {}", option, error.what()));
+  }
+}
 
 /// Checks the options and the formats' names, and applies the library's settings. Throws
 /// UsageError, before any long work.

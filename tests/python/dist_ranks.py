@@ -1,0 +1,164 @@
+"""What each rank does in test_dist_mpi.py: mpirun -n N python dist_ranks.py FUNCTION [ARGUMENT]"""
+
+import itertools
+import os
+import sys
+import time
+
+import numpy as np
+from numpy.testing import assert_allclose, assert_array_equal
+
+import moemesh as mm
+
+R, P, S = mm.Replicate(), mm.Partial(), mm.Shard
+RNG = np.random.default_rng(0)
+
+
+def normal(*shape):
+    return RNG.standard_normal(shape, np.float32)
+
+
+def error_of(kind, function, *arguments, **keywords):
+    try:
+        function(*arguments, **keywords)
+    except kind as error:
+        return str(error)
+    raise AssertionError(f"{function} raised no {kind}")
+
+
+def reshard_every_pair(mesh):
+    whole = np.arange(15, dtype=np.float32).reshape(5, 3)
+    choices = list(itertools.product([R, P, S(0), S(1)], repeat=mesh.ndim))
+    for source, target in itertools.product(choices, choices[:: mesh.ndim**2 + mesh.ndim - 1]):
+        moved = mm.reshard(mm.shard_tensor(whole, mesh, source), target)
+        assert_array_equal(moved.full(), whole)
+        piece = whole
+        for placement, size, index in zip(target, mesh.shape, mesh.coordinate, strict=True):
+            if isinstance(placement, S):
+                piece = np.array_split(piece, size, placement.dim)[index]
+        assert P in target or np.array_equal(moved.local(), piece)
+
+
+def experts_in_every_layout(mesh):
+    gate, up, down, bias = normal(5, 7, 6), normal(5, 7, 6), normal(5, 6, 7), normal(5, 6)
+    layouts = [(R, S(0), S(0)), (S(0), S(0), S(0)), (R, S(1), S(2)), (S(0), R, R)]
+    for tokens in (1, 9):
+        x, weights, ids = normal(tokens, 6), normal(tokens, 3), RNG.integers(-1, 5, (tokens, 3))
+        g, u = np.einsum("th,tkih->tki", x, gate[ids]), np.einsum("th,tkih->tki", x, up[ids])
+        slots = np.einsum("tki,tkhi->tkh", g / (1 + np.exp(-g)) * u, down[ids]) + bias[ids]
+        expected = np.einsum("tk,tkh->th", weights * (ids >= 0), slots)
+        for chosen in itertools.product(layouts, repeat=mesh.ndim):
+            of_x, of_up, of_down = zip(*chosen, strict=True)
+            own_x = mm.shard_tensor(x, mesh, of_x)
+            experts = [mm.shard_tensor(weight, mesh, of_up) for weight in (gate, up)]
+            experts.append(mm.shard_tensor(down, mesh, of_down))
+            y = mm.moe_experts(own_x, ids, weights, *experts, down_bias=bias)
+            assert_allclose(y.full(), expected, atol=2e-4)
+            bad = np.full_like(ids, 5 if mm.rank() == 0 else 0)
+            assert "got 5" in error_of(ValueError, mm.moe_experts, own_x, bad, weights, *experts)
+
+
+def layer_in_every_plan(mesh, model):
+    single = mm.MoeLayer.load(model, layer=1)
+    x = normal(2, 7, 64)
+    for plan in ("auto", "ep", "ep-a2a", "tp"):
+        layer = mm.MoeLayer.load(model, layer=1, mesh=mesh, plan=plan)
+        up = layer.spec.experts[1]
+        assert np.prod(up.local().shape) * mesh.size == np.prod(up.shape)
+        assert_allclose(layer(x), single(x), atol=1e-5)
+        y = layer(mm.shard_tensor(x, mesh, [S(1)] * mesh.ndim))
+        assert y.placements == [S(1)] * mesh.ndim
+        assert_allclose(y.full(), single(x), atol=1e-5)
+    missing = model if mm.rank() else model + "/missing"
+    assert "missing" in error_of(
+        (OSError, mm.CommunicationError), mm.MoeLayer.load, missing, mesh=mesh
+    )
+
+
+def layouts(model):
+    line = mm.ProcessMesh((mm.world_size(),))
+    cores = len(os.sched_getaffinity(0))
+    masks = mm.from_local(
+        np.array([hash(frozenset(os.sched_getaffinity(0)))]), line, [S(0)], [line.size]
+    )
+    sharers = np.count_nonzero(masks.full() == masks.local())
+    assert mm.num_threads() <= max(cores // sharers, 1)
+
+    meshes = [line, mm.ProcessMesh((2, 2), names=("ep", "tp"))] if line.size == 4 else [line]
+    for mesh in meshes:
+        reshard_every_pair(mesh)
+        experts_in_every_layout(mesh)
+        layer_in_every_plan(mesh, model)
+
+    x, w, out_grad = normal(8, 6), normal(6, 4), normal(8, 4)
+    with mm.trace() as trace:
+        x_grad, w_grad = mm.matmul_grad(mm.shard_tensor(x, line, [S(0)]), w, out_grad)
+    assert (x_grad.placements, w_grad.placements) == ([S(0)], [R])
+    assert_allclose(w_grad.local(), x.T @ out_grad, atol=1e-5)
+    sent = 2 * w.nbytes * (line.size - 1) // line.size
+    assert trace.events[0]["collectives"] == [{"name": "all_reduce", "bytes_sent": sent}]
+
+    last = mm.ProcessMesh((1,), ranks=[line.size - 1])
+    alone = mm.reshard(x_grad, [R], mesh=last).local()
+    assert (alone is None) == (last.coordinate is None)
+    assert alone is None or np.allclose(alone, out_grad @ w.T, atol=1e-5)
+
+    uneven = mm.shard_tensor(np.zeros(4 + mm.rank(), np.float32), line, [S(0)])
+    assert "softmax: the ranks disagree" in error_of(mm.CommunicationError, mm.softmax, uneven)
+
+    mm.set_batch_invariant(True)
+    x = normal(33, 64)
+    layer = mm.MoeLayer.load(model, mesh=line, plan="ep-a2a")
+    assert_array_equal(layer(x), mm.MoeLayer.load(model)(x))
+
+
+def quantised(model):
+    mesh, x = mm.ProcessMesh((2,)), normal(5, 256)
+    expected = mm.MoeLayer.load(model)(x)
+    for plan, pack in itertools.product(("ep", "ep-a2a", "tp"), (True, False)):
+        layer = mm.MoeLayer.load(model, mesh=mesh, plan=plan, pack=pack)
+        assert_allclose(layer(x), expected, atol=1e-4)
+    gate, _, down = layer.spec.experts
+    assert gate.local().shape[1] == down.local().shape[2] == (512, 256)[mm.rank()]
+
+
+def beside_mpi4py(first):
+    if first == "moemesh":
+        mm.rank()
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    assert (mm.rank(), mm.world_size()) == (world.rank, world.size)
+    # A receive from anyone, with any tag, must not catch one of the library's messages.
+    request = world.irecv()
+    terms = mm.from_local(np.array([world.rank + 1]), mm.ProcessMesh((2,)), [P], (1,))
+    assert terms.full() == 3
+    world.send("hello", 1 - world.rank)
+    assert request.wait() == "hello"
+
+
+def large_message():
+    source, target = (mm.ProcessMesh((1,), ranks=[rank]) for rank in (0, 1))
+    data = np.zeros(2**31 + 5, np.uint8)
+    marks = [0, 2**30 + 1, 2**31 - 1, 2**31 + 4]
+    data[marks] = [1, 2, 3, 4]
+    arrived = mm.reshard(mm.shard_tensor(data, source, [R]), [R], mesh=target).local()
+    if mm.rank() == 1:
+        assert_array_equal(arrived[marks], [1, 2, 3, 4])
+        assert np.count_nonzero(arrived) == 4
+
+
+def lose_a_rank(how):
+    mesh = mm.ProcessMesh((2,))
+    mm.barrier(mesh)
+    if how == "stall":
+        mm.set_timeout(0.3)
+    if mm.rank() == 0:
+        mm.softmax(mm.shard_tensor(normal(4), mesh, [S(0)]))
+    elif how == "stall":
+        time.sleep(600)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
+    print("finished", flush=True)
