@@ -131,7 +131,8 @@ class GgufSource:
             name: keys.all.get(f"tokenizer.ggml.{name}_token_id")
             for name in ("bos", "eos", "eot", "eom", "padding")
         }
-        self._stops = sorted({tokens[name] for name in ("eos", "eot", "eom")} - {None})
+        stops = dict.fromkeys(tokens[name] for name in ("eos", "eot", "eom"))
+        self._stops = [token for token in stops if token is not None]
         self.config: Any = transformers.AutoConfig.for_model(
             spec.family,
             vocab_size=checkpoint.tensor("token_embd.weight").shape[0],

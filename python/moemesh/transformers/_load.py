@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 import moemesh as mm
 
@@ -15,6 +16,7 @@ from ._hook import NAME
 from ._modules import EXPERT_PARAMETERS, QuantizedEmbedding, expand
 from ._ops import follow_torch_threads
 from ._optimize import (
+    FLOATS,
     checked_experts,
     linear_names,
     replace_experts,
@@ -24,8 +26,9 @@ from ._optimize import (
 )
 from ._safetensors import SafetensorsSource
 
+Source = GgufSource | SafetensorsSource
+
 _PLAIN = {"float32", "float16", "bfloat16", "float64", "int32", "int64", "int8", "uint8"}
-_DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 
 
 def from_pretrained(
@@ -49,6 +52,8 @@ def from_pretrained(
     config = source.config
     for name in [name for name in options if hasattr(config, name)]:
         setattr(config, name, options.pop(name))
+    if options.pop("experts_implementation", NAME) != NAME:
+        raise ValueError(f'from_pretrained: experts_implementation can only be "{NAME}"')
     dtype = _activation_dtype(dtype, config)
     follow_torch_threads()
 
@@ -83,14 +88,11 @@ def from_pretrained(
     return model.requires_grad_(False)
 
 
-Source = GgufSource | SafetensorsSource
-
-
 def _activation_dtype(asked: torch.dtype | str | None, config: Any) -> torch.dtype:
     if asked is None or asked == "auto":
-        return config.dtype if config.dtype in _DTYPES else torch.float32
+        return config.dtype if config.dtype in FLOATS else torch.float32
     dtype = getattr(torch, asked, None) if isinstance(asked, str) else asked
-    if dtype not in _DTYPES:
+    if dtype not in FLOATS:
         raise ValueError(
             f"from_pretrained: dtype must be float32, float16 or bfloat16; got {asked}"
         )
@@ -112,7 +114,9 @@ def _sort_weights(source: Source, outline: Any) -> tuple[dict[str, Tensor], dict
         if (name := f"{prefix}.{leaf}") in wanted
     }
     expert_names = set(state)
-    linears = set(linear_names(outline))
+    # transformers compares tied weights, and may fill either from the other.
+    tied = {name.removesuffix(".weight") for name in outline.all_tied_weights_keys}
+    linears = set(linear_names(outline)) - tied
     matrices = {}
     for stored, key, target, converted in source.weights(outline):
         if target in expert_names or target not in wanted:
@@ -130,16 +134,7 @@ def _sort_weights(source: Source, outline: Any) -> tuple[dict[str, Tensor], dict
             state[key] = stand_in(target)
         else:
             state[key] = _copy(weight, wanted[target].dtype)
-    if outline.config.get_text_config().tie_word_embeddings:
-        _drop_tied_copies(outline, state, matrices)
     return state, matrices
-
-
-def _drop_tied_copies(outline: Any, state: dict[str, Tensor], matrices: dict[str, str]) -> None:
-    """Given both weights of a tied pair, transformers would compare their values."""
-    for name in outline.all_tied_weights_keys:
-        if name.removesuffix(".weight") in matrices:
-            state.pop(name, None)
 
 
 def _copy(weight: mm.Tensor, dtype: torch.dtype) -> Tensor:
@@ -147,13 +142,13 @@ def _copy(weight: mm.Tensor, dtype: torch.dtype) -> Tensor:
     if weight.dtype not in _PLAIN:
         values = expand(weight, dtype)
     elif weight.ndim < 2:
-        values = torch.from_dlpack(weight).to(dtype, copy=True)
+        values = from_dlpack(weight).to(dtype, copy=True)
     else:
         # In bands, so that the file's pages and the copy are never both resident in full.
         values = torch.empty(weight.shape, dtype=dtype)
         band = max(1, len(weight) * 2**24 // max(weight.nbytes, 1))
         for first in range(0, len(weight), band):
-            values[first : first + band] = torch.from_dlpack(weight[first : first + band])
+            values[first : first + band] = from_dlpack(weight[first : first + band])
             mm.drop_pages(weight[first : first + band])
     mm.drop_pages(weight)
     return values

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 
 import moemesh as mm
 
@@ -92,7 +93,7 @@ class PackedExperts(_PackedModule):
 
         def run(dtype: torch.dtype, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
             y = mm.moe_experts(x, ids, weights, gate, up, down, **options)
-            return y if isinstance(y, Tensor) else torch.from_dlpack(y.full())
+            return y if isinstance(y, Tensor) else from_dlpack(y.full())
 
         self.num_experts, width, hidden = up.shape
         formats = "/".join(dict.fromkeys([up.dtype, down.dtype]))

@@ -76,14 +76,11 @@ class PackedCall:
     An operator takes only tensors and numbers, so a graph names the function by a key.
     """
 
-    _keys = itertools.count()
-    alive: "weakref.WeakValueDictionary[int, PackedCall]" = weakref.WeakValueDictionary()
-
     def __init__(self, function: Callable[..., Tensor], width: int) -> None:
         self.function = function
         self.width = width
-        self.key = next(self._keys)
-        self.alive[self.key] = self
+        self.key = next(_keys)
+        _calls[self.key] = self
 
     def run(self, dtype: torch.dtype, *inputs: Tensor) -> Tensor:
         if _is_watched(inputs[0]):
@@ -99,9 +96,13 @@ class PackedCall:
         refuse_saving()
 
 
+_keys = itertools.count()
+_calls = weakref.WeakValueDictionary[int, PackedCall]()
+
+
 @torch.library.custom_op("moemesh::packed", mutates_args=())
 def _packed_op(inputs: list[Tensor], key: int, width: int, dtype: torch.dtype) -> Tensor:
-    call = PackedCall.alive.get(key)
+    call = _calls.get(key)
     if call is None:
         raise RuntimeError("moemesh: this graph was traced from a model that no longer exists")
     follow_torch_threads()

@@ -20,6 +20,7 @@ from ._ranks import keep_ranks_in_step, own_experts
 Model = TypeVar("Model", bound=nn.Module)
 Convert = Callable[[Any], mm.Tensor]
 
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # For rows that are no multiple of 256: a format with blocks of 32 that is at least as precise.
 _SMALL_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
@@ -73,6 +74,11 @@ def checked_experts(model: nn.Module) -> dict[str, Activation]:
         if isinstance(module, PackedExperts):
             raise ValueError("optimize: this model's experts are already packed")
         if is_experts(module):
+            if (dtype := module.down_proj.dtype) not in FLOATS:
+                raise ValueError(
+                    f"{name}: expected float32, float16 or bfloat16 experts; got {dtype}. "
+                    "moemesh.transformers.from_pretrained loads quantised checkpoints"
+                )
             if (activation := activation_of(module)) is None:
                 raise ValueError(f"{name}: {describe_mismatch(module)}")
             found[name] = activation
