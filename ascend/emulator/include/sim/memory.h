@@ -147,8 +147,8 @@ class TPipe {
 
   void Reset(ASCEND_SIM_SITE) { ascend_sim::reset_pipe(site); }
 
-  int8_t FetchEventID(HardEvent event, ASCEND_SIM_SITE) {
-    return static_cast<int8_t>(ascend_sim::free_event_id(pipes_of(event), site));
+  int32_t FetchEventID(HardEvent event, ASCEND_SIM_SITE) {
+    return ascend_sim::free_event_id(pipes_of(event), site);
   }
 
   static TPipe*& current() {
