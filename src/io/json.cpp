@@ -51,7 +51,7 @@ bool check_json_limits(std::string_view path, std::string_view text, const JsonL
     } else if (mark == ',') {
       auto& [is_array, items] = open.at(depth);
       require(++items, is_array ? limits.array_items : limits.object_entries,
-              is_array ? "items in a list" : "entries", top_key);
+              is_array ? limits.items_name : limits.entries_name, top_key);
       require(++values, limits.values, "values", {});
     } else if (mark == 'I' || mark == 'N') {
       has_words = true;

@@ -11,6 +11,9 @@ struct JsonLimits {
   int64_t values;          // in the whole text
   int64_t object_entries;  // in one object
   int64_t array_items;     // in one array
+  // What a refusal calls those two.
+  const char* entries_name = "entries";
+  const char* items_name = "items in a list";
 };
 
 /// Parses a JSON object as Python writes and reads them: with a byte-order mark, Infinity and NaN.

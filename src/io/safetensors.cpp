@@ -97,7 +97,9 @@ std::vector<TensorInfo> read_safetensors(const InputFile& file) {
                                                   {.bytes = kMaxHeaderBytes,
                                                    .values = kMaxTensorsInFile * (kMaxRank + 8),
                                                    .object_entries = kMaxTensorsInFile,
-                                                   .array_items = kMaxRank});
+                                                   .array_items = kMaxRank,
+                                                   .entries_name = "tensors",
+                                                   .items_name = "dims (the rank)"});
   std::vector<TensorInfo> tensors;
   for (const auto& item : header.items()) {
     if (item.key() == "__metadata__") continue;
