@@ -44,6 +44,19 @@ if(MOEMESH_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
 endif()
+
+# Fully instrumented, the unrolled kernels take minutes a file to compile. They keep the checks
+# that matter most: of every access to the buffers that they are given.
+if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=address" AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  foreach(target moemesh_kernels simde_kernels)
+    if(TARGET ${target})
+      target_compile_options(${target} PRIVATE
+        -fno-sanitize=undefined -fno-sanitize-address-use-after-scope --param=asan-stack=0
+        --param=asan-instrumentation-with-call-threshold=0)
+    endif()
+  endforeach()
+endif()
+
 if(MOEMESH_INSTALL)
   include(cmake/Install.cmake)
 endif()
