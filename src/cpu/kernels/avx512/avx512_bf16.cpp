@@ -7,7 +7,13 @@ namespace {
 
 struct Avx512Bf16 : Avx512Operations {
   MOEMESH_INLINE static Floats dot_bfloat16(Floats sums, Words weights, Words values) {
+#if defined(__clang__) && defined(__AVX512BF16__)
+    // Clang 16 crashes on the intrinsic when an operand is a broadcast.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(values));
+    return sums;
+#else
     return _mm512_dpbf16_ps(sums, as<__m512bh>(weights), as<__m512bh>(values));
+#endif
   }
 
   /// Reads 2 * kLanes codes.
