@@ -4,6 +4,11 @@
 
 namespace moemesh::cpu {
 
+// Integer sums start from the bits of 1.5 * 2^23 and stay within 2^22 of them. They then read as
+// that float plus the sum, and one subtraction replaces a conversion that takes two slots.
+constexpr float kOrigin = 0x1.8p23F;
+constexpr Vector<float, 4> kLanesOfOrigin = {kOrigin, kOrigin, kOrigin, kOrigin};
+
 /// The dot-product extension, and what the widened tiles of both byte extensions share.
 struct NeonDotOperations : NeonOperations {
   static constexpr int kDirectInt8Tokens = 4;
@@ -21,13 +26,8 @@ struct NeonDotOperations : NeonOperations {
     return as<Words>(as<Bytes>(codes) - uint8_t{Zero});
   }
 
-  // Integer sums start from the bits of 1.5 * 2^23 and stay within 2^22 of them. They then read as
-  // that float plus the sum, and one subtraction replaces a conversion that takes two slots.
-  static constexpr float kOrigin = 0x1.8p23F;
-
   /// Loaded anew for each sum: the load units are idle, and a copy of a register is not free.
   MOEMESH_INLINE static int32x4_t origin() {
-    static constexpr Floats kLanesOfOrigin = {kOrigin, kOrigin, kOrigin, kOrigin};
     const Floats* address = &kLanesOfOrigin;
     asm("" : "+r"(address));
     const Floats lanes = *static_cast<const volatile Floats*>(address);

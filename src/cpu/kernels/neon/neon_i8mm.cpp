@@ -8,7 +8,13 @@
 namespace moemesh::cpu {
 namespace {
 
-struct NeonI8mm : NeonDotOperations {};
+struct NeonI8mm : NeonDotOperations {
+  /// Keeps each sum in one register; GCC would otherwise copy some of them around the loop.
+  MOEMESH_INLINE static Floats add_in_place(Floats left, Floats right, Floats sum) {
+    asm("fmla %0.4s, %1.4s, %2.4s" : "+w"(sum) : "w"(left), "w"(right));
+    return sum;
+  }
+};
 
 /// 32 widened columns of two rows. Scales and offsets lie in the order of smmla's sums.
 template <class Widened>
@@ -128,9 +134,8 @@ struct RowPairTiles {
   }
 
   /// A value of each of two tokens, in the order of smmla's sums.
-  MOEMESH_INLINE static Floats for_both_rows(float first, float second) {
-    const float32x2_t both{first, second};
-    return __builtin_shufflevector(both, both, 0, 0, 1, 1);
+  MOEMESH_INLINE static Floats for_both_rows(const float& first, const float& second) {
+    return join_halves(vld1q_dup_f32(&first), vld1q_dup_f32(&second), 0);
   }
 
   template <int Pairs>
@@ -164,8 +169,8 @@ struct RowPairTiles {
       const auto scales = load<Floats>(rows + Pair::kScalesAt + 16 * group);
       MOEMESH_UNROLL
       for (int pair = 0; pair < Pairs; ++pair) {
-        sums[pair][row] =
-            S::fma(S::from_origin(dots[pair]), scales * token_scales[pair], sums[pair][row]);
+        sums[pair][row] = S::add_in_place(S::from_origin(dots[pair]), scales * token_scales[pair],
+                                          sums[pair][row]);
       }
     }
   }
@@ -177,9 +182,9 @@ struct RowPairTiles {
     for (int row = 0; row < kRowPairs; ++row, rows += Pair::kBytes) {
       MOEMESH_UNROLL
       for (int pair = 0; pair < Pairs; ++pair) {
-        sums[pair][row] =
-            S::fma(load<Floats>(rows + Pair::kOffsetAt),
-                   for_both_rows(inputs[pair][0]->sum, inputs[pair][1]->sum), sums[pair][row]);
+        sums[pair][row] = S::add_in_place(load<Floats>(rows + Pair::kOffsetAt),
+                                          for_both_rows(inputs[pair][0]->sum, inputs[pair][1]->sum),
+                                          sums[pair][row]);
       }
     }
   }
