@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <tuple>
 
 #include "core/check.h"
 #include "core/formats.h"
@@ -21,7 +22,9 @@ struct Cost {
   int64_t values_to_reduce = 0;  // what Partial outputs leave for later
   uint64_t changed_inputs = 0;   // the first input has the highest bit
 
-  auto operator<=>(const Cost&) const = default;
+  [[nodiscard]] auto in_order() const {
+    return std::tie(bytes, shards_given_up, changes_any, values_to_reduce, changed_inputs);
+  }
 };
 
 struct Candidate {
@@ -192,8 +195,9 @@ std::vector<Strategy> cheapest_strategies(const Problem& problem, bool batch_inv
       }
     }
     if (longer.empty()) return std::vector<Strategy>(problem.mesh.size());
-    std::stable_sort(longer.begin(), longer.end(),
-                     [](const Candidate& a, const Candidate& b) { return a.cost < b.cost; });
+    std::stable_sort(longer.begin(), longer.end(), [](const Candidate& a, const Candidate& b) {
+      return a.cost.in_order() < b.cost.in_order();
+    });
     longer.resize(std::min(longer.size(), kBeamWidth));
     beam = std::move(longer);
   }
