@@ -1,0 +1,157 @@
+"""moemesh.transformers.from_pretrained, against transformers on the same values."""
+
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import moemesh as mm
+from model_files import random_scaled, write_folder
+from tiny_families import torch
+from whole_models import (
+    ARCHITECTURES,
+    FAMILIES,
+    IDS,
+    error,
+    family_model,
+    inference,  # noqa: F401 (a fixture)
+    moe_calls,
+    mt,
+    outputs,
+    save_gguf,
+    wide_model,
+)
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_every_family_from_safetensors(name, tmp_path):
+    plain = family_model(name)
+    plain.save_pretrained(tmp_path)
+    if name == "kimi-k2":
+        config = json.loads((tmp_path / "config.json").read_text())
+        (tmp_path / "config.json").write_text(json.dumps({**config, "model_type": "kimi_k2"}))
+    logits, ops = moe_calls(mt.from_pretrained(tmp_path))
+    assert set(ops) == {"moe_experts", "matmul"}
+    assert error(logits, outputs(plain)) < 1e-5
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_gguf(architecture, tmp_path):
+    plain = wide_model(architecture)
+    format = "mxfp4" if architecture == "gpt-oss" else "q4_0"
+    path = save_gguf(plain, architecture, tmp_path / "m.gguf", format)
+    model = mt.from_pretrained(path)
+    assert type(model) is type(plain)
+    assert format in repr(model)
+    assert max(weight.numel() for weight in model.parameters()) <= 6 * 64  # the router
+
+    mm.set_exact_activations(True)
+    assert error(outputs(model), outputs(plain)) < 1e-5
+    assert error(outputs(mt.from_pretrained(path, pack=False)), outputs(plain)) < 1e-5
+    greedy = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None}
+    assert torch.equal(model.generate(IDS, **greedy), plain.generate(IDS, **greedy))
+
+
+def stored_as(format, name, codes, scales):
+    if format == "fp8_e4m3":
+        return {name: codes, f"{name}_scale_inv": scales}
+    if format == "mxfp4_hf":
+        return {f"{name}_blocks": codes, f"{name}_scales": scales}
+    shape = np.array([len(codes), 8 * codes.shape[1]])
+    return {f"{name}_packed": codes, f"{name}_scale": scales, f"{name}_shape": shape}
+
+
+@pytest.mark.parametrize(
+    ("format", "architecture", "scheme"),
+    [
+        ("fp8_e4m3", "qwen3moe", {"quant_method": "fp8", "weight_block_size": [128, 128]}),
+        ("int4_ct", "llama", {"quant_method": "compressed-tensors", "format": "pack-quantized"}),
+        ("mxfp4_hf", "gpt-oss", {"quant_method": "mxfp4"}),
+    ],
+)
+def test_quantised_safetensors(format, architecture, scheme, rng, tmp_path):
+    from safetensors.numpy import load_file
+
+    plain = wide_model(architecture)
+    plain.save_pretrained(tmp_path / "plain")
+    config = json.loads((tmp_path / "plain" / "config.json").read_text())
+    floats, stored = load_file(tmp_path / "plain" / "model.safetensors"), {}
+    for name, values in floats.items():
+        if format == "mxfp4_hf" and values.ndim == 3:
+            codes, scales, meant = random_scaled(rng, format, values.swapaxes(1, 2).shape)
+            values[...] = meant.swapaxes(1, 2)
+        elif format != "mxfp4_hf" and values.ndim == 2 and ("experts" in name or "attn" in name):
+            codes, scales, values[...] = random_scaled(rng, format, values.shape)
+        else:
+            stored[name] = values
+            continue
+        stored |= stored_as(format, name, codes, scales)
+    plain = type(plain).from_pretrained(write_folder(tmp_path / "plain", config, floats))
+    folder = write_folder(tmp_path / "small", config | {"quantization_config": scheme}, stored, 2)
+
+    model = mt.from_pretrained(folder)
+    layer = model.model.layers[0]
+    assert format in repr(layer.mlp.experts)
+    assert (format in repr(layer.self_attn.q_proj)) == (format != "mxfp4_hf")
+    mm.set_exact_activations(True)
+    assert error(outputs(model), outputs(plain)) < 1e-5
+
+
+def test_dtype_tied_weights_and_options(tmp_path):
+    plain = wide_model("granitemoe", num_experts_per_tok=6).bfloat16()
+    plain.generation_config.max_new_tokens = 3
+    plain.save_pretrained(tmp_path)
+    model = mt.from_pretrained(tmp_path)
+    assert outputs(model).dtype == torch.bfloat16
+    assert model.generate(IDS).shape == (2, 12)
+    wide = mt.from_pretrained(tmp_path, dtype="float32", attn_implementation="eager")
+    assert wide.config._attn_implementation == "eager"
+    mm.set_exact_activations(True)
+    assert (
+        error(outputs(wide), outputs(type(plain).from_pretrained(tmp_path, dtype="float32"))) < 1e-5
+    )
+    with pytest.raises(ValueError, match="dtype must be"):
+        mt.from_pretrained(tmp_path, dtype=torch.int8)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (lambda t: t.pop("blk.1.attn_v.weight"), "no tensor holds model.layers.1.self_attn.v_proj"),
+        (lambda t: t.pop("output_norm.weight"), "no tensor holds model.norm.weight"),
+        (lambda t: t.pop("blk.1.ffn_up_exps.weight"), "ffn_up_exps.weight'.* is missing"),
+        (
+            lambda t: t.update({"rope_freqs.weight": t["output_norm.weight"]}),
+            "no use for the tensor 'rope_freqs.weight'",
+        ),
+        (
+            lambda t: t.update({"blk.0.attn_k.weight": t["blk.0.attn_q.weight"]}),
+            r"attn_k.weight is \[64, 64\]; expected \[32, 64\]",
+        ),
+    ],
+)
+def test_a_file_that_does_not_fit_the_model(change, words, tmp_path):
+    path = save_gguf(wide_model("llama"), "llama", tmp_path / "m.gguf", change=change)
+    with pytest.raises(ValueError, match=words):
+        mt.from_pretrained(path)
+
+
+def test_a_lone_gguf_file_generates_text(tmp_path, monkeypatch, capsys):
+    path = save_gguf(wide_model("granitemoe"), "granitemoe", tmp_path / "m.gguf")
+    tokenizer, model = mt.load_tokenizer(path), mt.from_pretrained(path)
+    assert tokenizer("hi 12<|259|>").input_ids == [256, *b" 12", 259]
+    assert model.generation_config.eos_token_id == [258, 259]
+    with pytest.raises(IndexError, match="token id"):
+        model(torch.tensor([[-1]]))
+
+    ids = model.generate(torch.tensor([[260, 256]]), max_new_tokens=6)[0, 2:]
+    text = tokenizer.decode(ids, skip_special_tokens=True)
+    monkeypatch.setattr(sys, "argv", ["", str(path), "hi", "--tokens", "6"])
+    runpy.run_path(EXAMPLE)
+    assert text
+    assert capsys.readouterr().out == f"{text}\n"

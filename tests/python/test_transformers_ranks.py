@@ -1,0 +1,53 @@
+"""One model on two real ranks. Run as a script, this file is one of them."""
+
+import sys
+
+import pytest
+
+import moemesh as mm
+from test_dist_mpi import mpirun
+from tiny_families import torch
+from whole_models import IDS, error, mt, outputs, save_gguf, wide_model
+
+
+def test_ranks_share_the_experts_and_agree_on_the_text(tmp_path):
+    save_gguf(wide_model("gpt-oss"), "gpt-oss", tmp_path / "model.gguf", "mxfp4")
+    wide_model("qwen3moe").save_pretrained(tmp_path / "folder")
+    mpirun(2, sys.executable, __file__, tmp_path)
+    first, second = (torch.load(tmp_path / f"sampled{rank}") for rank in range(2))
+    assert torch.equal(first, second)
+    assert not torch.equal(*first)
+
+
+def run_rank(folder):
+    mesh = mm.ProcessMesh((2,))
+    mm.set_exact_activations(True)
+    packed_experts, pack = [], mm.pack
+
+    def counting_pack(weight):
+        packed_experts.extend(weight.shape[:-2])
+        return pack(weight)
+
+    greedy = {"max_new_tokens": 6, "do_sample": False}
+    for load in (
+        lambda **where: mt.from_pretrained(f"{folder}/model.gguf", **where),
+        lambda **where: mt.from_pretrained(f"{folder}/folder", **where),
+        lambda **where: mt.optimize(wide_model("llama"), "q8_0", **where),
+    ):
+        alone = load()
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(mm, "pack", counting_pack)
+            model = load(mesh=mesh)
+        assert error(outputs(model), outputs(alone)) < 1e-5
+        assert torch.equal(model.generate(IDS, **greedy), alone.generate(IDS, **greedy))
+    assert set(packed_experts) == {3}
+
+    with pytest.raises(ValueError, match="same arguments"):
+        model.generate(IDS + mm.rank(), **greedy)
+    torch.manual_seed(mm.rank())
+    sampled = [model.generate(IDS, max_new_tokens=6, do_sample=True) for _ in range(2)]
+    torch.save(torch.stack(sampled), f"{folder}/sampled{mm.rank()}")
+
+
+if __name__ == "__main__":
+    run_rank(sys.argv[1])
