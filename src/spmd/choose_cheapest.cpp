@@ -148,6 +148,7 @@ class CostModel {
     }
     cost.changes_any = cost.changed_inputs != 0;
     for (size_t output = 0; output < outputs_.size(); ++output) {
+      cost.bytes += bytes_for_new_terms(output, layouts.outputs[output], strategies);
       for (const Placement& placement : layouts.outputs[output]) {
         if (placement.is_partial()) cost.values_to_reduce += checked_numel(outputs_[output].shape);
       }
@@ -156,6 +157,21 @@ class CostModel {
   }
 
  private:
+  /// Splitting a summed letter that no input came split on takes only an all-to-all, which looks
+  /// cheap on many ranks even for weights. So it also pays for the reduce-scatter that it causes.
+  [[nodiscard]] int64_t bytes_for_new_terms(size_t output, const Placements& placements,
+                                            const std::vector<Strategy>& strategies) const {
+    int64_t terms = 1;
+    int64_t copies = 1;
+    for (size_t mesh_dim = 0; mesh_dim < strategies.size(); ++mesh_dim) {
+      if (placements[mesh_dim].is_shard()) continue;
+      const std::vector<Cut>& cuts = strategies[mesh_dim].cuts;
+      const bool is_new = !cuts.empty() && !comes_split(problem_, cuts.front().letter, mesh_dim);
+      (is_new ? terms : copies) *= problem_.mesh[mesh_dim];
+    }
+    return bytes_of(checked_numel(outputs_[output].shape) * copies * (terms - 1), DType::Float32);
+  }
+
   int64_t reshard_bytes(size_t input, const Placements& to) {
     Shape key{static_cast<int64_t>(input)};
     for (const Placement& placement : to) {

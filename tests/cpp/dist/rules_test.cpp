@@ -34,6 +34,11 @@ TEST(Rules, FirstKeepsTheEarliestClaimAndCostMovesTheSmallerTensor) {
   EXPECT_EQ(by_cost("matmul", {4}, inputs), "[R] [S(1)] -> [S(1)]");
 }
 
+TEST(Rules, WeightsStayEvenWhereAnAllToAllOfThemWouldBeCheap) {
+  EXPECT_EQ(by_cost("matmul", {64}, {placed({64, 4096}, "S0"), placed({4096, 1024}, "S1")}),
+            "[R] [S(1)] -> [S(1)]");
+}
+
 TEST(Rules, TwoClaimsOnOneAxisAreAnErrorOnlyForFirst) {
   const std::vector<SpmdInput> inputs = {placed({8, 64}, "S1,R"), placed({64, 512}, "R,S0")};
   EXPECT_THAT(message_of<InvalidArgument>([&] {
