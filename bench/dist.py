@@ -148,7 +148,7 @@ def dtensor(mesh: mm.ProcessMesh, model: str) -> None:
             mm.shard_tensor(t, mesh, [mm.Replicate() if d is None else mm.Shard(d)])
             for t, d in pairs
         ]
-        theirs = [
+        theirs: list[Any] = [
             peer.distribute_tensor(
                 t, their_mesh, [peer.Replicate() if d is None else peer.Shard(d)]
             )
