@@ -34,8 +34,8 @@ TEST(Rules, FirstKeepsTheEarliestClaimAndCostMovesTheSmallerTensor) {
   EXPECT_EQ(by_cost("matmul", {4}, inputs), "[R] [S(1)] -> [S(1)]");
 }
 
-TEST(Rules, WeightsStayEvenWhereAnAllToAllOfThemWouldBeCheap) {
-  EXPECT_EQ(by_cost("matmul", {64}, {placed({64, 4096}, "S0"), placed({4096, 1024}, "S1")}),
+TEST(Rules, ACheapAllToAllOfWeightsPaysForItsReduction) {
+  EXPECT_EQ(by_cost("matmul", {64}, {placed({64, 1024}, "S0"), placed({1024, 1024}, "S1")}),
             "[R] [S(1)] -> [S(1)]");
 }
 
