@@ -120,8 +120,10 @@ def _function(op: Op) -> str:
             "  }",
             *_gradient_steps(op),
             "  // 9. Return.",
-            "  const std::vector<Tensor> results = dist.finish();",
-            cpp.wrap("  return {", (f"results[{i}]" for i in range(len(op.outputs))), "};"),
+            "  std::vector<Tensor> results = dist.finish();",
+            cpp.wrap(
+                "  return {", (f"std::move(results[{i}])" for i in range(len(op.outputs))), "};"
+            ),
             "}",
         ]
     )

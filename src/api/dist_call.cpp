@@ -12,7 +12,8 @@
 namespace moemesh::api {
 namespace {
 
-const ProcessMesh& common_mesh(const std::vector<DistCall::Input>& inputs) {
+/// The state of the first DistTensor, whose mesh the others must share.
+const dist::State& lead_state(const std::vector<DistCall::Input>& inputs) {
   const auto first = std::find_if(inputs.begin(), inputs.end(),
                                   [](const auto& input) { return input.tensor->is_distributed(); });
   const ProcessMesh& mesh = dist::state_of(*first->tensor).mesh;
@@ -21,7 +22,7 @@ const ProcessMesh& common_mesh(const std::vector<DistCall::Input>& inputs) {
       fail("{} and {} must lie on the same mesh; reshard with a mesh moves one", first->name, name);
     }
   }
-  return mesh;
+  return dist::state_of(*first->tensor);
 }
 
 template <class Value, class Make>
@@ -45,21 +46,22 @@ std::shared_ptr<const Value> cached(const std::string& key, const Make& make) {
 DistCall::DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key attributes)
     : call_(call),
       inputs_(inputs),
-      mesh_(common_mesh(inputs_)),
-      coordinate_(mesh_.coordinate(rank())),
-      key_(std::move(attributes)),
-      pieces_(inputs.size()) {
+      lead_(lead_state(inputs_)),
+      mesh_(lead_.mesh),
+      coordinate_(lead_.coordinate),
+      key_(std::move(attributes)) {
   key_ << call.op() << mesh_.shape() << batch_invariant();
-  dist::Key history;
+  uint64_t history = 0;
+  pieces_.reserve(inputs_.size());
   for (const auto& [name, tensor] : inputs_) {
     key_ << *tensor << tensor->is_distributed();
+    pieces_.push_back(tensor);
     if (!tensor->is_distributed()) continue;
     const dist::State& state = dist::state_of(*tensor);
     key_ << state.placements;
-    history << state.lineage.fingerprint;
+    history = dist::mix(history, state.lineage.fingerprint);
   }
-  history << key_.fingerprint();
-  lineage_ = {call.op(), history.fingerprint()};
+  lineage_ = {call.op(), dist::mix(history, key_.fingerprint())};
 }
 
 void DistCall::infer_sharding(const meta::Specs& global,
@@ -100,9 +102,9 @@ void DistCall::outline_inputs() {
     if (!tensor.defined()) continue;
     const Placements& placements = layouts().inputs[input];
     const spmd::Box box = spmd::box_at(tensor.shape(), mesh_.shape(), placements, coordinate());
-    pieces_[input] =
+    pieces_[input] = &new_pieces_.emplace_front(
         Tensor::view(nullptr, spmd::box_shape(box), spmd::local_dtype(tensor.dtype(), placements),
-                     {}, {}, tensor.device(), tensor.layout());
+                     {}, {}, tensor.device(), tensor.layout()));
   }
 }
 
@@ -110,19 +112,19 @@ void DistCall::reshard_inputs() {
   for (size_t input = 0; input < inputs_.size(); ++input) {
     const auto& [name, tensor] = inputs_[input];
     const std::vector<spmd::ReshardStep>& steps = layouts().reshards[input];
-    const auto run = [&, &name = name](const Tensor& source) {
-      return dist::run_reshard(call_.op(), name, source, mesh_, coordinate(), steps,
-                               lineage_.fingerprint);
-    };
-    const bool joins_values = !steps.empty() && dist::has_unaligned_pieces(*tensor);
-    pieces_[input] = joins_values ? run(dequantize(DistTensor(*tensor))) : run(*tensor);
+    if (steps.empty()) {
+      pieces_[input] = tensor->is_distributed() ? &dist::state_of(*tensor).local : tensor;
+      continue;
+    }
+    const Tensor source =
+        dist::has_unaligned_pieces(*tensor) ? dequantize(DistTensor(*tensor)) : *tensor;
+    pieces_[input] = &new_pieces_.emplace_front(dist::run_reshard(
+        call_.op(), name, source, mesh_, coordinate(), steps, lineage_.fingerprint));
   }
 }
 
 void DistCall::prepare_data() {
-  for (Tensor& piece : pieces_) {
-    if (piece.defined() && piece.device() != device()) piece = piece.to(device());
-  }
+  for (const Tensor*& piece : pieces_) piece = &call_.prepare(*piece);
 }
 
 void DistCall::allocate_local_outputs() {

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <forward_list>
 #include <functional>
 #include <initializer_list>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -36,6 +38,7 @@ class DistCall {
   void infer_sharding(const meta::Specs& global,
                       const std::function<std::optional<spmd::Signature>()>& rule);
   void create_outputs();
+  /// `global` must outlive the call.
   void set_global_shapes(const meta::Specs& global);
   [[nodiscard]] bool is_on_mesh() const { return coordinate_.has_value(); }
   /// Lets a device's kernel see the shapes and dtypes of the pieces before any data moves.
@@ -47,10 +50,10 @@ class DistCall {
   std::vector<Tensor> finish();
 
   /// This rank's pieces, as the last step left them.
-  [[nodiscard]] const Tensor& input(size_t index) const { return pieces_[index]; }
+  [[nodiscard]] const Tensor& input(size_t index) const { return *pieces_[index]; }
   template <class Options>
   [[nodiscard]] Options inputs(size_t first, Options options) const {
-    for (Tensor* field : tensor_fields(options)) *field = pieces_[first++];
+    for (Tensor* field : tensor_fields(options)) *field = input(first++);
     return options;
   }
   [[nodiscard]] const Tensor& output(size_t index) const { return outputs_[index].local; }
@@ -77,14 +80,16 @@ class DistCall {
 
   Call& call_;
   std::vector<Input> inputs_;
+  const dist::State& lead_;  // of the first DistTensor
   const ProcessMesh& mesh_;
-  std::optional<Shape> coordinate_;
+  const std::optional<Shape>& coordinate_;
   dist::Key key_;  // all that the plan depends on
   dist::Lineage lineage_;
   std::shared_ptr<const Plan> plan_;
-  std::vector<Tensor> pieces_;
+  std::vector<const Tensor*> pieces_;
+  std::forward_list<Tensor> new_pieces_;  // those that the inputs did not bring
   std::vector<dist::State> outputs_;
-  meta::Specs global_;
+  std::span<const meta::Spec> global_;
 };
 
 }  // namespace moemesh::api

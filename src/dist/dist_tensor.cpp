@@ -10,8 +10,8 @@ namespace moemesh {
 namespace {
 
 /// Lends a DistTensor its format: the piece's, unless that holds float32 terms of a narrower value.
-Tensor format_model(const Tensor& local, DType dtype) {
-  return local.dtype() == dtype ? local : dist::stand_in(local, dtype);
+const Tensor& format_model(const Tensor& local, DType dtype, Tensor&& spare = {}) {
+  return local.dtype() == dtype ? local : spare = dist::stand_in(local, dtype);
 }
 
 void require_plain_input(std::string_view op, std::string_view name, const Tensor& tensor) {

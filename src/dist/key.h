@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -11,9 +12,17 @@
 
 namespace moemesh::dist {
 
+/// One step of a fingerprint. Changing either argument alone always changes the result.
+constexpr uint64_t mix(uint64_t hash, uint64_t word) {
+  hash = (hash ^ word) * 0x9e3779b97f4a7c15;
+  return hash ^ (hash >> 32);
+}
+
 /// Values spelt out as bytes: a key for a cache, and a fingerprint that ranks can compare.
 class Key {
  public:
+  Key() { bytes_.reserve(kUsualBytes); }
+
   template <class Value>
   requires std::is_arithmetic_v<Value> || std::is_enum_v<Value> Key& operator<<(Value value) {
     bytes_.append(reinterpret_cast<const char*>(&value), sizeof value);
@@ -44,14 +53,22 @@ class Key {
 
   [[nodiscard]] const std::string& bytes() const { return bytes_; }
 
-  /// FNV-1a, since std::hash may differ between the ranks' builds.
+  /// Not std::hash, which may differ between the ranks' builds.
   [[nodiscard]] uint64_t fingerprint() const {
-    uint64_t hash = 0xcbf29ce484222325;
-    for (const char byte : bytes_) hash = (hash ^ static_cast<uint8_t>(byte)) * 0x100000001b3;
+    uint64_t hash = bytes_.size();
+    uint64_t word = 0;
+    size_t done = 0;
+    for (; done + sizeof word <= bytes_.size(); done += sizeof word) {
+      std::memcpy(&word, bytes_.data() + done, sizeof word);
+      hash = mix(hash, word);
+    }
+    for (; done < bytes_.size(); ++done) hash = mix(hash, static_cast<uint8_t>(bytes_[done]));
     return hash;
   }
 
  private:
+  static constexpr size_t kUsualBytes = 768;
+
   std::string bytes_;
 };
 
