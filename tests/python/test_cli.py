@@ -21,6 +21,7 @@ from installed import (
     run,
     write_example,
 )
+from tiny_families import VARIANTS, tiny_model
 
 FLOATS = ["float32", "float16", "bfloat16"]
 QUANTISED = [
@@ -119,6 +120,12 @@ def test_the_check_prints_its_figures_and_can_fail():
     assert (
         "FAILED" in cli("run", "--shape", "small", "--check", "--tolerance", "0", status=1).stdout
     )
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_the_reference_knows_every_family(name, tmp_path):
+    tiny_model(name)[0].save_pretrained(tmp_path)
+    assert 0 < report("run", tmp_path, "--tokens", 32, "--check")["check"]["relative_error"] < 2e-5
 
 
 def test_a_nan_fails_the_check(example, tmp_path):
