@@ -1,19 +1,38 @@
-#include <cmath>
+#include <algorithm>
+#include <array>
 #include <functional>
+#include <limits>
 
 #include "core/registry.h"
+#include "cpu/isa.h"
 #include "cpu/ops/pieces.h"
 
 namespace moemesh::cpu {
 namespace {
 
-float silu_of(float value) { return value / (1.0F + std::exp(-value)); }
+template <class Operation>
+void combine_values(const float* left, const float* right, int64_t count, float* results) {
+  std::transform(left, left + count, right, results, Operation{});
+}
 
-struct GatedBySilu {
-  float operator()(float gate, float up) const { return silu_of(gate) * up; }
-};
+/// silu(gate) * up, or silu(up) without a gate, on the experts' own vector loop.
+void gate_by_silu(const float* gate, const float* up, int64_t count, float* results) {
+  // Adding -0 changes no value, not even the sign of a zero.
+  constexpr Gating kPlainSilu{Nonlinearity::Silu, 1, std::numeric_limits<float>::infinity(), -0.0F};
+  const int64_t whole = count / kDepthUnit * kDepthUnit;
+  std::copy_n(up, whole, results);
+  row_kernels().activate(kPlainSilu, gate, results, whole);
 
-template <class Combine>
+  std::array<float, kDepthUnit> last_gate{};
+  std::array<float, kDepthUnit> last_up{};
+  if (gate != nullptr) std::copy(gate + whole, gate + count, last_gate.begin());
+  std::copy(up + whole, up + count, last_up.begin());
+  row_kernels().activate(kPlainSilu, gate != nullptr ? last_gate.data() : nullptr, last_up.data(),
+                         kDepthUnit);
+  std::copy_n(last_up.begin(), count - whole, results + whole);
+}
+
+template <auto Combine>
 void run_binary(const Tensor& x, const Tensor& y, const Tensor& out) {
   const Tensor whole_x = x.broadcast_to(out.shape());
   const Tensor whole_y = y.broadcast_to(out.shape());
@@ -21,8 +40,7 @@ void run_binary(const Tensor& x, const Tensor& y, const Tensor& out) {
     const Tensor left = as_floats(piece.of(whole_x));
     const Tensor right = as_floats(piece.of(whole_y));
     write_floats(piece.of(out), [&](float* results) {
-      const float* first = left.data<float>();
-      std::transform(first, first + left.numel(), right.data<float>(), results, Combine{});
+      Combine(left.data<float>(), right.data<float>(), left.numel(), results);
     });
   });
 }
@@ -31,14 +49,15 @@ void run_silu(const Tensor& x, const Tensor& out) {
   for_each_piece(out.shape(), out.ndim(), [&](const Piece& piece) {
     const Tensor values = as_floats(piece.of(x));
     write_floats(piece.of(out), [&](float* results) {
-      std::transform(values.data<float>(), values.data<float>() + values.numel(), results, silu_of);
+      gate_by_silu(nullptr, values.data<float>(), values.numel(), results);
     });
   });
 }
 
-const RegisterKernel<kernel::Add> kAddKernel({.run = run_binary<std::plus<float>>});
-const RegisterKernel<kernel::Multiply> kMultiplyKernel({.run = run_binary<std::multiplies<float>>});
-const RegisterKernel<kernel::Swiglu> kSwigluKernel({.run = run_binary<GatedBySilu>});
+const RegisterKernel<kernel::Add> kAddKernel({.run = run_binary<combine_values<std::plus<>>>});
+const RegisterKernel<kernel::Multiply> kMultiplyKernel(
+    {.run = run_binary<combine_values<std::multiplies<>>>});
+const RegisterKernel<kernel::Swiglu> kSwigluKernel({.run = run_binary<gate_by_silu>});
 const RegisterKernel<kernel::Silu> kSiluKernel({.run = run_silu});
 
 }  // namespace
