@@ -1,4 +1,4 @@
-"""Runs that are too long for CI: many mixed calls, failed allocations, and ten times T and E."""
+"""Runs that are too long for CI: many mixed calls, failed allocations, and large T and E."""
 
 import argparse
 import multiprocessing
@@ -108,34 +108,40 @@ def failed_allocations(rng):
         print(f"{name}: MemoryError under {failures} limits, then the right result")
 
 
-def cost_of_layer(rng, tokens, experts):
+def cost_of_layer(rng, tokens, experts, sizes=(1024, 256, 4), repeats=3):
     """CPU seconds, and the peak memory of a call beyond its result."""
-    hidden, width, top_k = 1024, 256, 4
+    hidden, width, top_k = sizes
     case = make_case(rng, (tokens, hidden, width, 1, 1), weight_dtype="bfloat16")
     case = case.with_matrices(lambda w: mm.pack(np.broadcast_to(w, (experts, *w.shape[1:]))))
     router = normal(rng, experts, hidden, deviation=hidden**-0.5)
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, times = memory_mb("VmRSS"), []
-    for _ in range(3):
+    for _ in range(repeats):
         start = time.process_time()
         mm.moe_experts(case.x, *mm.moe_routing_topk(case.x, router, top_k), *case[3:])
         times.append(time.process_time() - start)
     return min(times), memory_mb("VmHWM") - before - case.x.nbytes / 2**20
 
 
-def ten_times(rng):
-    def cost(tokens, experts):
-        # In a new process, as the library keeps its scratch memory between calls.
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            seconds, scratch = pool.apply(cost_of_layer, (rng, tokens, experts))
-        print(f"T={tokens} E={experts}: {seconds:.3f} CPU s, {scratch:.0f} MB of scratch")
-        return seconds, scratch
+def cost(rng, tokens, experts, *more):
+    # In a new process, as the library keeps its scratch memory between calls.
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        seconds, scratch = pool.apply(cost_of_layer, (rng, tokens, experts, *more))
+    print(f"T={tokens} E={experts}: {seconds:.3f} CPU s, {scratch:.0f} MB of scratch")
+    assert scratch < 256
+    return seconds
 
-    usual, _ = cost(2048, 32)
+
+def long_input_on_base(rng):
+    short, long = (cost(rng, tokens, 16, (2048, 8192, 2), 1) for tokens in (4096, 32768))
+    assert long < 1.5 * 8 * short
+
+
+def ten_times(rng):
+    usual = cost(rng, 2048, 32)
     for tokens, experts in [(20480, 32), (2048, 320), (20480, 320)]:
-        seconds, scratch = cost(tokens, experts)
+        seconds = cost(rng, tokens, experts)
         assert seconds < 1.5 * usual * (tokens / 2048 + experts / 32 - 1)
-        assert scratch < 256
 
 
 if __name__ == "__main__":
@@ -145,4 +151,5 @@ if __name__ == "__main__":
     generator = np.random.default_rng(0)
     mixed_calls(generator, count)
     ten_times(generator)
+    long_input_on_base(generator)
     failed_allocations(generator)

@@ -237,7 +237,9 @@ def test_bench_figures_follow_from_the_time():
 
 def test_a_benchmark_shows_progress_and_stops_at_ctrl_c(example):
     terminal, its_end = pty.openpty()
-    command = [COMMAND, "bench", "--seconds", "100", "--tokens", "1", example / "MODEL"]
+    # A shell starts its background jobs with SIGINT ignored, and children inherit that.
+    command = ["env", "--default-signal=INT", COMMAND, "bench", example / "MODEL"]
+    command += ["--seconds", "100", "--tokens", "1"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=its_end, text=True) as process:
         os.close(its_end)
         shown = b""
