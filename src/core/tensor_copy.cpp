@@ -7,6 +7,7 @@
 #include "core/formats.h"
 #include "core/half.h"
 #include "core/memory.h"
+#include "core/spanned_bytes.h"
 #include "moemesh/tensor.h"
 
 namespace moemesh {
@@ -128,13 +129,7 @@ void copy_rows(const Shape& steps, const Shape& to_strides, const Shape& from_st
 /// Brings the bytes that a device view spans to the host, and views them the same way.
 Tensor download_span(const Tensor& tensor) {
   if (tensor.numel() == 0) return Tensor::empty(tensor.shape(), tensor.dtype());
-  const Format& format = format_of(tensor.dtype());
-  int64_t low = 0;
-  int64_t high = format.block_bytes;
-  for (int dim = 0; dim < tensor.ndim(); ++dim) {
-    const int64_t steps = tensor.size(dim) / (dim == tensor.ndim() - 1 ? format.block_values : 1);
-    (tensor.stride(dim) < 0 ? low : high) += (steps - 1) * tensor.stride(dim);
-  }
+  const auto [low, high] = spanned_bytes(tensor);
   const auto host = allocate_host(high - low);
   device_memory(tensor.device().backend)
       .download(tensor.device().index, host.get(), tensor.bytes() + low, high - low);

@@ -9,7 +9,7 @@
 #include <cerrno>
 #include <new>
 
-#include "core/formats.h"
+#include "core/spanned_bytes.h"
 #include "io/descriptor.h"
 #include "io/file_limits.h"
 #include "io/messages.h"
@@ -22,18 +22,6 @@ struct Unmap {
   size_t length;
   void operator()(void* base) const { munmap(base, length); }
 };
-
-/// The bytes from a strided tensor's lowest address to past its highest, relative to its first.
-std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor) {
-  const Format& format = format_of(tensor.dtype());
-  int64_t low = 0;
-  int64_t high = format.block_bytes;
-  for (int dim = 0; dim < tensor.ndim(); ++dim) {
-    const int64_t steps = tensor.size(dim) / (dim == tensor.ndim() - 1 ? format.block_values : 1);
-    (tensor.stride(dim) < 0 ? low : high) += (steps - 1) * tensor.stride(dim);
-  }
-  return {low, high};
-}
 
 }  // namespace
 
