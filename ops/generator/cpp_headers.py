@@ -60,7 +60,6 @@ def _kernel_type(op: Op) -> str:
     return "\n".join(
         [
             f"struct {camel_case(op.kernel)} {{",
-            f'  static constexpr std::string_view kName = "{op.kernel}";',
             cpp.wrap("  using Run = void (*)(", inputs + outputs, ");"),
             cpp.wrap("  using Decline = std::string (*)(", inputs, ");"),
             "};",

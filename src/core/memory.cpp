@@ -47,10 +47,6 @@ void register_device_memory(Backend backend, DeviceMemory& memory) {
   memory_slot(backend) = &memory;
 }
 
-bool has_backend(Backend backend) {
-  return backend == Backend::Cpu || memory_slot(backend) != nullptr;
-}
-
 DeviceMemory& device_memory(Backend backend) {
   if (memory_slot(backend) == nullptr) {
     fail("device '{}' is not part of this build of moemesh; see docs/ascend.md",

@@ -24,8 +24,6 @@ class DeviceMemory {
 /// `memory` must live as long as the program.
 void register_device_memory(Backend backend, DeviceMemory& memory);
 
-bool has_backend(Backend backend);
-
 /// Throws if this build lacks the back end.
 DeviceMemory& device_memory(Backend backend);
 

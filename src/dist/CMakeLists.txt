@@ -3,7 +3,6 @@ moemesh_add_room(dist ${sources})
 target_link_libraries(moemesh_dist PUBLIC ${CMAKE_DL_LIBS})
 
 # Only the plug-in links MPI, so the library runs where there is none.
-option(MOEMESH_WITH_MPI "Build the MPI plug-in if MPI is installed" ON)
 if(MOEMESH_WITH_MPI)
   find_package(MPI QUIET COMPONENTS C)
 endif()

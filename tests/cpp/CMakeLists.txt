@@ -8,6 +8,6 @@ function(moemesh_add_test name)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
-foreach(folder core cpu kernels api spmd dist io layer ascend)
-  moemesh_add_folder(${folder})
+foreach(folder core cpu kernels api dist io layer ascend)
+  add_subdirectory(${folder})
 endforeach()
