@@ -1,5 +1,7 @@
 # The one definition of each op. The build turns it into the C++ function, the Python binding with
 # its type stub, and the reference page.
+#
+# Callers depend on the order of enum values, options and arguments, so new ones go at the end.
 
 enums:
   Score: [softmax, sigmoid, sqrt_softplus]

@@ -14,6 +14,7 @@ namespace moemesh {
 namespace io {
 struct ModelFiles;
 }
+struct LayerSpec;
 
 /// One entry of a file's table of tensors.
 struct TensorInfo {
@@ -57,10 +58,12 @@ class MOEMESH_API Checkpoint {
   /// One of those, in its stored format and with its scales.
   [[nodiscard]] Tensor weight(std::string_view name) const;
 
-  [[nodiscard]] const io::ModelFiles& contents() const { return *contents_; }
-
  private:
+  friend MOEMESH_API std::vector<int> moe_layers(const Checkpoint& checkpoint);
+  friend MOEMESH_API LayerSpec describe_layer(const Checkpoint& checkpoint, int layer);
+
   explicit Checkpoint(std::shared_ptr<const io::ModelFiles> contents);
+  [[nodiscard]] const io::ModelFiles& contents() const { return *contents_; }
 
   std::shared_ptr<const io::ModelFiles> contents_;
 };

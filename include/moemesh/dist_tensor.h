@@ -1,7 +1,5 @@
 #pragma once
 
-#include <memory>
-
 #include "moemesh/export.h"
 #include "moemesh/mesh.h"
 #include "moemesh/placement.h"
@@ -17,10 +15,6 @@ class MOEMESH_API DistTensor : public Tensor {
   /// Throws unless `tensor` is distributed. Implicit, so that an op's result can be assigned.
   DistTensor(const Tensor& tensor);
 
-  /// For the library's own use; shard_tensor and from_local make DistTensors.
-  DistTensor(Shape shape, DType dtype, const std::shared_ptr<const dist::State>& state);
-  [[nodiscard]] const dist::State& state() const { return *dist_state(); }
-
   [[nodiscard]] const ProcessMesh& mesh() const;
   [[nodiscard]] const Placements& placements() const;
   [[nodiscard]] DimsMapping dims_mapping() const;
@@ -31,6 +25,9 @@ class MOEMESH_API DistTensor : public Tensor {
 
   /// The whole value, on every rank of the mesh; no tensor on the others.
   [[nodiscard]] Tensor full() const;
+
+  /// For the library's own use.
+  [[nodiscard]] const dist::State& state() const;
 };
 
 /// Views this rank's piece of `array`, which is the same on every rank. Nothing is sent.

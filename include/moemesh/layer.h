@@ -20,8 +20,8 @@ namespace moemesh {
 
 /// Everything that defines one MoE block. Tensors that a model lacks are left undefined.
 struct MOEMESH_API LayerSpec {
-  std::string family;
-  int layer = 0;
+  std::string family;  ///< One of model_families(), if a checkpoint gave the layer.
+  int layer = 0;       ///< The model's own number.
 
   Tensor router;  ///< [E, H]
   int64_t top_k = 1;
@@ -29,7 +29,7 @@ struct MOEMESH_API LayerSpec {
 
   ExpertWeights experts;
   ExpertOptions expert_options;
-  bool weight_input = false;
+  bool weight_input = false;  ///< As in moe_experts.
 
   /// The expert that every token uses, with a first dim of 1. It has the routed experts'
   /// activation and no biases.

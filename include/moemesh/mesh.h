@@ -25,7 +25,7 @@ MOEMESH_API double timeout();
 /// The sizes and names of a mesh's dims. It needs no ranks.
 struct MeshShape {
   Shape sizes;
-  std::vector<std::string> names;  ///< One for each dim, where "" is no name; or none.
+  std::vector<std::string> names = {};  ///< One for each dim, where "" is no name; or none.
 };
 
 /// Takes "4", "2,2" and "ep=2,tp=2".

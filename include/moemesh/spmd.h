@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <map>
 #include <optional>
 #include <string>
@@ -42,7 +43,7 @@ struct SpmdResult {
   std::vector<std::optional<SpmdTensor>> inputs;  ///< In the order given; none for one left out.
   std::vector<SpmdTensor> outputs;
   std::vector<int> exchange_dims;  ///< The mesh dims along which tokens travel to their experts.
-  bool has_rule = true;
+  bool has_rule = true;            ///< If not, every rank gets all the inputs.
 };
 
 /// `tie_break` is "first" for PaddlePaddle's answer or its error, or "cost" for what ops do.

@@ -12,8 +12,9 @@
 namespace moemesh {
 
 namespace dist {
+struct Access;
 struct State;
-}
+}  // namespace dist
 
 using Shape = std::vector<int64_t>;
 
@@ -106,14 +107,9 @@ class MOEMESH_API Tensor {
   /// Whether this is a DistTensor, whose shape is global and whose data is in its local piece.
   [[nodiscard]] bool is_distributed() const { return distributed_ != nullptr; }
 
- protected:
-  /// A distributed tensor with the dtype, layout and device of `local`.
-  Tensor(Shape global_shape, const Tensor& local, std::shared_ptr<const dist::State> state);
-  [[nodiscard]] const std::shared_ptr<const dist::State>& dist_state() const {
-    return distributed_;
-  }
-
  private:
+  friend struct dist::Access;
+
   [[nodiscard]] int checked_dim(int dim) const;
   /// How many values along `dim` one stride spans.
   [[nodiscard]] int64_t values_per_stride(int dim) const;

@@ -10,9 +10,9 @@ namespace moemesh {
 
 struct FromBlocksOptions {
   /// For fp8_e4m3, mxfp4_hf and int4_ct: floats, or uint8 exponents that mean 2^(e - 127).
-  Tensor scales;
+  Tensor scales = {};
   /// What one scale covers. By default it follows from the shape of the scales.
-  std::optional<ScaleBlock> block;
+  std::optional<ScaleBlock> block = {};
 };
 
 /// Views the bytes of `raw` as quantised weights of `shape`, in place.
@@ -35,9 +35,9 @@ struct PackOptions {
 MOEMESH_API Tensor pack(const Tensor& weight, const PackOptions& options = {});
 
 struct ExpertWeights {
-  Tensor gate;  ///< [E, I, H]
-  Tensor up;    ///< [E, I, H]
-  Tensor down;  ///< [E, H, I]
+  Tensor gate = {};  ///< [E, I, H]
+  Tensor up = {};    ///< [E, I, H]
+  Tensor down = {};  ///< [E, H, I]
 };
 
 /// Three views of one [E, 3I, H] array that holds gate, up and an [I, H] down.

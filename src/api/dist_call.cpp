@@ -140,7 +140,9 @@ void DistCall::allocate_local_outputs() {
 void DistCall::reshard_gradient(size_t output, std::string_view name, size_t input) {
   // Every term of a sum has the sum's gradient.
   const Placements to = spmd::without_terms(placements_of(input));
-  outputs_[output] = dist::reshard_within(call_.op(), name, result(output), to).state();
+  const auto& [shape, dtype] = global_[output];
+  const DistTensor gradient = dist::make_tensor(shape, dtype, outputs_[output]);
+  outputs_[output] = dist::state_of(dist::reshard_within(call_.op(), name, gradient, to));
 }
 
 std::vector<Tensor> DistCall::finish() {
@@ -150,8 +152,8 @@ std::vector<Tensor> DistCall::finish() {
   call_.finish(results);
   for (size_t output = 0; output < outputs_.size(); ++output) {
     outputs_[output].local = std::move(results[output]);
-    results[output] = DistTensor(global_[output].shape, global_[output].dtype,
-                                 std::make_shared<const dist::State>(std::move(outputs_[output])));
+    results[output] = dist::make_tensor(global_[output].shape, global_[output].dtype,
+                                        std::move(outputs_[output]));
   }
   return results;
 }
@@ -182,11 +184,6 @@ size_t DistCall::index_of(std::string_view name) const {
 Placements DistCall::placements_of(size_t input) const {
   const Tensor& tensor = *inputs_[input].tensor;
   return tensor.is_distributed() ? dist::state_of(tensor).placements : Placements(mesh_.ndim());
-}
-
-DistTensor DistCall::result(size_t output) const {
-  return {global_[output].shape, global_[output].dtype,
-          std::make_shared<const dist::State>(outputs_[output])};
 }
 
 }  // namespace moemesh::api

@@ -76,7 +76,6 @@ class DistCall {
 
   [[nodiscard]] size_t index_of(std::string_view name) const;
   [[nodiscard]] Placements placements_of(size_t input) const;
-  [[nodiscard]] DistTensor result(size_t output) const;
 
   Call& call_;
   std::vector<Input> inputs_;

@@ -9,15 +9,6 @@
 
 namespace moemesh {
 
-Tensor::Tensor(Shape global_shape, const Tensor& local, std::shared_ptr<const dist::State> state)
-    : shape_(std::move(global_shape)),
-      distributed_(std::move(state)),
-      scale_block_(local.scale_block_),
-      device_(local.device_),
-      dtype_(local.dtype_),
-      layout_(local.layout_),
-      defined_(true) {}
-
 Tensor Tensor::view(const void* data, Shape shape, DType dtype, Shape byte_strides,
                     std::shared_ptr<const void> owner, Device device, Layout layout) {
   checked_numel(shape);

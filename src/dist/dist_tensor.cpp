@@ -9,11 +9,6 @@
 namespace moemesh {
 namespace {
 
-/// Lends a DistTensor its format: the piece's, unless that holds float32 terms of a narrower value.
-const Tensor& format_model(const Tensor& local, DType dtype, Tensor&& spare = {}) {
-  return local.dtype() == dtype ? local : spare = dist::stand_in(local, dtype);
-}
-
 void require_plain_input(std::string_view op, std::string_view name, const Tensor& tensor) {
   if (!tensor.defined()) fail("{}: {} must be an array; got none", op, name);
   if (tensor.is_distributed()) {
@@ -21,14 +16,10 @@ void require_plain_input(std::string_view op, std::string_view name, const Tenso
   }
 }
 
-DistTensor make_dist_tensor(const Shape& shape, DType dtype, dist::State state) {
-  return {shape, dtype, std::make_shared<const dist::State>(std::move(state))};
-}
-
 DistTensor with_piece(const DistTensor& tensor, DType dtype, Tensor piece) {
   dist::State state = tensor.state();
   state.local = std::move(piece);
-  return make_dist_tensor(tensor.shape(), dtype, std::move(state));
+  return dist::make_tensor(tensor.shape(), dtype, std::move(state));
 }
 
 DistTensor traced_reshard(std::string_view op, const DistTensor& tensor,
@@ -56,16 +47,29 @@ DistTensor traced_reshard(std::string_view op, const DistTensor& tensor,
   return result;
 }
 
-/// Reaches the state of a Tensor without copying it into a DistTensor.
-struct StateAccess : Tensor {
-  static const dist::State& of(const Tensor& tensor) {
-    return *(tensor.*&StateAccess::dist_state)();
-  }
-};
-
 }  // namespace
 
-const dist::State& dist::state_of(const Tensor& tensor) { return StateAccess::of(tensor); }
+struct dist::Access {
+  static Tensor make(Shape shape, DType dtype, State state) {
+    Tensor tensor;
+    tensor.shape_ = std::move(shape);
+    tensor.dtype_ = dtype;
+    tensor.scale_block_ = state.local.scale_block_;
+    tensor.device_ = state.local.device_;
+    tensor.layout_ = state.local.layout_;
+    tensor.distributed_ = std::make_shared<const State>(std::move(state));
+    tensor.defined_ = true;
+    return tensor;
+  }
+
+  static const State& state(const Tensor& tensor) { return *tensor.distributed_; }
+};
+
+Tensor dist::make_tensor(Shape shape, DType dtype, State state) {
+  return Access::make(std::move(shape), dtype, std::move(state));
+}
+
+const dist::State& dist::state_of(const Tensor& tensor) { return Access::state(tensor); }
 
 dist::Key& dist::operator<<(Key& key, const Tensor& tensor) {
   const ScaleBlock block = tensor.scale_block();
@@ -90,9 +94,7 @@ DistTensor::DistTensor(const Tensor& tensor) : Tensor(tensor) {
   if (!is_distributed()) fail("expected a DistTensor; got {}", describe(tensor));
 }
 
-DistTensor::DistTensor(Shape shape, DType dtype, const std::shared_ptr<const dist::State>& state)
-    : Tensor(std::move(shape), format_model(state->local, dtype), state) {}
-
+const dist::State& DistTensor::state() const { return dist::state_of(*this); }
 const ProcessMesh& DistTensor::mesh() const { return state().mesh; }
 const Placements& DistTensor::placements() const { return state().placements; }
 DimsMapping DistTensor::dims_mapping() const { return moemesh::dims_mapping(placements(), ndim()); }
@@ -112,8 +114,8 @@ DistTensor shard_tensor(const Tensor& array, const ProcessMesh& mesh,
   if (!state.coordinate) state.local = dist::stand_in(array, array.dtype());
   // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
   const tracing::Scope untraced(kOp);
-  return dist::reshard_within(kOp, "array",
-                              make_dist_tensor(array.shape(), array.dtype(), std::move(state)), to);
+  return dist::reshard_within(
+      kOp, "array", dist::make_tensor(array.shape(), array.dtype(), std::move(state)), to);
 }
 
 DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placements& placements,
@@ -150,7 +152,7 @@ DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placem
   } else {
     check();
   }
-  return make_dist_tensor(shape, piece.dtype(), std::move(state));
+  return dist::make_tensor(shape, piece.dtype(), std::move(state));
 }
 
 DistTensor reshard(const DistTensor& tensor, const Placements& placements) {

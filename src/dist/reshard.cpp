@@ -294,7 +294,7 @@ DistTensor reshard_within(std::string_view op, std::string_view argument, const 
                                                steps, state.lineage.fingerprint)
                                  : stand_in(state.local, spmd::local_dtype(tensor.dtype(), to));
   state.placements = to;
-  return {tensor.shape(), tensor.dtype(), std::make_shared<const State>(std::move(state))};
+  return make_tensor(tensor.shape(), tensor.dtype(), std::move(state));
 }
 
 DistTensor reshard_across(std::string_view op, const DistTensor& tensor, const Placements& to,
@@ -309,8 +309,7 @@ DistTensor reshard_across(std::string_view op, const DistTensor& tensor, const P
     state.local = resharder.local();
   }
   if (!state.coordinate) state.local = stand_in(state.local, tensor.dtype());
-  const DistTensor moved(tensor.shape(), tensor.dtype(),
-                         std::make_shared<const State>(std::move(state)));
+  const DistTensor moved = make_tensor(tensor.shape(), tensor.dtype(), std::move(state));
   return reshard_within(op, "tensor", moved, to);
 }
 

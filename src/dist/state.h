@@ -23,6 +23,9 @@ struct State {
   Lineage lineage;
 };
 
+/// A distributed tensor of this global shape. Its layout and device are those of `state.local`.
+Tensor make_tensor(Shape shape, DType dtype, State state);
+
 /// The state of a distributed `tensor`.
 const State& state_of(const Tensor& tensor);
 
