@@ -48,7 +48,7 @@ class MOEMESH_API Tensor {
                      std::shared_ptr<const void> owner = {}, Device device = {},
                      Layout layout = Layout::Strided);
 
-  /// Views tensors of one shape and dtype as one with a new first dim, without copying them.
+  /// Views tensors of one shape and format as one with a new first dim, without copying them.
   static Tensor from_list(std::vector<Tensor> parts);
 
   [[nodiscard]] bool defined() const { return defined_; }
@@ -102,6 +102,7 @@ class MOEMESH_API Tensor {
   /// A row-major copy.
   [[nodiscard]] Tensor clone() const;
   /// Overwrites the values with those of a CPU tensor of this shape, converting plain dtypes.
+  /// The two must not overlap, and their separate scales must be of one dtype and block.
   void copy_from(const Tensor& source) const;
 
   /// Whether this is a DistTensor, whose shape is global and whose data is in its local piece.

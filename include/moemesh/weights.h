@@ -11,7 +11,7 @@ namespace moemesh {
 struct FromBlocksOptions {
   /// For fp8_e4m3, mxfp4_hf and int4_ct: floats, or uint8 exponents that mean 2^(e - 127).
   Tensor scales = {};
-  /// What one scale covers. By default it follows from the shape of the scales.
+  /// What one scale covers. It may be left out where the shape of the scales leaves no doubt.
   std::optional<ScaleBlock> block = {};
 };
 

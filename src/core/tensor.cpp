@@ -87,6 +87,10 @@ Tensor Tensor::from_list(std::vector<Tensor> parts) {
            describe(first), device_name(first.device_), index, describe(part),
            device_name(part.device_));
     }
+    if (part.scales().dtype_ != first.scales().dtype_) {
+      fail("a list of tensors must be alike; the scales of item 0 are {}, those of item {} are {}",
+           describe(first.scales()), index, describe(part.scales()));
+    }
   }
   Tensor list = first;
   list.shape_.insert(list.shape_.begin(), static_cast<int64_t>(parts.size()));

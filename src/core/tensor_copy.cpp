@@ -154,6 +154,12 @@ void Tensor::copy_from(const Tensor& source) const {
     }
     return;
   }
+  // Exponents would be converted as numbers, and other blocks would scale other values.
+  if (source.scale_block_ != scale_block_ || source.scales().dtype_ != scales().dtype_) {
+    fail("cannot copy {} with scales {} for blocks of ({}, {}) into one with {} for ({}, {})",
+         describe(source), describe(source.scales()), source.scale_block_.rows,
+         source.scale_block_.cols, describe(scales()), scale_block_.rows, scale_block_.cols);
+  }
   Shape steps = shape_;
   for (int dim = 0; dim < ndim(); ++dim) steps[dim] = ceil_div(steps[dim], values_per_stride(dim));
   const bool scalar = shape_.empty();

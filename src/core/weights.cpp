@@ -11,11 +11,17 @@ namespace moemesh {
 namespace {
 
 /// What one of `count` scales covers along a dim of `size`. A ragged last block hides the answer,
-/// and then the power of two that checkpoints use is taken.
+/// and then the power of two that checkpoints use is taken. Where both fit, neither is guessed.
 int64_t infer_scale_span(int64_t size, int64_t count) {
   if (size == 0 || count == 0) return 1;
-  if (size % count == 0) return size / count;
-  return static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(ceil_div(size, count))));
+  const int64_t even = ceil_div(size, count);
+  const auto ragged = static_cast<int64_t>(std::bit_ceil(static_cast<uint64_t>(even)));
+  if (size % count != 0) return ragged;
+  if (count > 1 && ragged != even && ceil_div(size, ragged) == count) {
+    fail("from_blocks: {} scales along a dim of {} may cover {} or {} values each; give the block",
+         count, size, even, ragged);
+  }
+  return even;
 }
 
 Tensor view_codes(const Tensor& raw, DType format, Shape shape) {
@@ -59,9 +65,9 @@ Tensor from_blocks(const Tensor& raw, DType format, Shape shape, const FromBlock
     fail("from_blocks: {} needs matrices and scales of as many dims; got scales {}",
          describe(codes), describe(scales));
   }
-  return codes.with_scales(scales, options.block.value_or(ScaleBlock{
-                                       infer_scale_span(codes.size(-2), scales.size(-2)),
-                                       infer_scale_span(codes.size(-1), scales.size(-1))}));
+  if (options.block) return codes.with_scales(scales, *options.block);
+  return codes.with_scales(scales, {infer_scale_span(codes.size(-2), scales.size(-2)),
+                                    infer_scale_span(codes.size(-1), scales.size(-1))});
 }
 
 ExpertWeights split_expert_weights(const Tensor& fused) {

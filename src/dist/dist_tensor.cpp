@@ -87,7 +87,15 @@ std::string dist::describe_placed(const Tensor& tensor) {
 bool dist::has_unaligned_pieces(const Tensor& tensor) {
   if (!tensor.is_distributed()) return false;
   const State& state = state_of(tensor);
-  return spmd::first_bad_cut(spmd::spec_of(tensor, {}), state.mesh.shape(), state.placements) >= 0;
+  spmd::Spec spec = spmd::spec_of(tensor, {});
+  if (state.own_scales && format_of(tensor.dtype()).kind == FormatKind::ScalesApart &&
+      tensor.ndim() >= 2) {
+    // A scale that covers a whole dim allows any cut only if the pieces share it.
+    const ScaleBlock block = tensor.scale_block();
+    if (block.rows >= tensor.size(-2)) spec.granules.end()[-2] = block.rows;
+    if (block.cols >= tensor.size(-1)) spec.granules.end()[-1] = block.cols;
+  }
+  return spmd::first_bad_cut(spec, state.mesh.shape(), state.placements) >= 0;
 }
 
 DistTensor::DistTensor(const Tensor& tensor) : Tensor(tensor) {
@@ -122,6 +130,7 @@ DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placem
                       const Shape& shape) {
   constexpr std::string_view kOp = "from_local";
   dist::State state{mesh, placements, mesh.coordinate(rank()), piece, {kOp}};
+  state.own_scales = true;
   const auto check = [&] {
     require_plain_input(kOp, "piece", piece);
     // The pieces exist, so any cuts will do: the check sees the tensor's shape without its blocks.

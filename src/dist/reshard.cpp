@@ -294,6 +294,7 @@ DistTensor reshard_within(std::string_view op, std::string_view argument, const 
                                                steps, state.lineage.fingerprint)
                                  : stand_in(state.local, spmd::local_dtype(tensor.dtype(), to));
   state.placements = to;
+  state.own_scales = false;
   return make_tensor(tensor.shape(), tensor.dtype(), std::move(state));
 }
 

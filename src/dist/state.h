@@ -21,6 +21,7 @@ struct State {
   std::optional<Shape> coordinate;  ///< None on a rank outside the mesh.
   Tensor local;                     ///< Outside the mesh, a stand-in that only has the format.
   Lineage lineage;
+  bool own_scales = false;  ///< Pieces that lie under one scale may each have another value for it.
 };
 
 /// A distributed tensor of this global shape. Its layout and device are those of `state.local`.

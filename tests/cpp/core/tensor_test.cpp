@@ -47,6 +47,31 @@ TEST(Tensor, QuantisedSlicesKeepBlocksAndScalesWhole) {
   EXPECT_THROW((void)Tensor::empty({2, 512}, DType::Q4_K).slice(1, 0, 32), InvalidArgument);
 }
 
+Tensor fp8_column(int64_t rows, const Tensor& scales, std::optional<ScaleBlock> block = {}) {
+  return from_blocks(Tensor::zeros({rows, 32}, DType::UInt8), DType::FP8_E4M3, {rows, 32},
+                     {.scales = scales, .block = block});
+}
+
+TEST(Tensor, AScaleBlockIsInferredOnlyWhereOneFits) {
+  EXPECT_EQ(fp8_column(576, counting({5, 1})).scale_block(), (ScaleBlock{128, 32}));
+  EXPECT_EQ(fp8_column(960, counting({10, 1})).scale_block().rows, 96);
+  EXPECT_EQ(fp8_column(960, counting({1, 1})).scale_block().rows, 960);
+  // Eight blocks of 120 rows, or seven and a half of 128.
+  EXPECT_THROW(fp8_column(960, counting({8, 1})), InvalidArgument);
+  EXPECT_EQ(fp8_column(960, counting({8, 1}), ScaleBlock{128, 128}).scale_block().rows, 128);
+}
+
+TEST(Tensor, ScalesOfAnotherKindAreNotMixedIn) {
+  const Tensor floats = fp8_column(200, counting({2, 1}), ScaleBlock{128, 32});
+  const Tensor exponents =
+      fp8_column(200, Tensor::zeros({2, 1}, DType::UInt8), ScaleBlock{128, 32});
+  const Tensor other_blocks = fp8_column(200, counting({2, 1}), ScaleBlock{100, 32});
+  for (const Tensor& other : {exponents, other_blocks}) {
+    EXPECT_THROW(Tensor::from_list({floats, other}), InvalidArgument);
+    EXPECT_THROW(floats.copy_from(other), InvalidArgument);
+  }
+}
+
 TEST(Tensor, RefusesImpossibleShapes) {
   EXPECT_THROW(Tensor::empty({-1}, DType::Float32), InvalidArgument);
   EXPECT_THROW(Tensor::empty({int64_t{1} << 40, 0, int64_t{1} << 40}, DType::Int8),

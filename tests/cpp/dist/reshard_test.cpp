@@ -161,6 +161,26 @@ TEST(Reshard, MovesQuantisedPackedAndScaledWeights) {
   });
 }
 
+TEST(Reshard, PiecesThatWereScaledOnTheirOwnKeepTheirScales) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const Tensor whole = sixteenths({64, 64}, 1);
+    const Tensor x = shard_tensor(sixteenths({500, 64}, 2), mesh, {Shard(0)});
+    for (const int dim : {0, 1}) {
+      // Both pieces lie inside one block of 128 x 128, and their scales differ a hundredfold.
+      const float factor = rank() == 0 ? 1 : 100;
+      const Tensor piece = quantize(multiply(expected_piece(whole, mesh, {Shard(dim)}),
+                                             Tensor::view(&factor, {}, DType::Float32)),
+                                    DType::FP8_E4M3);
+      const DistTensor weight = from_local(piece, mesh, {Shard(dim)}, whole.shape());
+      EXPECT_THAT(message_of<InvalidArgument>([&] { static_cast<void>(weight.full()); }),
+                  HasSubstr("cannot be joined"));
+      const DistTensor y = matmul(x, weight, false, true);
+      const DistTensor expected = matmul(x, dequantize(weight), false, true);
+      EXPECT_LE(relative_error(y.full(), expected.full()), 1e-5);
+    }
+  });
+}
+
 TEST(Reshard, PiecesThatWerePackedOnTheirOwnStillServe) {
   on_mesh({3}, [](const ProcessMesh& mesh) {
     const Tensor weight = sixteenths({20, 32}, 1);
