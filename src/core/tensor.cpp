@@ -20,6 +20,12 @@ Tensor Tensor::view(const void* data, Shape shape, DType dtype, Shape byte_strid
   if (layout == Layout::Packed && (shape.size() < 2 || !is_weight_format(dtype))) {
     fail("only weight matrices can be packed; got {} {}", format.name, shape_text(shape));
   }
+  if (layout == Layout::Packed) {
+    Shape padded = shape;
+    padded.end()[-2] = round_up(padded.end()[-2], kPanelRows);
+    padded.back() = round_up(padded.back(), panel_block_values(dtype));
+    checked_numel(padded);
+  }
   Tensor tensor;
   tensor.shape_ = std::move(shape);
   tensor.strides_ = std::move(byte_strides);

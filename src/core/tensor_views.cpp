@@ -36,6 +36,7 @@ Tensor Tensor::slice(int dim, int64_t begin, int64_t end, int64_t step) const {
   if (begin < 0 || begin > end || end > shape_[dim] || step < 1) {
     fail("slice {}:{}:{} is out of range for dim {} of {}", begin, end, step, dim, describe(*this));
   }
+  step = std::clamp<int64_t>(end - begin, 1, step);  // A longer one could overflow.
   const int64_t count = ceil_div(end - begin, step);
   if (count == 0) begin = end = 0;
   const int64_t unit = granule(dim);

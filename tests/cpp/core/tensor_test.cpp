@@ -29,6 +29,7 @@ TEST(Tensor, ViewsShareTheirData) {
   EXPECT_EQ(view.data<float>(), tensor.data<float>() + 13);
   EXPECT_EQ(values_of(view), (std::vector<float>{13, 17, 21, 15, 19, 23}));
   EXPECT_EQ(values_of(counting({2, 1}).broadcast_to({1, 2, 2})), (std::vector<float>{0, 0, 1, 1}));
+  EXPECT_EQ(values_of(counting({5}).slice(0, 1, 5, INT64_MAX)), std::vector<float>{1});
 }
 
 TEST(Tensor, AListActsAsOneTensor) {
@@ -77,6 +78,7 @@ TEST(Tensor, RefusesImpossibleShapes) {
   EXPECT_THROW(Tensor::empty({int64_t{1} << 40, 0, int64_t{1} << 40}, DType::Int8),
                InvalidArgument);
   EXPECT_THROW(Tensor::empty({4, 33}, DType::Q4_0), InvalidArgument);
+  EXPECT_THROW(pack(counting({1}).broadcast_to({int64_t{1} << 54, 1, 1})), InvalidArgument);
 }
 
 TEST(Half, EveryFloat16RoundTripsAndMidpointsGoToEven) {
