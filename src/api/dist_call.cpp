@@ -90,8 +90,9 @@ void DistCall::set_global_shapes(const meta::Specs& global) {
   global_ = global;
   for (size_t output = 0; !is_on_mesh() && output < outputs_.size(); ++output) {
     dist::State& state = outputs_[output];
-    state.local =
-        Tensor::view(nullptr, {0}, spmd::local_dtype(global[output].dtype, state.placements));
+    const auto& [shape, dtype] = global[output];
+    state.local = dist::stand_in(Tensor::view(nullptr, shape, dtype),
+                                 spmd::local_dtype(dtype, state.placements));
   }
 }
 

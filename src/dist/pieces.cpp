@@ -52,7 +52,8 @@ Tensor empty_like(const Tensor& model, const Shape& shape) {
 }
 
 Tensor stand_in(const Tensor& model, DType dtype) {
-  const Shape nothing(std::max(model.ndim(), 1), 0);
+  // At least a matrix, so that pack takes it as it takes the pieces.
+  const Shape nothing(std::max(model.ndim(), 2), 0);
   if (is_quantized(dtype) || model.layout() == Layout::Packed) return empty_like(model, nothing);
   return Tensor::view(nullptr, nothing, dtype, {}, {}, model.device());
 }

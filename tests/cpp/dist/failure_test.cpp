@@ -142,6 +142,11 @@ TEST(Failure, ARankOutsideTheMeshGetsShapesButNoData) {
     EXPECT_EQ(y.local().defined(), rank() != 1);
     const DistTensor moved = reshard(y, {Replicate()}, ProcessMesh({3}));
     EXPECT_EQ(relative_error(moved.local(), matmul(x, x, false, true)), 0);
+    const DistTensor result = silu(shard_tensor(x, mesh, {Shard(0)}));
+    const DistTensor joined =
+        from_local(rank() == 1 ? x.select(0, 0) : x, mesh, {Replicate()}, x.shape());
+    EXPECT_EQ(pack(result).layout(), Layout::Packed);
+    EXPECT_EQ(pack(joined).layout(), Layout::Packed);
   });
 }
 
