@@ -13,7 +13,7 @@ class Pending;
 
 /// Returns at once, and runs `work` on the library's background thread. Calls run one at a time in
 /// the order of submission, each on num_threads() threads, and show in the submitter's traces.
-/// `work` must not wait for another submitted call, nor use a mesh.
+/// `work` must not submit or wait for another call, nor use a mesh.
 MOEMESH_API Pending submit(std::function<Tensor()> work);
 
 /// A call that runs in the background. Its inputs must keep their values until it is done.

@@ -16,6 +16,8 @@
 namespace moemesh {
 namespace {
 
+thread_local bool is_background_thread = false;
+
 /// Runs tasks in order on a thread of its own. It is never destroyed, so that no exit waits for it.
 class BackgroundQueue {
  public:
@@ -40,6 +42,7 @@ class BackgroundQueue {
 
  private:
   [[noreturn]] void serve() {
+    is_background_thread = true;
     for (;;) {
       std::unique_lock lock(mutex_);
       wake_.wait(lock, [this] { return !tasks_.empty(); });
@@ -108,6 +111,8 @@ Tensor Pending::result() const {
 }
 
 Pending submit(std::function<Tensor()> work) {
+  if (is_background_thread)
+    fail("submit: a submitted call cannot submit another, which would wait for it for ever");
   auto job = std::make_shared<Pending::Job>();
   job->work = std::move(work);
   std::packaged_task<void()> task([running = job.get()] { running->run(); });

@@ -36,6 +36,11 @@ TEST(Pending, ThrowsTheCallsError) {
   EXPECT_THROW((void)call.result(), InvalidArgument);
 }
 
+TEST(Pending, ACallThatSubmitsAnotherFailsInsteadOfHanging) {
+  const Pending call = submit([] { return submit([] { return Tensor(); }).result(); });
+  EXPECT_THROW((void)call.result(), InvalidArgument);
+}
+
 TEST(Pending, WaitsWhenDroppedAndReleasesInputsOnThatThread) {
   bool ran = false;
   std::thread::id released_on;
