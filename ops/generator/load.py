@@ -206,13 +206,15 @@ def _types(document: dict[str, Any]) -> dict[str, Type]:
 
 
 def _require_one_signature(ops: list[Op]) -> None:
-    """Ops may share a shape function or a kernel only if they call it alike."""
+    """Ops may share a shape function, a sharding rule or a kernel only if they call it alike."""
     first_use: dict[tuple[str, str], tuple[str, list[str]]] = {}
     for op in ops:
         uses = {
             ("infer_meta", op.infer_meta.name): [a.type.cpp for a in op.infer_meta.params],
             ("kernel", op.kernel): [a.type.cpp for a in op.args] + ["output"] * len(op.outputs),
         }
+        if op.spmd_rule:
+            uses["spmd_rule", op.spmd_rule.name] = [a.type.cpp for a in op.spmd_rule.params]
         for (key, name), signature in uses.items():
             other, expected = first_use.setdefault((key, name), (op.name, signature))
             complaint = f"op '{op.name}': {key} '{name}' takes other arguments in op '{other}'"

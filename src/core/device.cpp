@@ -30,7 +30,7 @@ Device parse_device(std::string_view name) {
     const auto parsed = std::from_chars(name.data() + kCardPrefix.size(), end, index);
     if (parsed.ptr == end && index >= 0) return {Backend::Ascend, index};
   }
-  fail("unknown device '{}'; expected cpu, ascend, ascend:N or ascend-sim", name);
+  fail("unknown device '{}'; expected cpu, ascend, ascend:N, ascend:local or ascend-sim", name);
 }
 
 std::string device_name(Device device) {

@@ -45,6 +45,7 @@ Placement parse_placement(std::string_view item) {
 }  // namespace
 
 DimsMapping dims_mapping(const Placements& placements, int tensor_ndim) {
+  if (tensor_ndim < 0) fail("dims_mapping: tensor_ndim must be 0 or more; got {}", tensor_ndim);
   DimsMapping mapping(tensor_ndim);
   for (int dim = 0; dim < tensor_ndim; ++dim) {
     for (size_t mesh_dim = 0; mesh_dim < placements.size(); ++mesh_dim) {
@@ -59,6 +60,7 @@ DimsMapping dims_mapping(const Placements& placements, int tensor_ndim) {
 
 Placements placements_from(const DimsMapping& mapping, const std::vector<int>& partial,
                            int mesh_ndim) {
+  if (mesh_ndim < 0) fail("placements_from: mesh_ndim must be 0 or more; got {}", mesh_ndim);
   Placements placements(mesh_ndim);
   const auto place = [&](int mesh_dim, Placement placement) {
     if (mesh_dim < 0 || mesh_dim >= mesh_ndim) {

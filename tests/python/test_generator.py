@@ -66,6 +66,7 @@ MISTAKES = [
     (", param: [x]", "", "infer_meta 'unary' takes other arguments"),
     ("func: unary", "func: unray", "infer_meta: no file in src/meta defines 'unray'"),
     ("[x]", "[x], spmd_rule: {func: f, param: [y]}", "spmd_rule: param 'y' is not an argument"),
+    ("[x]", "[x], spmd_rule: softmax", "spmd_rule 'softmax' takes other arguments"),
     ("{func: scale}", "{func: scale}\n    backward: g", "backward 'g' is not in backward.yaml"),
     ("\n      - {name: out, doc: Like x.}", " []", "'output' must be a list"),
 ]

@@ -103,6 +103,8 @@ TEST(Rules, BadArgumentsAreNamed) {
   EXPECT_THAT(complaint("add", {}), HasSubstr("add: y is missing"));
   EXPECT_THAT(complaint("silu", {{"axis", int64_t{0}}}), HasSubstr("no attribute 'axis'"));
   EXPECT_THAT(complaint("softmax", {{"axis", true}}), HasSubstr("axis must be an integer"));
+  EXPECT_THROW(dims_mapping({}, -1), InvalidArgument);
+  EXPECT_THROW(placements_from({}, {}, -1), InvalidArgument);
 }
 
 }  // namespace
