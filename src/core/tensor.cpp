@@ -6,6 +6,7 @@
 #include "core/check.h"
 #include "core/formats.h"
 #include "core/memory.h"
+#include "core/tensor_format.h"
 
 namespace moemesh {
 
@@ -61,15 +62,7 @@ Tensor Tensor::empty(Shape shape, DType dtype, Device device) {
 }
 
 Tensor Tensor::empty_like(const Tensor& model, Layout layout) {
-  Tensor tensor = view(nullptr, model.shape_, model.dtype_, {}, {}, {}, layout);
-  auto memory = allocate_host(tensor.nbytes());
-  tensor.data_ = memory.get();
-  tensor.owner_ = std::move(memory);
-  const Tensor& scales = model.is_list() ? model.parts().front().scales() : model.scales();
-  if (!scales.defined()) return tensor;
-  Shape scales_shape = scales.shape();
-  if (model.is_list()) scales_shape.insert(scales_shape.begin(), model.size(0));
-  return tensor.with_scales(empty(scales_shape, scales.dtype()), model.scale_block_);
+  return moemesh::empty_like(model, model.shape_, layout);
 }
 
 Tensor Tensor::zeros(Shape shape, DType dtype) {
@@ -197,7 +190,7 @@ Tensor Tensor::with_scales(Tensor scales, ScaleBlock block) const {
   result.scale_block_ = block;
   Shape expected = shape_;
   for (int dim = 0; dim < ndim(); ++dim) {
-    expected[dim] = shape_[dim] == 0 ? 0 : (shape_[dim] - 1) / result.values_per_scale(dim) + 1;
+    expected[dim] = scale_count(shape_[dim], result.values_per_scale(dim));
   }
   if (scales.shape_ != expected) {
     fail("{}: weights {} in blocks of ({}, {}) need scales {}; got {}", name, shape_text(shape_),

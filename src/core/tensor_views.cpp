@@ -4,6 +4,7 @@
 
 #include "core/check.h"
 #include "core/formats.h"
+#include "core/tensor_format.h"
 #include "moemesh/tensor.h"
 
 namespace moemesh {
@@ -60,9 +61,8 @@ Tensor Tensor::slice(int dim, int64_t begin, int64_t end, int64_t step) const {
   result.strides_[dim] *= step;
   if (scales_) {
     const int64_t span = values_per_scale(dim);
-    const int64_t scales_end = end == 0 ? 0 : (end - 1) / span + 1;
-    result.scales_ =
-        std::make_shared<const Tensor>(scales_->slice(dim, begin / span, scales_end, step));
+    result.scales_ = std::make_shared<const Tensor>(
+        scales_->slice(dim, begin / span, scale_count(end, span), step));
   }
   return result;
 }

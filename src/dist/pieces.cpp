@@ -1,10 +1,11 @@
 #include "dist/pieces.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/check.h"
 #include "core/formats.h"
-#include "core/memory.h"
+#include "core/tensor_format.h"
 
 namespace moemesh::dist {
 namespace {
@@ -32,23 +33,6 @@ Tensor view_box(const Tensor& piece, const spmd::Box& held, const spmd::Box& wan
     view = view.slice(static_cast<int>(dim), begin, begin + wanted[dim].size());
   }
   return view;
-}
-
-Tensor empty_like(const Tensor& model, const Shape& shape) {
-  const auto view_of = [&](const std::shared_ptr<std::byte>& memory) {
-    return Tensor::view(memory.get(), shape, model.dtype(), {}, memory, {}, model.layout());
-  };
-  Tensor tensor = view_of(allocate_host(view_of(nullptr).nbytes()));
-  const Tensor& scales = model.is_list() ? model.parts().front().scales() : model.scales();
-  if (!scales.defined()) return tensor;
-  const ScaleBlock block = model.scale_block();
-  Shape scales_shape = shape;
-  const auto count_blocks = [](int64_t& size, int64_t span) {
-    size = size == 0 ? 0 : (size - 1) / span + 1;
-  };
-  count_blocks(scales_shape[shape.size() - 2], block.rows);
-  count_blocks(scales_shape.back(), block.cols);
-  return tensor.with_scales(Tensor::empty(scales_shape, scales.dtype()), block);
 }
 
 Tensor stand_in(const Tensor& model, DType dtype) {

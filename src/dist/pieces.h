@@ -9,9 +9,6 @@ namespace moemesh::dist {
 /// The view of `wanted` in `piece`, which holds `held`. Both count in the whole tensor's indices.
 Tensor view_box(const Tensor& piece, const spmd::Box& held, const spmd::Box& wanted);
 
-/// Uninitialised host memory in the dtype, layout and kind of scales of `model`.
-Tensor empty_like(const Tensor& model, const Shape& shape);
-
 /// What a rank outside the mesh holds: no values, but the format of `model` with `dtype`.
 Tensor stand_in(const Tensor& model, DType dtype);
 

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/tensor_format.h"
 #include "core/tracing.h"
 #include "dist/pieces.h"
 
@@ -134,9 +135,8 @@ class Resharder {
 
  private:
   [[nodiscard]] Key format_key() const {
-    const Tensor& scales = local_.is_list() ? local_.parts().front().scales() : local_.scales();
     Key key;
-    key << op_ << tensor_ << scales.dtype();
+    key << op_ << tensor_ << leading_scales(local_).dtype();
     return key;
   }
 
