@@ -24,7 +24,7 @@ Config::Config(std::string path, nlohmann::json object)
 
 std::string Config::to_json() const { return defined() ? dump_json(*object_) : "{}"; }
 
-Config::Entry Config::find(Keys keys) const {
+Config::Entry Config::find(const Keys& keys) const {
   if (!defined()) return {};
   for (const std::string_view name : keys) {
     std::string key = prefix_ + std::string(name);
@@ -47,13 +47,13 @@ int64_t Config::to_count(const Entry& entry) const {
   return static_cast<int64_t>(value);
 }
 
-std::optional<int64_t> Config::count(Keys keys) const {
+std::optional<int64_t> Config::count(const Keys& keys) const {
   const Entry entry = find(keys);
   if (entry.value == nullptr) return std::nullopt;
   return to_count(entry);
 }
 
-std::vector<int64_t> Config::counts(Keys keys) const {
+std::vector<int64_t> Config::counts(const Keys& keys) const {
   const Entry entry = find(keys);
   std::vector<int64_t> values;
   if (entry.value == nullptr) return values;
@@ -62,7 +62,7 @@ std::vector<int64_t> Config::counts(Keys keys) const {
   return values;
 }
 
-std::optional<float> Config::number(Keys keys) const {
+std::optional<float> Config::number(const Keys& keys) const {
   const Entry entry = find(keys);
   if (entry.value == nullptr) return std::nullopt;
   if (!entry.value->is_number() || std::isnan(entry.value->get<double>())) {
@@ -73,7 +73,7 @@ std::optional<float> Config::number(Keys keys) const {
   return std::numeric_limits<float>::infinity() * (value < 0 ? -1.0F : 1.0F);
 }
 
-std::optional<bool> Config::flag(Keys keys) const {
+std::optional<bool> Config::flag(const Keys& keys) const {
   const Entry entry = find(keys);
   if (entry.value == nullptr) return std::nullopt;
   if (entry.value->is_boolean()) return entry.value->get<bool>();
@@ -81,7 +81,7 @@ std::optional<bool> Config::flag(Keys keys) const {
   return *entry.value == 1;
 }
 
-std::optional<std::string> Config::text(Keys keys) const {
+std::optional<std::string> Config::text(const Keys& keys) const {
   const Entry entry = find(keys);
   if (entry.value == nullptr) return std::nullopt;
   if (!entry.value->is_string()) fail_expecting(entry, "a string");
@@ -99,7 +99,7 @@ Config Config::nested(const nlohmann::json& object) const {
   return config;
 }
 
-Config Config::child(Keys keys) const {
+Config Config::child(const Keys& keys) const {
   const Entry entry = find(keys);
   if (entry.value == nullptr) return {};
   if (!entry.value->is_object()) fail_expecting(entry, "an object");

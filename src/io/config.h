@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <memory>
 #include <nlohmann/json_fwd.hpp>
 #include <optional>
@@ -19,7 +18,7 @@ namespace moemesh::io {
 /// null. A value of the wrong type is an error that names the file and the key.
 class Config {
  public:
-  using Keys = std::initializer_list<std::string_view>;
+  using Keys = std::vector<std::string_view>;
 
   /// No settings.
   Config() = default;
@@ -30,17 +29,17 @@ class Config {
   [[nodiscard]] std::string to_json() const;
 
   /// A whole number from 0 to 2^31 - 1.
-  [[nodiscard]] std::optional<int64_t> count(Keys keys) const;
+  [[nodiscard]] std::optional<int64_t> count(const Keys& keys) const;
   /// A list of such numbers; empty if there is none.
-  [[nodiscard]] std::vector<int64_t> counts(Keys keys) const;
-  [[nodiscard]] std::optional<float> number(Keys keys) const;
-  [[nodiscard]] std::optional<bool> flag(Keys keys) const;
-  [[nodiscard]] std::optional<std::string> text(Keys keys) const;
+  [[nodiscard]] std::vector<int64_t> counts(const Keys& keys) const;
+  [[nodiscard]] std::optional<float> number(const Keys& keys) const;
+  [[nodiscard]] std::optional<bool> flag(const Keys& keys) const;
+  [[nodiscard]] std::optional<std::string> text(const Keys& keys) const;
 
   [[nodiscard]] bool is_null(std::string_view key) const;
 
   /// A nested object, undefined if there is none.
-  [[nodiscard]] Config child(Keys keys) const;
+  [[nodiscard]] Config child(const Keys& keys) const;
   /// All nested objects.
   [[nodiscard]] std::vector<Config> children() const;
   /// The keys that start with `prefix`, read without it.
@@ -52,7 +51,7 @@ class Config {
     const nlohmann::json* value = nullptr;
   };
 
-  [[nodiscard]] Entry find(Keys keys) const;
+  [[nodiscard]] Entry find(const Keys& keys) const;
   [[nodiscard]] Config nested(const nlohmann::json& object) const;
   [[nodiscard]] int64_t to_count(const Entry& entry) const;
   [[noreturn]] void fail_expecting(const Entry& entry, std::string_view expected) const;

@@ -46,7 +46,7 @@ class LayerReader {
 
   LayerSpec read() {
     read_router();
-    read_layer_options(model_, family_, spec_);
+    read_layer_options(model_, family_, names_.keys, spec_);
     read_routing_biases();
     read_latent_projections();
     read_experts();
@@ -56,7 +56,7 @@ class LayerReader {
   }
 
  private:
-  [[nodiscard]] int64_t configured(Config::Keys keys) const {
+  [[nodiscard]] int64_t configured(const Spellings& keys) const {
     const int64_t size = config_.count(keys).value_or(0);
     return size > 0 ? size : -1;
   }
@@ -83,9 +83,7 @@ class LayerReader {
 
   void read_router() {
     const NamedTensor router = matrices(names_.router);
-    router.require_shape({configured({"num_local_experts", "n_routed_experts", "moe_num_experts",
-                                      "num_experts", "expert_count"}),
-                          configured({"hidden_size", "embedding_length"})},
+    router.require_shape({configured(names_.keys.num_experts), configured(names_.keys.hidden_size)},
                          "the config's expert count and hidden size");
     spec_.router = router.tensor;
   }
@@ -165,8 +163,7 @@ class LayerReader {
   void read_experts() {
     const int64_t hidden =
         spec_.latent_in.defined() ? spec_.latent_in.size(0) : spec_.hidden_size();
-    const int64_t width =
-        configured({"moe_intermediate_size", "intermediate_size", "expert_feed_forward_length"});
+    const int64_t width = configured(names_.keys.expert_width);
     spec_.experts = read_ffn(names_.experts, spec_.num_experts(), hidden, width);
   }
 
@@ -187,9 +184,7 @@ class LayerReader {
 
   void read_shared_expert() {
     const FfnNames& names = names_.shared;
-    const auto setting = config_.count({"shared_expert_intermediate_size", "n_shared_experts",
-                                        "shared_intermediate_size", "moe_num_shared_experts",
-                                        "expert_shared_count"});
+    const auto setting = config_.count(names_.keys.shared_expert);
     const NamedTensor down = tensors_.find(names.down);
     // A shared expert of width 0 is saved as empty tensors.
     if (down.defined() && down.tensor.numel() == 0 && setting.value_or(0) == 0) return;

@@ -29,6 +29,14 @@ const LayerNames& safetensors_names() {
       .shared_router = {"shared_expert_gate.weight"},
       .latent_in = {"fc1_latent_proj.weight"},
       .latent_out = {"fc2_latent_proj.weight"},
+      .keys = {.num_experts = {"num_local_experts", "n_routed_experts", "moe_num_experts",
+                               "num_experts"},
+               .top_k = {"num_experts_per_tok", "moe_k", "experts_per_token"},
+               .hidden_size = {"hidden_size"},
+               .expert_width = {"moe_intermediate_size", "intermediate_size"},
+               .shared_expert = {"shared_expert_intermediate_size", "n_shared_experts",
+                                 "shared_intermediate_size", "moe_num_shared_experts"},
+               .scale = {"routed_scaling_factor"}},
   };
   return names;
 }
@@ -55,6 +63,12 @@ const LayerNames& gguf_names() {
       .shared_router = {"ffn_gate_inp_shexp.weight"},
       .latent_in = {"ffn_latent_down.weight"},
       .latent_out = {"ffn_latent_up.weight"},
+      .keys = {.num_experts = {"expert_count"},
+               .top_k = {"expert_used_count"},
+               .hidden_size = {"embedding_length"},
+               .expert_width = {"expert_feed_forward_length"},
+               .shared_expert = {"expert_shared_count"},
+               .scale = {"expert_weights_scale"}},
   };
   return names;
 }

@@ -15,6 +15,16 @@ struct FfnNames {
   Spellings down;
 };
 
+/// The settings that families spell differently.
+struct KeyNames {
+  Spellings num_experts;
+  Spellings top_k;
+  Spellings hidden_size;
+  Spellings expert_width;
+  Spellings shared_expert;  // a count or a width: 0 means that there is none
+  Spellings scale;
+};
+
 /// What a container calls the tensors of an MoE block, in any family. A full name is a stem, the
 /// layer's number and a dot, a block, and one of the spellings. The first of each is the usual one.
 struct LayerNames {
@@ -29,6 +39,7 @@ struct LayerNames {
   Spellings shared_router;
   Spellings latent_in;
   Spellings latent_out;
+  KeyNames keys;
 };
 
 const LayerNames& safetensors_names();

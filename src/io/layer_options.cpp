@@ -45,7 +45,8 @@ const Family* find_family(const ModelFiles& model, std::string_view type) {
   return found;
 }
 
-void read_json_routing(const Config& config, const Family& family, RoutingOptions& routing) {
+void read_json_routing(const Config& config, const Family& family, const KeyNames& keys,
+                       RoutingOptions& routing) {
   const auto asked = [&](bool otherwise) {
     // transformers tests the value's truth, so null declines.
     return config.flag({"norm_topk_prob"}).value_or(otherwise && !config.is_null("norm_topk_prob"));
@@ -53,9 +54,7 @@ void read_json_routing(const Config& config, const Family& family, RoutingOption
   const Renormalize rule = family.renormalize;
   routing.renormalize = rule == Renormalize::Always ||
                         (rule != Renormalize::Never && asked(rule == Renormalize::UnlessDeclined));
-  if (family.scale) {
-    routing.scale = config.number({"routed_scaling_factor"}).value_or(*family.scale);
-  }
+  if (family.scale) routing.scale = config.number(keys.scale).value_or(*family.scale);
   // DeepSeek-V2 keeps group counts in its config even when it does not use them.
   const bool ungrouped = family.group_score == GroupScore::Max &&
                          config.text({"topk_method"}).value_or("greedy") == "greedy";
@@ -66,11 +65,12 @@ void read_json_routing(const Config& config, const Family& family, RoutingOption
 }
 
 /// GGUF writes 0 for a scale, a count or a function that the model does not have.
-void read_gguf_routing(const Config& config, const Family& family, RoutingOptions& routing) {
+void read_gguf_routing(const Config& config, const Family& family, const KeyNames& keys,
+                       RoutingOptions& routing) {
   routing.renormalize = config.flag({"expert_weights_norm"})
                             .value_or(family.renormalize != Renormalize::Never &&
                                       family.renormalize != Renormalize::IfAsked);
-  if (const float scale = config.number({"expert_weights_scale"}).value_or(0); scale != 0) {
+  if (const float scale = config.number(keys.scale).value_or(0); scale != 0) {
     routing.scale = scale;
   }
   if (const int64_t groups = config.count({"expert_group_count"}).value_or(0); groups > 1) {
@@ -145,19 +145,16 @@ const Family& family_of(const ModelFiles& model) {
           model.is_gguf ? "architecture" : "model_type", quote(type), known);
 }
 
-void read_layer_options(const ModelFiles& model, const Family& family, LayerSpec& spec) {
+void read_layer_options(const ModelFiles& model, const Family& family, const KeyNames& keys,
+                        LayerSpec& spec) {
   const Config config = model.text_config();
-  const auto top_k =
-      config.count({"num_experts_per_tok", "moe_k", "experts_per_token", "expert_used_count"});
-  if (!top_k) {
-    fail_in(config.path(), "lacks '{}'",
-            model.is_gguf ? "expert_used_count" : "num_experts_per_tok");
-  }
+  const auto top_k = config.count(keys.top_k);
+  if (!top_k) fail_in(config.path(), "lacks '{}'", keys.top_k.front());
   spec.top_k = *top_k;
   spec.routing = {.score = family.score,
                   .group_score = family.group_score,
                   .renormalize_epsilon = family.renormalize_epsilon};
-  (model.is_gguf ? read_gguf_routing : read_json_routing)(config, family, spec.routing);
+  (model.is_gguf ? read_gguf_routing : read_json_routing)(config, family, keys, spec.routing);
   check_routing(config, spec);
   spec.expert_options = read_activation(config, family);
   spec.weight_input = family.weight_input;

@@ -59,8 +59,6 @@ def gguf_tensors(name, fuse):
         state["shared.gate_proj.weight"], state["shared.up_proj.weight"] = halves
         state["shared.down_proj.weight"] = state.pop("output_linear.weight")
     whole = {
-        "gate.weight": (kind.FFN_GATE_INP, "weight"),
-        "router.weight": (kind.FFN_GATE_INP, "weight"),
         "router.bias": (kind.FFN_GATE_INP, "bias"),
         "experts.up_proj": (kind.FFN_UP_EXP, "weight"),
         "experts.down_proj": (kind.FFN_DOWN_EXP, "weight"),
@@ -71,6 +69,8 @@ def gguf_tensors(name, fuse):
     for key, value in state.items():
         if key in whole:
             put(whole[key][0], value, whole[key][1])
+        elif key.startswith(("gate.", "router.")) and key.endswith(".weight"):
+            put(kind.FFN_GATE_INP, value)
         elif key.startswith("experts.gate_up_proj"):
             put_halves(value, "bias" if key.endswith("bias") else "weight")
         elif key.endswith("_bias"):
