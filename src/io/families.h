@@ -130,6 +130,12 @@ inline constexpr std::array kFamilies = {
            .shared_expert = Presence::Required,
            .gated = false,
            .activation = Activation::Relu2},
+    Family{.name = "afmoe",
+           .gguf = {"afmoe"},
+           .score = Score::Sigmoid,
+           .renormalize_epsilon = 1e-20F,
+           .scale = 1.0F,
+           .select_bias = Presence::Required},
 };
 
 }  // namespace moemesh::io

@@ -7,7 +7,7 @@ const LayerNames& safetensors_names() {
       .stems = {"model.layers.", "model.language_model.layers.", "language_model.model.layers.",
                 "language_model.layers.", "backbone.layers.", "layers."},
       .blocks = {"mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", ""},
-      .router = {"gate.weight", "router.weight", "router.layer.weight"},
+      .router = {"gate.weight", "router.weight", "router.layer.weight", "router.gate.weight"},
       .logit_bias = {"router.bias"},
       .select_bias = {"gate.e_score_correction_bias", "e_score_correction_bias", "expert_bias",
                       "moe_statics.e_score_correction_bias",
@@ -35,8 +35,9 @@ const LayerNames& safetensors_names() {
                .hidden_size = {"hidden_size"},
                .expert_width = {"moe_intermediate_size", "intermediate_size"},
                .shared_expert = {"shared_expert_intermediate_size", "n_shared_experts",
-                                 "shared_intermediate_size", "moe_num_shared_experts"},
-               .scale = {"routed_scaling_factor"}},
+                                 "shared_intermediate_size", "moe_num_shared_experts",
+                                 "num_shared_experts"},
+               .scale = {"routed_scaling_factor", "route_scale"}},
   };
   return names;
 }

@@ -124,6 +124,13 @@ VARIANTS = {
         "nemotron_h_moe",
         scaled(2.5, True, 2, 4, 2),
     ),
+    "afmoe": Variant(
+        "afmoe",
+        "afmoe",
+        {**QWEN, **FULL, "num_dense_layers": 1, "route_scale": 2.826},
+        "afmoe",
+        scaled(2.826, True, 2),
+    ),
 }
 
 
