@@ -32,6 +32,18 @@ std::string follow_links(const std::string& path) {
   return real ? real.get() : path;
 }
 
+/// A new file in the folder of `target`, whose name goes to `draft`. A process that was killed may
+/// have left drafts there, and in a container the next one has the same id.
+io::Descriptor create_draft(const std::string& target, std::string& draft) {
+  static std::atomic<int> drafts = 0;
+  const std::string folder = target.substr(0, target.rfind('/') + 1);
+  for (;;) {
+    draft = fmt::format("{}.moemesh-{}-{}.partial", folder, getpid(), drafts++);
+    const int number = open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (number >= 0 || errno != EEXIST) return io::Descriptor(number);
+  }
+}
+
 }  // namespace
 
 void write_file(const std::string& path, std::initializer_list<std::string_view> pieces) {
@@ -44,11 +56,9 @@ void write_file(const std::string& path, std::initializer_list<std::string_view>
   }
   if (exists && access(path.c_str(), W_OK) != 0) io::fail_with_errno(path, "write");
 
-  static std::atomic<int> drafts = 0;
   const std::string target = follow_links(path);
-  const std::string draft = fmt::format(
-      "{}.moemesh-{}-{}.partial", target.substr(0, target.rfind('/') + 1), getpid(), drafts++);
-  const io::Descriptor file(open(draft.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666));
+  std::string draft;
+  const io::Descriptor file = create_draft(target, draft);
   try {
     write_pieces(file, path, pieces);
     if (exists) fchmod(file.number(), old.st_mode & 0777);

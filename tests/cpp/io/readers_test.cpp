@@ -3,9 +3,11 @@
 #include <gtest/gtest.h>
 #include <sys/resource.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include <csignal>
 #include <filesystem>
+#include <fstream>
 
 #include "io/input_file.h"
 #include "io/samples.h"
@@ -166,6 +168,18 @@ TEST(WriteFile, KeepsTheOldFileWhenWritingFails) {
 
   EXPECT_EQ(io::map_file(path).bytes, "old");
   EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
+}
+
+TEST(WriteFile, PassesOverTheDraftsOfAKilledProcessWithTheSameId) {
+  const samples::Folder folder;
+  const std::string path = folder.write("y", "old");
+  // The name of a draft counts this process's writes, so there is one for each that a test made.
+  for (int count = 0; count < 1000; ++count) {
+    std::ofstream(folder.path() + "/.moemesh-" + std::to_string(getpid()) + "-" +
+                  std::to_string(count) + ".partial");
+  }
+  write_file(path, {"new"});
+  EXPECT_EQ(io::map_file(path).bytes, "new");
 }
 
 TEST(WriteFile, WritesThroughALinkAndKeepsTheMode) {
