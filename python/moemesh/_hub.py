@@ -4,7 +4,12 @@ import os
 import re
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<gguf>[^*?\[]+\.gguf))?", re.ASCII)
-_SAFETENSORS_MODEL = ["config.json", "model*.safetensors", "model.safetensors.index.json"]
+_SAFETENSORS_MODEL = [
+    "config.json",
+    "generation_config.json",
+    "model*.safetensors",
+    "model.safetensors.index.json",
+]
 
 
 def locate(path: str) -> str:

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 import sys
 from pathlib import Path
 
@@ -117,6 +118,22 @@ def test_dtype_tied_weights_and_options(tmp_path):
     )
     with pytest.raises(ValueError, match="dtype must be"):
         mt.from_pretrained(tmp_path, dtype=torch.int8)
+
+
+def test_a_hub_model_keeps_its_generation_config(tmp_path, monkeypatch):
+    plain = family_model("qwen3")
+    plain.generation_config.eos_token_id = [3, 5]
+    plain.save_pretrained(tmp_path / "hub")
+
+    def snapshot_download(repo, allow_patterns):
+        (tmp_path / "cache").mkdir()
+        for pattern in allow_patterns:
+            for file in (tmp_path / "hub").glob(pattern):
+                shutil.copy(file, tmp_path / "cache")
+        return tmp_path / "cache"
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    assert mt.from_pretrained("owner/model").generation_config.eos_token_id == [3, 5]
 
 
 @pytest.mark.parametrize(
