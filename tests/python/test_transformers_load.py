@@ -160,7 +160,7 @@ def test_a_file_that_does_not_fit_the_model(change, words, tmp_path):
 
 def test_a_lone_gguf_file_generates_text(tmp_path, monkeypatch, capsys):
     path = save_gguf(wide_model("granitemoe"), "granitemoe", tmp_path / "m.gguf")
-    tokenizer, model = mt.load_tokenizer(path), mt.from_pretrained(path)
+    tokenizer, model = mt.load_tokenizer(tmp_path), mt.from_pretrained(path)
     assert tokenizer("hi 12<|259|>").input_ids == [256, *b" 12", 259]
     assert model.generation_config.eos_token_id == [258, 259]
     with pytest.raises(IndexError, match="token id"):

@@ -17,9 +17,10 @@ _SPLITS_DIGITS = {"refact", "smollm", "starcoder"}
 
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
-    """The tokenizer inside a GGUF file, or that of a Hugging Face folder or Hub id."""
+    """The tokenizer inside a GGUF file, or beside safetensors. `path` is as in from_pretrained."""
     path = os.fspath(path)
-    if not path.endswith(".gguf") and not os.path.isfile(path):
+    is_hub_model = not path.endswith(".gguf") and not os.path.exists(path)
+    if is_hub_model or any(Path(path).glob("tokenizer*")):
         return transformers.AutoTokenizer.from_pretrained(path)
     checkpoint = mm.Checkpoint.open(path)
     file = Path(checkpoint.files[0])
