@@ -16,7 +16,7 @@ from pathlib import Path
 import torch
 import transformers
 from harness.tables import markdown
-from model_random import CONFIGS, write_random_gguf
+from model_random import CONFIGS, checkpoint_of
 
 import moemesh as mm
 import moemesh.transformers
@@ -74,12 +74,9 @@ def main() -> None:
     args = parser.parse_args()
     if args.reports:
         run_rank(args)
-    elif args.model in CONFIGS:
-        with tempfile.TemporaryDirectory() as folder:
-            write_random_gguf(args.model, Path(folder, "model.gguf"))
-            compare(args, Path(folder, "model.gguf"))
     else:
-        compare(args, Path(args.model))
+        with checkpoint_of(args.model) as path:
+            compare(args, path)
 
 
 if __name__ == "__main__":

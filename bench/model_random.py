@@ -1,5 +1,8 @@
 """Random models with the sizes of published ones, in memory and as Q4_K_M-style GGUF files."""
 
+import contextlib
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -61,6 +64,18 @@ def random_model(name: str) -> Any:
         for piece in weight.view(-1).split(len(run)):
             piece.copy_(run[: len(piece)])
     return model
+
+
+@contextlib.contextmanager
+def checkpoint_of(model: str) -> Iterator[Path]:
+    """A temporary random GGUF file for a name in CONFIGS. Anything else is a path already."""
+    if model not in CONFIGS:
+        yield Path(model)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "model.gguf")
+        write_random_gguf(model, path)
+        yield path
 
 
 def write_random_gguf(name: str, path: Path) -> None:

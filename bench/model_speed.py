@@ -7,7 +7,6 @@ import copy
 import json
 import shutil
 import subprocess
-import tempfile
 import time
 from collections import defaultdict
 from collections.abc import Callable
@@ -18,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from harness.tables import markdown
-from model_random import CONFIGS, random_model, write_random_gguf
+from model_random import CONFIGS, checkpoint_of, random_model
 
 import moemesh as mm
 import moemesh.transformers
@@ -174,14 +173,11 @@ def main() -> None:
         f"{args.model}, {torch.get_num_threads()} threads, {mm.cpu_info()['isa']}, "
         f"torch {torch.__version__}, transformers {transformers.__version__}\n"
     )
-    if not args.llama_bench:
-        beside_transformers(args)
-    elif args.model in CONFIGS:
-        with tempfile.TemporaryDirectory() as folder:
-            write_random_gguf(args.model, Path(folder, "model.gguf"))
-            beside_llama(args, Path(folder, "model.gguf"))
+    if args.llama_bench:
+        with checkpoint_of(args.model) as path:
+            beside_llama(args, path)
     else:
-        beside_llama(args, Path(args.model))
+        beside_transformers(args)
 
 
 if __name__ == "__main__":
