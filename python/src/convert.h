@@ -1,8 +1,7 @@
 #pragma once
 
-#include <unistd.h>
-
 #include "bindings.h"
+#include "gil.h"
 #include "moemesh/pending.h"
 #include "moemesh/tensor.h"
 
@@ -38,32 +37,5 @@ nb::object dlpack_exporter(const Tensor& tensor);
 
 /// A moemesh.Pending whose result will be of the kind of `like`.
 nb::object from_pending(const Pending& pending, nb::handle like);
-
-/// nanobind's gil_scoped_release would abort when a daemon thread returns during Python's exit.
-class ReleasedGil {
- public:
-  ReleasedGil() = default;
-  ReleasedGil(const ReleasedGil&) = delete;
-  ReleasedGil& operator=(const ReleasedGil&) = delete;
-
-  ~ReleasedGil() {
-    try {
-      PyEval_RestoreThread(state_);
-    } catch (...) {
-      // Python before 3.14 ends such a thread by unwinding it. Later ones park it, as this does.
-      for (;;) pause();
-    }
-  }
-
- private:
-  PyThreadState* state_ = PyEval_SaveThread();
-};
-
-/// Runs `work`, which must not touch Python objects, while other Python threads run.
-template <class Work>
-auto without_gil(const Work& work) {
-  const ReleasedGil released;
-  return work();
-}
 
 }  // namespace moemesh::python

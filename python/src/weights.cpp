@@ -2,8 +2,9 @@
 #include "moemesh/weights.h"
 
 #include "arguments.h"
-#include "checkpoint.h"
 #include "convert.h"
+#include "gil.h"
+#include "moemesh/checkpoint.h"
 #include "moemesh/dist_tensor.h"
 
 namespace moemesh::python {
