@@ -1,9 +1,11 @@
 """experts_implementation="moemesh" and optimize(), against transformers' eager experts."""
 
 import copy
+import itertools
 import pickle
 import types
 import weakref
+from contextlib import nullcontext
 
 import pytest
 
@@ -206,6 +208,30 @@ def test_optimize_quantises_and_frees():
     mm.set_exact_activations(True)
     assert error(outputs(model), outputs(rounded)) < 1e-4
     assert torch.equal(model.lm_head.weight, rounded.lm_head.weight)
+
+
+@pytest.mark.parametrize("packs", [0, 4, 8], ids=["at-once", "in-experts", "in-linears"])
+def test_optimize_goes_on_after_ctrl_c(packs, tmp_path, monkeypatch):
+    model = family_model("qwen3")
+    expected = outputs(model)
+    pack, calls = mm.pack, itertools.count()
+
+    def interrupted_pack(weight):
+        if next(calls) == packs:
+            raise KeyboardInterrupt
+        return pack(weight)
+
+    monkeypatch.setattr(mm, "pack", interrupted_pack)
+    with pytest.raises(KeyboardInterrupt):
+        mt.optimize(model)
+    assert error(outputs(model), expected) < 1e-5
+    with pytest.raises(RuntimeError, match="cannot be saved") if packs else nullcontext():
+        model.save_pretrained(tmp_path)
+    assert any(tmp_path.iterdir()) == (packs == 0)
+
+    mt.optimize(model)
+    assert repr(model) == repr(mt.optimize(family_model("qwen3")))
+    assert error(outputs(model), expected) < 1e-5
 
 
 def test_rows_that_do_not_fit_the_format():

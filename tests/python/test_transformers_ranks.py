@@ -25,7 +25,7 @@ def run_rank(folder):
     packed_experts, pack = [], mm.pack
 
     def counting_pack(weight):
-        packed_experts.extend(weight.shape[:-2])
+        packed_experts.extend([len(weight)] if isinstance(weight, list) else weight.shape[:-2])
         return pack(weight)
 
     greedy = {"max_new_tokens": 6, "do_sample": False}

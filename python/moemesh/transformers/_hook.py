@@ -12,7 +12,7 @@ from transformers.integrations.moe import ExpertsInterface
 import moemesh as mm
 
 from ._experts import experts_forward, is_experts
-from ._modules import PackedExperts
+from ._modules import packed_experts
 
 NAME = "moemesh"
 
@@ -25,8 +25,7 @@ def supply_missing_hooks(model: nn.Module, wanted: bool) -> None:
 
 
 def _report_if_unused(model: Any) -> None:
-    experts = [module for module in model.modules() if is_experts(module)]
-    if not experts and not any(isinstance(module, PackedExperts) for module in model.modules()):
+    if not any(map(is_experts, model.modules())) and not packed_experts(model):
         warnings.warn(
             f'experts_implementation="{NAME}" has no effect on {type(model).__name__}: none of its '
             "modules uses transformers' experts hook, so it never calls moemesh",
@@ -61,7 +60,7 @@ def register() -> None:
     def checked_set_implementation(self: Any, experts_implementation: Any) -> None:
         choice = experts_implementation
         chosen = NAME in (choice.values() if isinstance(choice, dict) else [choice])
-        if not chosen and any(isinstance(module, PackedExperts) for module in self.modules()):
+        if not chosen and packed_experts(self):
             raise ValueError(
                 f"cannot switch to experts_implementation={choice!r}: this model's experts are "
                 "packed, and only moemesh can read them"

@@ -85,7 +85,7 @@ class QuantizedEmbedding(_PackedModule):
 
 
 class PackedExperts(_PackedModule):
-    """Takes over from `source`, which loses its weights but keeps its flags and norm."""
+    """Takes over from `source`, which stays for its flags and its norm."""
 
     def __init__(self, source: nn.Module, tensors: ExpertTensors, activation: Activation) -> None:
         gate, up, down = tensors[:3]
@@ -99,13 +99,19 @@ class PackedExperts(_PackedModule):
         formats = "/".join(dict.fromkeys([up.dtype, down.dtype]))
         description = f"{self.num_experts} x ({hidden} -> {width} -> {hidden}), {formats}"
         super().__init__(PackedCall(run, hidden), description)
-        for name in EXPERT_PARAMETERS:
-            if hasattr(source, name):
-                delattr(source, name)
         self.source = source
+
+    def free_source_weights(self) -> None:
+        for name in EXPERT_PARAMETERS:
+            if hasattr(self.source, name):
+                delattr(self.source, name)
 
     def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         return self.call.run(x.dtype, x, ids, weights)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         return apply_experts(self.source, self._run, hidden_states, top_k_index, top_k_weights)
+
+
+def packed_experts(model: nn.Module) -> list[PackedExperts]:
+    return [module for module in model.modules() if isinstance(module, PackedExperts)]

@@ -13,7 +13,7 @@ import moemesh as mm
 from ._activation import Activation, activation_of
 from ._experts import ExpertTensors, describe_mismatch, is_experts, tensors_of
 from ._hook import NAME, supply_missing_hooks
-from ._modules import PackedExperts, PackedLinear
+from ._modules import PackedExperts, PackedLinear, packed_experts
 from ._ops import follow_torch_threads, refuse_saving
 from ._ranks import keep_ranks_in_step, own_experts
 
@@ -36,13 +36,16 @@ def optimize(
     """Packs a model's experts and linear layers one by one, freeing the originals. Returns it.
 
     `format` quantises the experts and `dense_format` the linear layers; None keeps their values.
-    With `mesh`, each rank keeps only its share of the experts.
+    With `mesh`, each rank keeps only its share of the experts. If the call is stopped, the model
+    still runs, and another call packs the rest.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model must be a torch module; got {type(model).__name__}")
     supply_missing_hooks(model, True)
     experts = checked_experts(model)
     linears = linear_names(model)
+    if not experts and not linears:
+        raise ValueError("optimize: this model is already packed")
     for name, parameter in model.named_parameters():
         if parameter.device.type != "cpu":
             raise ValueError(f"optimize: the model must be on the CPU; {name} is on another device")
@@ -53,12 +56,16 @@ def optimize(
     convert_dense = _converter("dense_format", dense_format, depths)
 
     follow_torch_threads()
-    seal(model, mesh)
-    with torch.no_grad():
-        for name, activation in experts.items():
-            tensors = tensors_of(_module(model, name))
-            replace_experts(model, name, tensors, activation, convert_experts, mesh)
-            del tensors
+    try:
+        with torch.no_grad():
+            for name, activation in experts.items():
+                tensors = tensors_of(_module(model, name))
+                replace_experts(model, name, tensors, activation, convert_experts, mesh)
+                del tensors
+    finally:
+        # A model that was stopped before its first change can still be saved.
+        if packed_experts(model):
+            seal(model, mesh)
     replace_linears(model, linears, convert_dense, in_place_if_tied=dense_format is None)
     return model
 
@@ -68,12 +75,11 @@ def _module(model: nn.Module, name: str) -> Any:
 
 
 def checked_experts(model: nn.Module) -> dict[str, Activation]:
-    """The activation of each experts module, by the module's name."""
+    """The activation of each experts module that is not yet packed, by the module's name."""
+    replaced = {packed.source for packed in packed_experts(model)}
     found = {}
     for name, module in model.named_modules():
-        if isinstance(module, PackedExperts):
-            raise ValueError("optimize: this model's experts are already packed")
-        if is_experts(module):
+        if is_experts(module) and module not in replaced:
             if (dtype := module.down_proj.dtype) not in FLOATS:
                 raise ValueError(
                     f"{name}: expected float32, float16 or bfloat16 experts; got {dtype}. "
@@ -82,7 +88,7 @@ def checked_experts(model: nn.Module) -> dict[str, Activation]:
             if (activation := activation_of(module)) is None:
                 raise ValueError(f"{name}: {describe_mismatch(module)}")
             found[name] = activation
-    if not found:
+    if not found and not replaced:
         raise ValueError(
             f"{type(model).__name__} has no experts that moemesh can run: none of its modules uses "
             "transformers' experts hook"
@@ -116,7 +122,15 @@ def _converter(argument: str, format: str | None, depths: list[int]) -> Convert:
                 f"{format} needs rows of a multiple of 256, so rows of {depth} become {used}",
                 stacklevel=3,
             )
-    return lambda weight: mm.pack(mm.quantize(weight, formats[weight.shape[-1]]))
+
+    def convert(weight: Any) -> mm.Tensor:
+        used = formats[weight.shape[-1]]
+        if weight.ndim == 2 or len(weight) == 0:
+            return mm.pack(mm.quantize(weight, used))
+        # An expert at a time, since Python hears Ctrl-C only between the calls.
+        return mm.pack([mm.quantize(matrix, used) for matrix in weight])
+
+    return convert
 
 
 def replace_experts(
@@ -139,7 +153,10 @@ def replace_experts(
         *(place(matrix, convert) for matrix in tensors[:3]),
         *(place(bias, float_copy) for bias in tensors[3:]),
     )
-    model.set_submodule(name, PackedExperts(_module(model, name), placed, activation))
+    packed = PackedExperts(_module(model, name), placed, activation)
+    # In this order, the model is whole wherever Ctrl-C falls.
+    model.set_submodule(name, packed)
+    packed.free_source_weights()
 
 
 def replace_linear(model: nn.Module, name: str, weight: mm.Tensor) -> None:
