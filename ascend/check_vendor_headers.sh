@@ -47,14 +47,17 @@ check_host() {
   done
 }
 
+# The variants that the definitions in op_host/ list.
 for t in half bfloat16_t; do
   for w in "$t" float; do
     check_kernel moe_routing_top_k X="$t" WEIGHTS="$w"
-    check_kernel moe_expert_ffn X="$t" WEIGHTS="$w" EXPERT_OUT="$w"
-    check_kernel moe_combine EXPERT_OUT="$t" WEIGHTS="$w" Y="$w"
+    check_kernel moe_expert_ffn X="$t" WEIGHTS="$w" EXPERT_OUT="$t"
+    check_kernel moe_combine EXPERT_OUT="$t" WEIGHTS="$w" Y="$t"
   done
+  check_kernel moe_expert_ffn X="$t" WEIGHTS=float EXPERT_OUT=float
+  check_kernel moe_combine EXPERT_OUT=float WEIGHTS=float Y="$t"
 done
-check_kernel moe_combine EXPERT_OUT=float WEIGHTS=float Y=half
+check_kernel moe_combine EXPERT_OUT=float WEIGHTS=float Y=float
 check_host c++11 op_host/*.cpp
 check_host c++17 aclnn/*.cpp
 

@@ -10,44 +10,41 @@ namespace ascend_sim {
 
 struct FfnCosts {
   double weight_reads;  // bytes read from GM, for each byte of the experts that have tokens
-  // The busiest Cube core against the mean of all the chip's. A barrier waits for the busiest of
-  // each stage, so the stages' maxima are added.
+  // The busiest Cube core against the mean of all the chip's.
   double byte_imbalance;
   double cycle_imbalance;
+  // A lower bound on the time: inputs and outputs cross HBM at its peak, the workspace stays in L2,
+  // and the Cube never waits.
   double roofline_seconds;
 };
 
-// A lower bound on the time: inputs and outputs cross HBM at its peak, the workspace stays in L2,
-// and the Cube never waits.
-inline double roofline_seconds(const Soc& soc, const Report& report) {
-  uint64_t cycles = 0;
+struct CubeLoad {
+  double total = 0;
+  double critical = 0;  // a barrier waits for the busiest core, so the phases' maxima are added
+};
+
+inline CubeLoad cube_load(const Report& report, uint64_t CubeWork::*measure) {
+  CubeLoad load;
   for (const auto& phase : report.phases) {
     uint64_t busiest = 0;
-    for (const CubeWork& work : phase) busiest = std::max(busiest, work.cycles);
-    cycles += busiest;
+    for (const CubeWork& work : phase) {
+      load.total += static_cast<double>(work.*measure);
+      busiest = std::max(busiest, work.*measure);
+    }
+    load.critical += static_cast<double>(busiest);
   }
-  return std::max(static_cast<double>(report.tensor_bytes) / soc.hbm_bytes_per_second,
-                  static_cast<double>(cycles) / soc.clock_hz);
+  return load;
 }
 
 inline FfnCosts ffn_costs(const Soc& soc, const Report& report, const moe_ascend::Dimensions& size,
                           const std::vector<int32_t>& ids) {
-  const auto total_and_imbalance = [&](uint64_t CubeWork::*measure) {
-    double total = 0;
-    double critical = 0;
-    for (const auto& phase : report.phases) {
-      double busiest = 0;
-      for (const CubeWork& work : phase) {
-        total += static_cast<double>(work.*measure);
-        busiest = std::max(busiest, static_cast<double>(work.*measure));
-      }
-      critical += busiest;
-    }
-    return std::make_pair(total, critical * soc.platform.cube_cores / total);
-  };
-  const auto [bytes, byte_imbalance] = total_and_imbalance(&CubeWork::weight_bytes);
-  return {bytes / static_cast<double>(touched_weight_bytes(size, ids)), byte_imbalance,
-          total_and_imbalance(&CubeWork::cycles).second, roofline_seconds(soc, report)};
+  const CubeLoad bytes = cube_load(report, &CubeWork::weight_bytes);
+  const CubeLoad cycles = cube_load(report, &CubeWork::cycles);
+  const int cores = soc.platform.cube_cores;
+  return {bytes.total / static_cast<double>(touched_weight_bytes(size, ids)),
+          bytes.critical * cores / bytes.total, cycles.critical * cores / cycles.total,
+          std::max(static_cast<double>(report.tensor_bytes) / soc.hbm_bytes_per_second,
+                   cycles.critical / soc.clock_hz)};
 }
 
 }  // namespace ascend_sim

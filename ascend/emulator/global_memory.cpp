@@ -76,12 +76,17 @@ void note_write(const Core& core, const Instruction& by, Region& region, uint64_
 
 Global locate(const void* address) {
   const std::vector<Region>& regions = this_core().chip->regions;
+  // Inputs may be views of one array, so take the one that reaches furthest from the address.
+  Global found;
+  uint64_t furthest = 0;
   for (size_t i = 0; i < regions.size(); ++i) {
     const uint64_t offset =
         reinterpret_cast<uintptr_t>(address) - reinterpret_cast<uintptr_t>(regions[i].data);
-    if (offset < regions[i].bytes) return {static_cast<int>(i), offset};
+    if (offset >= regions[i].bytes || regions[i].bytes - offset <= furthest) continue;
+    found = {static_cast<int>(i), offset};
+    furthest = regions[i].bytes - offset;
   }
-  return {};
+  return found;
 }
 
 uint8_t* touch(Core& core, const Instruction& by, Access access, Global at, uint64_t bytes) {
@@ -92,8 +97,7 @@ uint8_t* touch(Core& core, const Instruction& by, Access access, Global at, uint
               std::to_string(bytes) + " bytes at offset " + std::to_string(at.offset) +
                   " pass the end of " + region.name + ", of " + std::to_string(region.bytes));
   }
-  const bool in_workspace = region.kind == Region::Kind::kWorkspace;
-  (in_workspace ? core.report.workspace_traffic : core.report.tensor_bytes) += bytes;
+  if (region.kind != Region::Kind::kWorkspace) core.report.tensor_bytes += bytes;
   if (region.kind == Region::Kind::kInput) {
     if (access == Access::kWrite) core.fail(Rule::kBounds, by.site, region.name + " is an input");
   } else {

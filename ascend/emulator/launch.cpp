@@ -137,7 +137,6 @@ Report merge_reports(const Chip& chip) {
       all.*buffer = std::max(all.*buffer, own.*buffer);
     }
     all.tensor_bytes += own.tensor_bytes;
-    all.workspace_traffic += own.workspace_traffic;
     all.syncs.insert(own.syncs.begin(), own.syncs.end());
     for (size_t phase = 0; phase < own.phases.size(); ++phase) {
       // Cores that were not started count as idle.

@@ -90,7 +90,6 @@ struct Report {
   // The most that any core reserved.
   uint64_t ub = 0, l1 = 0, l0a = 0, l0b = 0, l0c = 0;
   uint64_t tensor_bytes = 0;  // read from inputs and written to outputs
-  uint64_t workspace_traffic = 0;
   // [phase][Cube core]. A barrier over all cores ends a phase.
   std::vector<std::vector<CubeWork>> phases;
   std::set<SourceLine> syncs;  // with LaunchOptions::list_syncs

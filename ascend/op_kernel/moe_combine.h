@@ -1,5 +1,4 @@
-// MoeCombine: y[t] = sum over k of weights[t, k] * expert_out[t, k], in float and in the order of
-// k.
+// MoeCombine: y[t] = sum of weights[t, k] * expert_out[t, k], in float and in the order of k.
 #pragma once
 
 #include "moe_common.h"

@@ -66,7 +66,7 @@ struct MoeExpertFfnTilingData {
   int32_t tile_rows;
   int32_t step_rows;
   int32_t task_per_expert;  // the baseline schedule, kept to measure against
-  int32_t reserved;
+  int32_t reserved;         // fills the last 8-byte word, which the device copies whole
 };
 
 struct MoeCombineTilingData {

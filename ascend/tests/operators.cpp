@@ -197,6 +197,25 @@ TEST(idle_experts_are_never_read) {
   check_layer(soc_with(2), problem, {3, 4, 4, 3});
 }
 
+TEST(inputs_may_be_views_of_one_array) {
+  std::vector<uint16_t> rows;
+  for (const float value : {1.0f, 2.0f, 3.0f}) {
+    rows.push_back(static_cast<uint16_t>(encode_float16(value)));
+  }
+  std::vector<int32_t> ids(2);
+  std::vector<float> weights(2);
+  RoutingOptions options;
+  options.transpose_gate = true;
+  SimDevice(soc_with(1))
+      .route({{rows.data(), Type::kFloat16, {1, 1}},
+              {rows.data(), Type::kFloat16, {3, 1}},
+              {ids.data(), Type::kInt32, {1, 2}},
+              {weights.data(), Type::kFloat32, {1, 2}},
+              options},
+             nullptr);
+  CHECK(ids == std::vector<int32_t>({2, 1}));
+}
+
 TEST(no_tokens) {
   CHECK(run_layer(soc_with(2), make_problem({0, 8, 8, 4, 2}, kHalves[0])).empty());
 }
