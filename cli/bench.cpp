@@ -1,7 +1,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
 #include <cstdio>
 #include <numeric>
 #include <set>
@@ -175,9 +174,6 @@ Json bench_format(const BenchOptions& options, const std::string& format) {
 }  // namespace
 
 int bench(const BenchOptions& options) {
-  if (!std::isfinite(options.seconds) || options.seconds < 0) {
-    throw UsageError(fmt::format("--seconds: expected 0 or more; got {}", options.seconds));
-  }
   apply_options(options.layer, options.formats);
   join_ranks(options.layer);
   Json results = Json::array();

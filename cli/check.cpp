@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <moemesh/runtime.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "progress.h"
@@ -10,7 +11,14 @@
 #include "synthetic.h"
 
 namespace moemesh::cli {
+
 namespace {
+
+double rounding_error(DType dtype) {
+  return dtype == DType::Float32 ? 2e-5 : dtype == DType::Float16 ? 1e-3 : 8e-3;
+}
+
+}  // namespace
 
 double promised_error(const LayerSpec& spec, DType x_dtype) {
   for (const Tensor& weight :
@@ -20,15 +28,16 @@ double promised_error(const LayerSpec& spec, DType x_dtype) {
     // Rounding to int8 costs 1 to 2% on Gaussian input, and twice that with outlying channels.
     if (meets_int8 && !exact_activations()) return 5e-2;
   }
-  return x_dtype == DType::Float32 ? 2e-5 : x_dtype == DType::Float16 ? 1e-3 : 8e-3;
+  // A device computes in the dtype of its weights, whatever that of x.
+  const Tensor& up = spec.experts.up;
+  return std::max(rounding_error(x_dtype),
+                  up.device() == Device{} ? 0 : rounding_error(up.dtype()));
 }
 
-}  // namespace
-
 Check check_result(const LayerSpec& spec, const Tensor& x, const Tensor& ids, const Tensor& y,
-                   std::optional<double> tolerance) {
+                   double tolerance) {
   Check check;
-  check.tolerance = tolerance.value_or(promised_error(spec, x.dtype()));
+  check.tolerance = tolerance;
   const Stopwatch clock;
   const int64_t hidden = spec.hidden_size();
   const std::vector<double> expected =

@@ -3,8 +3,6 @@
 
 #include <moemesh/layer.h>
 
-#include <optional>
-
 #include "report.h"
 
 namespace moemesh::cli {
@@ -21,10 +19,13 @@ struct Check {
   [[nodiscard]] bool passed() const { return relative_error <= tolerance; }
 };
 
+/// The relative L2 error that the dtypes allow. `spec` is a loaded layer's, as its device holds it.
+double promised_error(const LayerSpec& spec, DType x_dtype);
+
 /// Checks y, and the ids chosen on the way to it, against `spec` as its file holds it. All are on
-/// the CPU. Without a tolerance, it is the one that the dtypes promise.
+/// the CPU.
 Check check_result(const LayerSpec& spec, const Tensor& x, const Tensor& ids, const Tensor& y,
-                   std::optional<double> tolerance);
+                   double tolerance);
 
 Json check_json(const Check& check);
 void print_check(const Check& check);

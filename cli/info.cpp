@@ -10,15 +10,20 @@
 namespace moemesh::cli {
 namespace {
 
-/// Each device by whether memory can be had on it.
-Json usable_devices() {
-  Json devices = Json::array();
+struct Devices {
+  Json usable = Json::array();
+  std::map<std::string, std::string> unusable;  ///< With the reason.
+};
+
+/// A device is usable if memory can be had on it.
+Devices try_devices() {
+  Devices devices;
   for (const char* name : {"cpu", "ascend", "ascend-sim"}) {
     try {
       Tensor::empty({1}, DType::Float32, parse_device(name));
-      devices.push_back(name);
-    } catch (const Error&) {
-      continue;
+      devices.usable.push_back(name);
+    } catch (const Error& error) {
+      devices.unusable[name] = error.what();
     }
   }
   return devices;
@@ -28,6 +33,7 @@ Json usable_devices() {
 
 int info(bool json) {
   const CpuInfo cpu = cpu_info();
+  const Devices devices = try_devices();
   Json kernels = Json::object();
   std::map<std::string, Json> formats_by_isa;
   for (const KernelChoice& kernel : cpu.kernels) {
@@ -41,7 +47,8 @@ int info(bool json) {
                 {"supported_isas", cpu.supported},
                 {"threads", num_threads()},
                 {"kernels", kernels},
-                {"devices", usable_devices()},
+                {"devices", devices.usable},
+                {"unusable_devices", devices.unusable},
                 {"families", model_families()}});
     return 0;
   }
@@ -52,7 +59,10 @@ int info(bool json) {
   for (const auto& [isa, formats] : formats_by_isa) {
     print_field(std::exchange(title, ""), isa + ": " + joined(formats));
   }
-  print_field("devices", joined(usable_devices()));
+  print_field("devices", joined(devices.usable));
+  for (const auto& [name, reason] : devices.unusable) {
+    print_field("", fmt::format("not {}: {}", name, reason));
+  }
   print_field("families", joined(model_families()));
   return 0;
 }

@@ -1,8 +1,13 @@
 // The command line's grammar and exit statuses. Only this file includes CLI11.
+#include <fmt/core.h>
 #include <moemesh/moemesh.h>
 
 #include <CLI/CLI.hpp>
+#include <charconv>
+#include <climits>
+#include <cmath>
 #include <cstdio>
+#include <cstdlib>
 #include <new>
 
 #include "commands.h"
@@ -12,7 +17,38 @@ namespace {
 
 constexpr int kFailed = 1;
 constexpr int kWrongCall = 2;
-constexpr int64_t kMostTokens = int64_t{1} << 24;
+constexpr uint64_t kMostTokens = uint64_t{1} << 24;
+
+/// For Option::transform. CLI11 alone would read 010 as 8, and -1 as a huge unsigned number.
+CLI::Validator whole_number(uint64_t least, uint64_t most) {
+  const auto rewrite = [least, most](std::string& text) {
+    uint64_t value = 0;
+    const char* end = text.data() + text.size();
+    const auto [stop, error] = std::from_chars(text.data(), end, value);
+    if (error != std::errc() || stop != end || value < least || value > most) {
+      return fmt::format("expected a whole number from {} to {}; got '{}'", least, most, text);
+    }
+    text = std::to_string(value);
+    return std::string();
+  };
+  return {rewrite, ""};
+}
+
+/// CLI::NonNegativeNumber would let NaN through.
+std::string unless_non_negative(const std::string& text) {
+  char* stop = nullptr;
+  const double value = std::strtod(text.c_str(), &stop);
+  if (*stop == '\0' && std::isfinite(value) && value >= 0) return {};
+  return fmt::format("expected a number from 0; got '{}'", text);
+}
+
+/// An unset shell variable, as in --input "$X", must not pass for an option that was left out.
+void refuse_empty_values(CLI::App& command) {
+  for (CLI::Option* option : command.get_options()) {
+    if (option->get_expected_min() == 0) continue;  // a flag
+    option->check([](const std::string& text) { return text.empty() ? "the value is empty" : ""; });
+  }
+}
 
 /// Adds a subcommand with --json. Once it is parsed, `action` runs and sets `status`.
 template <class Action>
@@ -28,6 +64,7 @@ CLI::Option* add_model(CLI::App& command, std::string& model, std::optional<int>
   auto* path = command.add_option("MODEL", model, "A Hugging Face folder, .safetensors or .gguf");
   command
       .add_option("--layer", layer, "The model's own layer number; default: its first MoE layer")
+      ->transform(whole_number(0, INT_MAX))
       ->needs(path);
   return path;
 }
@@ -52,9 +89,12 @@ void add_layer_choice(CLI::App& command, LayerOptions& options, CLI::Option* for
 
 void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* format) {
   add_layer_choice(command, options, format);
-  command.add_option("--device", options.device, "cpu, ascend, ascend:N or ascend-sim");
-  command.add_option("--threads", options.threads, "Default: the cores this process may use");
-  command.add_option("--seed", options.seed, "Of the random weights and inputs");
+  command.add_option("--device", options.device,
+                     "cpu, ascend, ascend:N, ascend:local or ascend-sim");
+  command.add_option("--threads", options.threads, "Default: the cores this process may use")
+      ->transform(whole_number(0, INT_MAX));
+  command.add_option("--seed", options.seed, "Of the random weights and inputs")
+      ->transform(whole_number(0, UINT64_MAX));
   command.add_flag("--no-pack", options.no_pack, "Read the weights in place");
   command.add_flag("--exact", options.exact, "Never round activations to int8 or bfloat16");
 }
@@ -68,11 +108,11 @@ void add_run(CLI::App& app, RunOptions& options, int& status) {
   auto* input = command.add_option("--input", options.input, "x [..., H] as .npy; default: random");
   command.add_option("--output", options.output, "Where to write the result, as .npy");
   command.add_option("--tokens", options.tokens, "The length of the random input")
-      ->check(CLI::Range(int64_t{0}, kMostTokens))
+      ->transform(whole_number(0, kMostTokens))
       ->excludes(input);
   auto* check = command.add_flag("--check", options.check, "Compare with a float64 reference");
   command.add_option("--tolerance", options.tolerance, "The relative L2 error that passes")
-      ->check(CLI::NonNegativeNumber)
+      ->check(unless_non_negative)
       ->needs(check);
 }
 
@@ -88,8 +128,9 @@ void add_bench(CLI::App& app, BenchOptions& options, int& status) {
   command.add_option("--tokens", options.tokens, "Tokens per call; default: 1,8,128,512")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->check(CLI::Range(int64_t{1}, kMostTokens));
-  command.add_option("--seconds", options.seconds, "The least time for each row; default: 1");
+      ->transform(whole_number(1, kMostTokens));
+  command.add_option("--seconds", options.seconds, "The least time for each row; default: 1")
+      ->check(unless_non_negative);
 }
 
 void add_inspect(CLI::App& app, InspectOptions& options, int& status) {
@@ -106,7 +147,7 @@ void add_explain(CLI::App& app, ExplainOptions& options, int& status) {
                    command.add_option("--format", options.format, "Of --shape; default: f16"));
   command.get_option("--mesh")->required();
   command.add_option("--tokens", options.tokens, "In one call; default: the shape's, or 128")
-      ->check(CLI::Range(int64_t{0}, kMostTokens));
+      ->transform(whole_number(0, kMostTokens));
   auto* op = command.add_option("--op", options.op, "An op to explain instead of a layer");
   for (const char* name : {"MODEL", "--shape", "--format", "--dtype", "--plan", "--tokens"}) {
     op->excludes(name);
@@ -142,6 +183,7 @@ int parse_and_run(int argc, char** argv) {
   add_explain(app, explain_options, status);
   add_command(app, "info", "Show the kernels, devices and models that this build has", info_json,
               status, [&info_json] { return info(info_json); });
+  for (CLI::App* command : app.get_subcommands(/*filter=*/nullptr)) refuse_empty_values(*command);
 
   try {
     app.parse(argc, argv);

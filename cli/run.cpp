@@ -1,8 +1,11 @@
 #include <fmt/core.h>
 #include <moemesh/weights.h>
 
+#include <algorithm>
 #include <csignal>
+#include <filesystem>
 #include <set>
+#include <utility>
 
 #include "check.h"
 #include "commands.h"
@@ -38,6 +41,14 @@ class HeldSignals {
   void (*terminate_)(int);
 };
 
+void write_output(const std::string& path, const Tensor& y) {
+  // A pipe has no temporary file, and may keep its writer waiting for ever.
+  std::error_code ignored;
+  std::optional<HeldSignals> held;
+  if (!std::filesystem::is_other(path, ignored)) held.emplace();
+  save_npy(path, y);
+}
+
 Tensor choose_input(const RunOptions& options, const LayerSpec& spec) {
   const LayerOptions& layer = options.layer;
   if (options.input.empty()) {
@@ -65,6 +76,19 @@ std::set<std::string> fallbacks(const Trace& trace) {
   return reasons;
 }
 
+/// A device rounds the router to 16 bits, and x too unless it hands the routing to the CPU. Either
+/// may change a token's experts, so the reference must start from the same values.
+std::pair<LayerSpec, Tensor> as_routed(LayerSpec spec, const Tensor& x, const MoeLayer& layer,
+                                       const Trace& trace) {
+  const Tensor& router = layer.spec().router;
+  if (router.device() == Device{}) return {spec, x};
+  spec.router = dequantize(spec.router).to(router.dtype());
+  const bool on_cpu = std::ranges::any_of(trace.events(), [](const TraceEvent& event) {
+    return event.op == "moe_routing_topk" && event.fallback;
+  });
+  return {spec, on_cpu ? x : x.to(router.dtype())};
+}
+
 }  // namespace
 
 int run(const RunOptions& options) {
@@ -76,12 +100,7 @@ int run(const RunOptions& options) {
   const MoeLayer layer = load_layer(spec, options.layer);
   const double load_ms = 1e3 * load_clock.seconds();
 
-  // A device rounds x and the router to 16 bits, which may change a token's experts.
-  const Device device = parse_device(options.layer.device);
-  const DType held = layer.spec().router.dtype();
-  const bool rounds = options.check && device != Device{};
-  const Tensor checked_x = rounds && x.dtype() != DType::BFloat16 ? x.to(held) : x;
-  const Tensor placed = checked_x.to(x.dtype()).to(device);
+  const Tensor placed = x.to(parse_device(options.layer.device));
   Trace trace;
   const Stopwatch clock;
   const Tensor y = layer(placed).to(Device{});
@@ -89,16 +108,13 @@ int run(const RunOptions& options) {
   trace.stop();
   if (!reports(options.layer)) return 0;
 
-  if (!options.output.empty()) {
-    const HeldSignals held;
-    save_npy(options.output, y);
-  }
+  if (!options.output.empty()) write_output(options.output, y);
   std::optional<Check> check;
   if (options.check) {
-    LayerSpec checked = spec;
-    if (rounds) checked.router = dequantize(spec.router).to(held);
     const Tensor ids = layer.route(placed).first.to(Device{});
-    check = check_result(checked, checked_x, ids, y, options.tolerance);
+    const auto [routed_spec, routed_x] = as_routed(spec, x, layer, trace);
+    check = check_result(routed_spec, routed_x, ids, y,
+                         options.tolerance.value_or(promised_error(layer.spec(), x.dtype())));
   }
 
   if (options.json) {

@@ -56,7 +56,7 @@ def test_the_console_script_reaches_the_command():
     assert run(script, "--version").stdout.strip() == report("info")["version"]
 
 
-@pytest.mark.parametrize("command", ["run", "bench", "inspect", "info"])
+@pytest.mark.parametrize("command", ["run", "bench", "inspect", "explain", "info"])
 def test_help(command):
     assert command in cli("--help").stdout
     assert "--json" in cli(command, "--help").stdout
@@ -82,6 +82,8 @@ def test_help(command):
         ("run --shape small --threads -1", "--threads"),
         ("run --shape small --tokens -1", "--tokens"),
         ("run --shape small --tolerance 1", "--check"),
+        ("run --shape small --check --tolerance nan", "--tolerance: expected a number from 0"),
+        ("run --shape small --seed -1", "--seed: expected a whole number from 0"),
         ("bench --shape small --tokens 1,0", "--tokens"),
         ("bench --shape small --seconds nan", "--seconds"),
         ("bench --shape small --format f16,q9", "q9"),
@@ -90,6 +92,17 @@ def test_help(command):
 def test_a_wrong_call_exits_with_2(arguments, cause):
     result = cli(*arguments.split(), status=2)
     assert cause in result.stderr and not result.stdout
+
+
+@pytest.mark.parametrize("option", ["--input", "--output", "--layer", "--mesh"])
+def test_an_empty_value_does_not_mean_the_default(option):
+    assert option in cli("run", "MODEL", option, "", status=2).stderr
+
+
+def test_leading_zeros_do_not_make_a_number_octal(example):
+    result = report("run", "--shape", "small", "--tokens", "010", "--threads", "08")
+    assert (result["shape"], result["threads"]) == ([10, 64], 8)
+    assert "layer 10" in cli("inspect", example / "MODEL", "--layer", "010", status=1).stderr
 
 
 @pytest.mark.parametrize("packing", [[], ["--no-pack"]], ids=["packed", "in place"])
@@ -189,6 +202,15 @@ def test_an_unwritable_output_is_a_failure(tmp_path):
     )
 
 
+def test_a_run_can_be_stopped_while_its_output_pipe_is_full(tmp_path):
+    pipe = tmp_path / "y.npy"
+    os.mkfifo(pipe)
+    command = [COMMAND, "run", "--shape", "100000,8,8,1,1", "--output", pipe]
+    with subprocess.Popen(command) as process, pipe.open("rb"):
+        process.terminate()
+        assert process.wait(timeout=30) == -signal.SIGTERM
+
+
 def test_a_layer_beyond_memory_is_a_failure():
     assert "memory" in cli("run", "--shape", "1,1000000,1000000,1000,1", status=1).stderr
 
@@ -219,6 +241,12 @@ def test_info_follows_the_cap():
     result = report("info", env=os.environ | {"MOEMESH_ISA": "generic"})
     assert result["kernels"] == dict.fromkeys(FLOATS + QUANTISED, "generic")
     assert "cpu" in result["devices"] and "mixtral" in result["families"]
+
+
+def test_info_says_why_a_device_is_unusable():
+    result = report("info", env=os.environ | {"MOEMESH_ASCEND_SOC": "310P"})
+    assert "ascend-sim" not in result["devices"]
+    assert "310P" in result["unusable_devices"]["ascend-sim"]
 
 
 def test_bench_figures_follow_from_the_time():
