@@ -23,8 +23,10 @@ FLOAT_FORMATS = ("f32", "f16", "bf16")
 SCALE_FIELDS: dict[str, tuple[int, float | None]] = {
     "q8_0": (0, None),
     "q4_0": (0, None),
+    "q4_1": (0, -7.5),
     "q5_0": (0, None),
     "q5_1": (0, -15.5),
+    "q3_k": (108, None),
     "q4_k": (0, 7.5),
     "q5_k": (0, 15.5),
     "q6_k": (208, None),

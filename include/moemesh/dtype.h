@@ -30,6 +30,8 @@ enum class DType : uint8_t {
   FP8_E4M3,
   MXFP4_HF,
   INT4_CT,
+  Q4_1,
+  Q3_K,
 };
 
 /// "float32", "q4_k", ...

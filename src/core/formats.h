@@ -48,6 +48,8 @@ inline constexpr std::array kFormats = {
     Format{DType::FP8_E4M3, "fp8_e4m3", FormatKind::ScalesApart, 1, 1, -1, "F8_E4M3"},
     Format{DType::MXFP4_HF, "mxfp4_hf", FormatKind::ScalesApart, 32, 16, -1, ""},
     Format{DType::INT4_CT, "int4_ct", FormatKind::ScalesApart, 32, 16, -1, ""},
+    Format{DType::Q4_1, "q4_1", FormatKind::Blocks, 32, 20, 3, ""},
+    Format{DType::Q3_K, "q3_k", FormatKind::Blocks, 256, 110, 11, ""},
 };
 
 constexpr const Format& format_of(DType dtype) { return kFormats.at(static_cast<size_t>(dtype)); }

@@ -21,6 +21,7 @@ using Int4 = Integers<-8, 7>;
 
 // Where to try a block's extreme value. The lowest level is the furthest from zero, and a scale may
 // be negative, so most tries are near it.
+constexpr std::array kInt3Reaches = {-4.0F, -4.4F, -3.7F, -3.4F, -3.0F};
 constexpr std::array kInt4Reaches = {-8.0F, -8.4F, -7.6F, -7.2F};
 constexpr std::array kInt5Reaches = {-16.0F, -16.4F, -15.6F, -15.2F};
 constexpr std::array kInt6Reaches = {-32.0F, -32.4F, -31.7F, -31.4F, -31.1F,
@@ -92,11 +93,19 @@ void encode_q5_0(const float* values, uint8_t* block, uint8_t* /*scale*/) {
   put_five_bits(block + 2, scaled_codes<Integers<-16, 15>>(values, kInt5Reaches, block));
 }
 
-void encode_q5_1(const float* values, uint8_t* block, uint8_t* /*scale*/) {
-  using Grid = Integers<0, 31>;
+/// Fits a scale and an offset to 32 values, and stores them at the start of the block.
+template <class Grid>
+Codes<32> offset_codes(const float* values, uint8_t* block) {
   const Line line = best_line<Grid>({values, 32}, std::numeric_limits<float>::max());
-  const Line stored = {put_half(block, line.scale), put_half(block + 2, line.offset)};
-  put_five_bits(block + 4, codes_of<Grid>(values, stored));
+  return codes_of<Grid>(values, {put_half(block, line.scale), put_half(block + 2, line.offset)});
+}
+
+void encode_q4_1(const float* values, uint8_t* block, uint8_t* /*scale*/) {
+  put_nibbles(block + 4, offset_codes<Integers<0, 15>>(values, block).data(), 16);
+}
+
+void encode_q5_1(const float* values, uint8_t* block, uint8_t* /*scale*/) {
+  put_five_bits(block + 4, offset_codes<Integers<0, 31>>(values, block));
 }
 
 void encode_int4_ct(const float* values, uint8_t* block, uint8_t* scale) {
@@ -158,6 +167,22 @@ std::array<int, Count> fit_scaled_groups(const float* values, std::span<const fl
     nearest_codes<Grid>(group, line(multiples[j]), &codes[j * kSize]);
   }
   return multiples;
+}
+
+void encode_q3_k(const float* values, uint8_t* block, uint8_t* /*scale*/) {
+  Codes<256> codes;
+  const auto scales =
+      fit_scaled_groups<Integers<-4, 3>, 16, 32>(values, kInt3Reaches, block + 108, codes);
+  std::memset(block, 0, 108);
+  for (int i = 0; i < 256; ++i) {
+    block[i % 32] |= (codes[i] >> 2) << i / 32;
+    block[32 + i / 128 * 32 + i % 32] |= (codes[i] & 3) << 2 * (i / 32 % 4);
+  }
+  for (int j = 0; j < 16; ++j) {
+    const int stored = scales[j] + 32;
+    block[96 + j % 8] |= (stored & 15) << 4 * (j / 8);
+    block[104 + j % 4] |= (stored >> 4) << 2 * (j / 4);
+  }
 }
 
 void encode_q6_k(const float* values, uint8_t* block, uint8_t* /*scale*/) {
@@ -242,11 +267,13 @@ void encode_q5_k(const float* values, uint8_t* block, uint8_t* /*scale*/) {
   put_k_nibbles(block + 48, codes);
 }
 
-constexpr std::array<std::pair<DType, BlockEncoder>, 12> kEncoders = {{
+constexpr std::pair<DType, BlockEncoder> kEncoders[] = {
     {DType::Q8_0, encode_q8_0},
     {DType::Q4_0, encode_q4_0},
+    {DType::Q4_1, encode_q4_1},
     {DType::Q5_0, encode_q5_0},
     {DType::Q5_1, encode_q5_1},
+    {DType::Q3_K, encode_q3_k},
     {DType::Q4_K, encode_q4_k},
     {DType::Q5_K, encode_q5_k},
     {DType::Q6_K, encode_q6_k},
@@ -255,7 +282,7 @@ constexpr std::array<std::pair<DType, BlockEncoder>, 12> kEncoders = {{
     {DType::MXFP4, encode_mxfp4},
     {DType::MXFP4_HF, encode_mxfp4_hf},
     {DType::INT4_CT, encode_int4_ct},
-}};
+};
 
 }  // namespace
 }  // namespace fit

@@ -19,11 +19,9 @@ struct GgufType {
 };
 
 /// Types without kernels. Knowing them lets a file be listed and checked, and refused by name.
-constexpr std::array<GgufType, 17> kOtherGgufTypes = {{
-    {3, "q4_1", 32, 20},
+constexpr auto kOtherGgufTypes = std::to_array<GgufType>({
     {9, "q8_1", 32, 36},
     {10, "q2_k", 256, 84},
-    {11, "q3_k", 256, 110},
     {15, "q8_k", 256, 292},
     {16, "iq2_xxs", 256, 66},
     {17, "iq2_xs", 256, 74},
@@ -37,7 +35,7 @@ constexpr std::array<GgufType, 17> kOtherGgufTypes = {{
     {35, "tq2_0", 256, 66},
     {40, "nvfp4", 64, 36},
     {41, "q1_0", 128, 18},
-}};
+});
 
 enum class GgufValue : uint32_t {
   U8,

@@ -14,8 +14,10 @@ safetensors = require("safetensors.numpy")
 SCALE_BYTES = {
     "q8_0": [0],
     "q4_0": [0],
+    "q4_1": [0, 2],
     "q5_0": [0],
     "q5_1": [0, 2],
+    "q3_k": [108],
     "q4_k": [0, 2],
     "q5_k": [0, 2],
     "q6_k": [208],

@@ -21,13 +21,11 @@ from installed import (
     run,
     write_example,
 )
+from model_files import GGUF_FORMATS, SCALED_FORMATS
 from tiny_families import VARIANTS, tiny_model
 
 FLOATS = ["float32", "float16", "bfloat16"]
-QUANTISED = [
-    *("q8_0", "q4_0", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k", "iq4_nl", "iq4_xs", "mxfp4"),
-    *("fp8_e4m3", "mxfp4_hf", "int4_ct"),
-]
+QUANTISED = GGUF_FORMATS + SCALED_FORMATS
 # The narrowest layer that every format's blocks fit, with experts of few and of many tokens.
 BLOCKS = ["--shape", "21,256,256,3,2"]
 

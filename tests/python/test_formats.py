@@ -74,6 +74,7 @@ def weight_samples():
 # `gguf` cannot encode these. The figures are the relative L2 errors of ggml 0.21's
 # ggml_quantize_chunk, without an importance matrix, on weight_samples().
 GGML_ERRORS = {
+    "q3_k": [0.1506, 0.1839, 0.1097, 0.1548],
     "q4_k": [0.07146, 0.08651, 0.0292, 0.09873],
     "q5_k": [0.03624, 0.04364, 0.01447, 0.04985],
     "q6_k": [0.01776, 0.02243, 0.01312, 0.03267],
@@ -120,7 +121,7 @@ def test_quantize_sees_only_values(format, rng):
         (np.ones((2, 100), "f4"), "q4_k", r"multiple of 256 for q4_k; got float32 \[2, 100\]"),
         (np.ones((2, 32), "i4"), "q8_0", "must be floats"),
         (np.ones((2, 32), "f4"), "int32", "format"),
-        (np.ones((2, 32), "f4"), "q3_k", "expected one of.*q4_k"),
+        (np.ones((2, 32), "f4"), "iq1_s", "expected one of.*q4_k"),
         (np.full((2, 32), np.inf, "f4"), "mxfp4", "must be finite"),
         (np.full((2, 32), 1e9, "f4"), "q4_0", "too large"),
     ],

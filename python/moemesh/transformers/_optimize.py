@@ -22,7 +22,7 @@ Convert = Callable[[Any], mm.Tensor]
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # For rows that are no multiple of 256: a format with blocks of 32 that is at least as precise.
-_SMALL_BLOCKS = {"q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
+_SMALL_BLOCKS = {"q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 
 

@@ -19,26 +19,14 @@ inline Tensor random_floats(const Shape& shape, std::mt19937& random, float spre
   return tensor;
 }
 
-/// Random codes under scales that are finite and moderate.
 inline Tensor random_weights(const Shape& shape, DType format, std::mt19937& random) {
-  if (is_float(format)) return random_floats(shape, random).to(format);
-  Tensor weights = Tensor::empty(shape, format);
-  auto* bytes = weights.data<uint8_t>();
-  const int64_t count = weights.nbytes();
-  std::generate_n(bytes, count, [&] { return static_cast<uint8_t>(random()); });
-  const int block_bytes = format_of(format).block_bytes;
-  const bool two_factors = format == DType::Q5_1 || format == DType::Q4_K || format == DType::Q5_K;
-  for (uint8_t* block = bytes; block < bytes + count; block += block_bytes) {
-    if (format == DType::FP8_E4M3) {
-      *block &= 0xbf;
-    } else if (format == DType::MXFP4) {
-      *block = 122 + *block % 4;
-    } else if (format_of(format).kind == FormatKind::Blocks) {
-      block[format == DType::Q6_K ? 209 : 1] = 0x18;
-      if (two_factors) block[3] = 0x18;
-    }
+  if (format_of(format).kind != FormatKind::ScalesApart) {
+    return quantize(random_floats(shape, random), format);
   }
-  if (format_of(format).kind != FormatKind::ScalesApart) return weights;
+  // Made by hand, for blocks of scales that quantize() never chooses.
+  const Tensor weights = Tensor::empty(shape, format);
+  const uint8_t finite = format == DType::FP8_E4M3 ? 0xbf : 0xff;
+  std::generate_n(weights.data<uint8_t>(), weights.nbytes(), [&] { return random() & finite; });
   const ScaleBlock block = format == DType::FP8_E4M3 ? ScaleBlock{48, 64} : ScaleBlock{1, 32};
   Shape scales_shape = shape;
   scales_shape[shape.size() - 2] = ceil_div(shape[shape.size() - 2], block.rows);

@@ -50,6 +50,14 @@ Weight k_quant(const uint8_t* block, int i, bool fifth_bit) {
   return {half_at(block) * scale, 1.0 * code, -half_at(block + 2) * minimum};
 }
 
+Weight q3_k(const uint8_t* block, int i) {
+  const int j = i / 16;
+  const int scale = nibble(block[96 + j % 8], j / 8) + 16 * ((block[104 + j % 4] >> j / 4 * 2) % 4);
+  const int low = (block[32 + 32 * (i / 128) + i % 32] >> i % 128 / 32 * 2) % 4;
+  const bool negative = (block[i % 32] >> i / 32) % 2 == 0;
+  return {half_at(block + 108) * (scale - 32), negative ? low - 4.0 : low};
+}
+
 Weight q6_k(const uint8_t* block, int i) {
   const int a = i / 128;
   const int c = i % 128 / 32;
@@ -108,10 +116,14 @@ Weight decode(DType format, const uint8_t* block, int i, double scale_apart) {
       return {half_at(block), with_sign(block[2 + i])};
     case DType::Q4_0:
       return {half_at(block), split_nibble(block + 2, i) - 8.0};
+    case DType::Q4_1:
+      return {half_at(block), 1.0 * split_nibble(block + 4, i), half_at(block + 2)};
     case DType::Q5_0:
       return {half_at(block), five_bits(block + 2, i) - 16.0};
     case DType::Q5_1:
       return {half_at(block), 1.0 * five_bits(block + 4, i), half_at(block + 2)};
+    case DType::Q3_K:
+      return q3_k(block, i);
     case DType::Q4_K:
       return k_quant(block, i, false);
     case DType::Q5_K:
@@ -141,11 +153,14 @@ void set_scales(DType format, uint8_t* block, double value) {
       return put_little_endian(block, 4, kFloat32.encode(value));
     case DType::BFloat16:
       return put_little_endian(block, 2, kBFloat16.encode(value));
+    case DType::Q4_1:
     case DType::Q5_1:
     case DType::Q4_K:
     case DType::Q5_K:
       put_little_endian(block + 2, 2, kFloat16.encode(-0.7 * value));
       return put_little_endian(block, 2, kFloat16.encode(value));
+    case DType::Q3_K:
+      return put_little_endian(block + 108, 2, kFloat16.encode(value));
     case DType::Q6_K:
       return put_little_endian(block + 208, 2, kFloat16.encode(value));
     case DType::MXFP4:

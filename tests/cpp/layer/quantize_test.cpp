@@ -35,9 +35,10 @@ TEST(Quantize, EveryFormatHasAnEncoderForValuesOfAnySize) {
   for (const Format& format : kFormats) {
     if (!is_quantized(format.dtype)) continue;
     SCOPED_TRACE(format.name);
+    // The coarsest with 4 bits, MXFP4, misses Gaussian values by about 11.5%, and q3_k by 14.5%.
+    const double bound = 8 * format.block_bytes < 4 * format.block_values ? 0.16 : 0.125;
     for (const float deviation : {1e-3F, 1.0F, 1e3F}) {
-      // The coarsest, MXFP4, misses Gaussian values by about 11.5%.
-      EXPECT_LT(round_trip_error(gaussian({2, 3, 512}, deviation), format.dtype), 0.125);
+      EXPECT_LT(round_trip_error(gaussian({2, 3, 512}, deviation), format.dtype), bound);
     }
     EXPECT_EQ(round_trip_error(gaussian({1, 256}, 0), format.dtype), 0);
     for (const float tiny : {1e-6F, 1e-7F, 1e-12F, 1e-30F, 1e-42F}) {

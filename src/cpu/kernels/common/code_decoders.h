@@ -100,6 +100,19 @@ MOEMESH_INLINE typename S::Floats half_of(typename S::Words pair, int index) {
 }
 
 template <class S>
+struct Q4_1Decoder : CodeDecoder<S, DType::Q4_1> {
+  static constexpr int kZero = 0;
+  static constexpr bool kHasOffset = true;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Q4_1Decoder::nibbles(columns, 4, quad);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    *scale = half_of<S>(columns.word(0), 0);
+    *offset = half_of<S>(columns.word(0), 1);
+  }
+};
+
+template <class S>
 struct Q5_1Decoder : CodeDecoder<S, DType::Q5_1> {
   static constexpr bool kCheap = false;
   static constexpr int kZero = 16;
@@ -167,6 +180,34 @@ struct Q5_KDecoder : KQuantDecoder<S, DType::Q5_K> {
   }
   MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
     Q5_KDecoder::read_scales(columns, scale, offset, 1.0F);
+  }
+};
+
+template <class S>
+struct Q3_KDecoder : CodeDecoder<S, DType::Q3_K> {
+  static constexpr bool kSharedBytes = false;
+  static constexpr bool kCheap = false;
+  static constexpr int kZero = 4;
+  static constexpr int kGroup = 16;
+  static constexpr int kHeadBytes = 0;
+  static constexpr int kTailBytes = 2;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    const auto low = columns.word(32 + 32 * (unit / 4) + 4 * quad) >> (2 * (unit % 4));
+    const auto high = (columns.word(4 * quad) >> unit) << 2;
+    return (low & 0x03030303U) | (high & 0x04040404U);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    const auto factor = columns.float16(108);
+    MOEMESH_UNROLL
+    for (int four = 0; four < 4; ++four) {
+      const auto low = columns.word(96 + 4 * (four % 2)) >> (4 * (four / 2));
+      const auto high = (columns.word(104) >> (2 * four)) << 4;
+      const auto stored = (low & Q3_KDecoder::kLowNibbles) | (high & 0x30303030U);
+      MOEMESH_UNROLL
+      for (int index = 0; index < 4; ++index) {
+        scale[4 * four + index] = factor * to_floats<S>(unsigned_byte<S>(stored, index) - 32U);
+      }
+    }
   }
 };
 

@@ -16,8 +16,10 @@ template <class S, class Visit>
 constexpr void for_each_code_decoder(Visit visit) {
   visit(Q8_0Decoder<S>{});
   visit(Q4_0Decoder<S>{});
+  visit(Q4_1Decoder<S>{});
   visit(Q5_0Decoder<S>{});
   visit(Q5_1Decoder<S>{});
+  visit(Q3_KDecoder<S>{});
   visit(Q4_KDecoder<S>{});
   visit(Q5_KDecoder<S>{});
   visit(Q6_KDecoder<S>{});
