@@ -93,11 +93,10 @@ def compare(
     names = [
         n for n in options.contenders if n != "transformers" or problem.format in FLOAT_FORMATS
     ]
-    rows, limits = [], {}
+    rows: list[tables.Row] = []
+    limits: dict[str, float] = {}
     start, foreign = time.monotonic(), measure.foreign_cpu_seconds()
     with measure.started(problem, names, settings) as (running, facts):
-        if not options.accuracy and "packed" in names:
-            limits = {key: float(value) for key, value in running[0].facts("roofline").items()}
         for tokens in options.tokens:
             if options.accuracy:
                 row = measure.accuracy_row(problem, running, tokens)
@@ -105,14 +104,18 @@ def compare(
                 row = measure.speed_row(
                     problem, running, tokens, rounds=options.rounds, seconds=options.seconds
                 )
-            if limits:
-                row["bandwidth_ms"] = 1e3 * row["bytes"] / limits["bytes_per_second"]
-                arithmetic_ms = 1e3 * row["operations"] / limits["ops_per_second"]
-                row["roofline_ms"] = max(row["bandwidth_ms"], arithmetic_ms)
+                # A busy host only ever lowers a limit, so the best of several is the true one.
+                measured = running[0].facts("roofline") if "packed" in names else {}
+                for key, rate in measured.items():
+                    limits[key] = max(limits.get(key, 0), float(rate))
             rows.append(case | {"tokens": tokens} | row)
             figures = (f"{n} {r.get('ms', r['error']):.4g}" for n, r in row["results"].items())
             print(*case.values(), f"T={tokens}:", ", ".join(figures), file=sys.stderr)
     busy = (measure.foreign_cpu_seconds() - foreign) / (time.monotonic() - start)
+    for row in rows if limits else []:
+        row["bandwidth_ms"] = 1e3 * row["bytes"] / limits["bytes_per_second"]
+        arithmetic_ms = 1e3 * row["operations"] / limits["ops_per_second"]
+        row["roofline_ms"] = max(row["bandwidth_ms"], arithmetic_ms)
     return case | {"contenders": facts, "limits": limits, "foreign_cores": round(busy, 2)}, rows
 
 
