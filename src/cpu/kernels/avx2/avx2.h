@@ -8,11 +8,11 @@ namespace moemesh::cpu {
 
 /// See generic/generic.cpp for the meaning of each member.
 struct Avx2Operations : VectorTypes<8> {
-  // 16 registers: 12 float sums, or 8 integer sums whose float totals live in the cache.
+  // 16 registers: 12 float sums, or 10 integer sums whose float totals live in the cache.
   static constexpr int kFloatTokens = 6;
   static constexpr int kInt8Tokens = 5;
   static constexpr int kDirectInt8Tokens = 4;
-  static constexpr int kCheapDirectTiles = 2;
+  static constexpr int kCheapDirectTiles = 3;
   static constexpr int float_vectors(int tokens) { return tokens <= 3 ? 4 : 2; }
   static constexpr int int8_vectors(int tokens) { return tokens == 1 ? 4 : 2; }
   static constexpr ByteDot kByteDot = ByteDot::Int16Pairs;

@@ -8,8 +8,8 @@ namespace moemesh::cpu {
 
 /// AVX-512 F, BW and VL. See generic/generic.cpp for the meaning of each member.
 struct Avx512Operations : VectorTypes<16> {
-  // 32 registers: 12 integer sums with their 12 float totals. Float tiles stop at 8 tokens because
-  // each token's address takes one of the 16 general registers.
+  // 32 registers: 12 integer sums with their 12 float totals. No tile passes 8 tokens, because each
+  // token's address takes one of the 16 general registers.
   static constexpr int kFloatTokens = 8;
   static constexpr int kInt8Tokens = 6;
   static constexpr int kDirectInt8Tokens = 4;

@@ -159,7 +159,6 @@ struct Q4_KDecoder : KQuantDecoder<S, DType::Q4_K> {
   static constexpr int kZero = 0;
   // Where any byte will do as a code, a high nibble stays put and its scale makes up for that.
   static constexpr bool kUnshifted = S::kByteDot == ByteDot::UnsignedBySigned;
-  static constexpr bool kCheap = kUnshifted;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
     if constexpr (!kUnshifted) return Q4_KDecoder::low_bits(columns, 16, unit, quad);
     return columns.word(16 + 32 * (unit / 2) + 4 * quad) &
