@@ -267,7 +267,7 @@ void encode_q5_k(const float* values, uint8_t* block, uint8_t* /*scale*/) {
   put_k_nibbles(block + 48, codes);
 }
 
-constexpr std::pair<DType, BlockEncoder> kEncoders[] = {
+constexpr auto kEncoders = std::to_array<std::pair<DType, BlockEncoder>>({
     {DType::Q8_0, encode_q8_0},
     {DType::Q4_0, encode_q4_0},
     {DType::Q4_1, encode_q4_1},
@@ -282,7 +282,7 @@ constexpr std::pair<DType, BlockEncoder> kEncoders[] = {
     {DType::MXFP4, encode_mxfp4},
     {DType::MXFP4_HF, encode_mxfp4_hf},
     {DType::INT4_CT, encode_int4_ct},
-};
+});
 
 }  // namespace
 }  // namespace fit
