@@ -20,6 +20,12 @@ enum class Renormalize : uint8_t {
 
 enum class Presence : uint8_t { IfConfigured, Required };
 
+/// Where config.json holds the factor of the routing weights.
+struct RoutingScale {
+  std::string_view key = "routed_scaling_factor";
+  std::optional<float> otherwise = 1.0F;  // empty if the family's model_types disagree on it
+};
+
 struct Groups {
   int count;
   int kept;
@@ -35,7 +41,7 @@ struct Family {
   Renormalize renormalize = Renormalize::Always;
   float renormalize_epsilon = 0.0F;
   // Set where the model reads them from config.json, to what it takes when they are not there.
-  std::optional<float> scale = {};
+  std::optional<RoutingScale> scale = {};
   std::optional<Groups> groups = {};
   GroupScore group_score = GroupScore::Top2;
   Presence select_bias = Presence::IfConfigured;
@@ -44,6 +50,7 @@ struct Family {
   bool shared_router = false;
   bool gated = true;
   Activation activation = Activation::Silu;
+  std::optional<std::string_view> activation_key = "hidden_act";  // which may name another
   // gpt-oss: clamped SwiGLU with up + 1, biases everywhere, gate and up in alternate rows.
   bool open_ai_experts = false;
   bool weight_input = false;
@@ -73,7 +80,7 @@ inline constexpr std::array kFamilies = {
     Family{.name = "deepseek_v2",
            .gguf = {"deepseek2"},
            .renormalize = Renormalize::Never,
-           .scale = 1.0F,
+           .scale = RoutingScale{},
            .groups = Groups{1, 1},
            .group_score = GroupScore::Max},
     Family{.name = "deepseek_v3",
@@ -82,7 +89,7 @@ inline constexpr std::array kFamilies = {
            .score = Score::Sigmoid,
            .renormalize = Renormalize::UnlessDeclined,
            .renormalize_epsilon = 1e-20F,
-           .scale = 2.5F,
+           .scale = RoutingScale{.otherwise = 2.5F},
            .groups = Groups{8, 4},
            .select_bias = Presence::Required},
     Family{.name = "glm4_moe",
@@ -91,7 +98,7 @@ inline constexpr std::array kFamilies = {
            .score = Score::Sigmoid,
            .renormalize = Renormalize::UnlessDeclined,
            .renormalize_epsilon = 1e-20F,
-           .scale = 1.0F,
+           .scale = RoutingScale{.otherwise = std::nullopt},
            .groups = Groups{1, 1},
            .select_bias = Presence::Required},
     Family{.name = "gpt_oss", .gguf = {"gpt-oss"}, .open_ai_experts = true},
@@ -118,23 +125,25 @@ inline constexpr std::array kFamilies = {
            .score = Score::Sigmoid,
            .renormalize = Renormalize::UnlessDeclined,
            .renormalize_epsilon = 1e-6F,
-           .scale = 1.0F},
+           .scale = RoutingScale{},
+           .activation_key = std::nullopt},
     Family{.name = "nemotron_h",
            .gguf = {"nemotron_h_moe"},
            .score = Score::Sigmoid,
            .renormalize = Renormalize::UnlessDeclined,
            .renormalize_epsilon = 1e-20F,
-           .scale = 1.0F,
+           .scale = RoutingScale{},
            .groups = Groups{1, 1},
            .select_bias = Presence::Required,
            .shared_expert = Presence::Required,
            .gated = false,
-           .activation = Activation::Relu2},
+           .activation = Activation::Relu2,
+           .activation_key = "mlp_hidden_act"},
     Family{.name = "afmoe",
            .gguf = {"afmoe"},
            .score = Score::Sigmoid,
            .renormalize_epsilon = 1e-20F,
-           .scale = 1.0F,
+           .scale = RoutingScale{.key = "route_scale"},
            .select_bias = Presence::Required},
 };
 

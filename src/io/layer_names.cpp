@@ -5,7 +5,8 @@ namespace moemesh::io {
 const LayerNames& safetensors_names() {
   static const LayerNames names = {
       .stems = {"model.layers.", "model.language_model.layers.", "language_model.model.layers.",
-                "language_model.layers.", "backbone.layers.", "layers."},
+                "language_model.model.blocks.", "language_model.layers.", "backbone.layers.",
+                "layers."},
       .blocks = {"mlp.", "block_sparse_moe.", "feed_forward.", "mixer.", ""},
       .router = {"gate.weight", "router.weight", "router.layer.weight", "router.gate.weight"},
       .logit_bias = {"router.bias"},
@@ -36,8 +37,7 @@ const LayerNames& safetensors_names() {
                .expert_width = {"moe_intermediate_size", "intermediate_size"},
                .shared_expert = {"shared_expert_intermediate_size", "n_shared_experts",
                                  "shared_intermediate_size", "moe_num_shared_experts",
-                                 "num_shared_experts"},
-               .scale = {"routed_scaling_factor", "route_scale"}},
+                                 "num_shared_experts"}},
   };
   return names;
 }
@@ -68,8 +68,7 @@ const LayerNames& gguf_names() {
                .top_k = {"expert_used_count"},
                .hidden_size = {"embedding_length"},
                .expert_width = {"expert_feed_forward_length"},
-               .shared_expert = {"expert_shared_count"},
-               .scale = {"expert_weights_scale"}},
+               .shared_expert = {"expert_shared_count"}},
   };
   return names;
 }

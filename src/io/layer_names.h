@@ -22,7 +22,6 @@ struct KeyNames {
   Spellings hidden_size;
   Spellings expert_width;
   Spellings shared_expert;  // a count or a width: 0 means that there is none
-  Spellings scale;
 };
 
 /// What a container calls the tensors of an MoE block, in any family. A full name is a stem, the

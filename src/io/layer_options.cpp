@@ -45,8 +45,24 @@ const Family* find_family(const ModelFiles& model, std::string_view type) {
   return found;
 }
 
-void read_json_routing(const Config& config, const Family& family, const KeyNames& keys,
-                       RoutingOptions& routing) {
+float read_scale(const Config& config, const RoutingScale& scale) {
+  if (const auto value = config.number({scale.key})) return *value;
+  if (!scale.otherwise) fail_in(config.path(), "lacks '{}'", scale.key);
+  return *scale.otherwise;
+}
+
+/// DeepSeek-V2 keeps group counts in its config even when it does not use them.
+bool uses_groups(const Config& config, const Family& family) {
+  if (family.group_score != GroupScore::Max) return true;
+  const std::string method = config.text({"topk_method"}).value_or("greedy");
+  if (method != "greedy" && method != "group_limited_greedy") {
+    fail_in(config.path(), "has the topk_method {}; expected greedy or group_limited_greedy",
+            quote(method));
+  }
+  return method != "greedy";
+}
+
+void read_json_routing(const Config& config, const Family& family, RoutingOptions& routing) {
   const auto asked = [&](bool otherwise) {
     // transformers tests the value's truth, so null declines.
     return config.flag({"norm_topk_prob"}).value_or(otherwise && !config.is_null("norm_topk_prob"));
@@ -54,23 +70,23 @@ void read_json_routing(const Config& config, const Family& family, const KeyName
   const Renormalize rule = family.renormalize;
   routing.renormalize = rule == Renormalize::Always ||
                         (rule != Renormalize::Never && asked(rule == Renormalize::UnlessDeclined));
-  if (family.scale) routing.scale = config.number(keys.scale).value_or(*family.scale);
-  // DeepSeek-V2 keeps group counts in its config even when it does not use them.
-  const bool ungrouped = family.group_score == GroupScore::Max &&
-                         config.text({"topk_method"}).value_or("greedy") == "greedy";
-  if (family.groups && !ungrouped) {
+  // ERNIE raises the sum to this floor. Adding it instead is the same only while it is tiny.
+  if (config.number({"moe_norm_min"}).value_or(0) > 1e-12F) {
+    fail_in(config.path(), "has a 'moe_norm_min' above 1e-12, which is not supported");
+  }
+  if (family.scale) routing.scale = read_scale(config, *family.scale);
+  if (family.groups && uses_groups(config, family)) {
     routing.groups = config.count({"n_group"}).value_or(family.groups->count);
     routing.top_groups = config.count({"topk_group"}).value_or(family.groups->kept);
   }
 }
 
 /// GGUF writes 0 for a scale, a count or a function that the model does not have.
-void read_gguf_routing(const Config& config, const Family& family, const KeyNames& keys,
-                       RoutingOptions& routing) {
+void read_gguf_routing(const Config& config, const Family& family, RoutingOptions& routing) {
   routing.renormalize = config.flag({"expert_weights_norm"})
                             .value_or(family.renormalize != Renormalize::Never &&
                                       family.renormalize != Renormalize::IfAsked);
-  if (const float scale = config.number(keys.scale).value_or(0); scale != 0) {
+  if (const float scale = config.number({"expert_weights_scale"}).value_or(0); scale != 0) {
     routing.scale = scale;
   }
   if (const int64_t groups = config.count({"expert_group_count"}).value_or(0); groups > 1) {
@@ -112,7 +128,7 @@ ExpertOptions read_activation(const Config& config, const Family& family) {
             .clamp = std::isinf(limit) ? std::nullopt : std::optional(limit),
             .up_offset = 1.0F};
   }
-  const auto name = config.text({family.gated ? "hidden_act" : "mlp_hidden_act"});
+  const auto name = family.activation_key ? config.text({*family.activation_key}) : std::nullopt;
   if (!name) return {.activation = family.activation};
   if (name == "silu" || name == "swish") return {.activation = Activation::Silu};
   if (name == "gelu_pytorch_tanh" || name == "gelu_new")
@@ -154,7 +170,7 @@ void read_layer_options(const ModelFiles& model, const Family& family, const Key
   spec.routing = {.score = family.score,
                   .group_score = family.group_score,
                   .renormalize_epsilon = family.renormalize_epsilon};
-  (model.is_gguf ? read_gguf_routing : read_json_routing)(config, family, keys, spec.routing);
+  (model.is_gguf ? read_gguf_routing : read_json_routing)(config, family, spec.routing);
   check_routing(config, spec);
   spec.expert_options = read_activation(config, family);
   spec.weight_input = family.weight_input;

@@ -113,7 +113,10 @@ def test_a_wrong_layer_lists_the_right_ones(layer, words, folder):
         ({"norm_topk_prob": "false"}, "'norm_topk_prob' must be true or false"),
         ({"hidden_act": "gelu"}, "activation 'gelu'"),
         ({"n_shared_experts": 1}, "shared_experts.up_proj.weight'.* is missing"),
-        ({"model_type": "glm4_moe"}, "e_score_correction_bias'.* is missing"),
+        ({"model_type": "minimax_m2"}, "e_score_correction_bias'.* is missing"),
+        ({"model_type": "glm4_moe_lite"}, "lacks 'routed_scaling_factor'"),
+        ({"model_type": "deepseek_v2", "topk_method": "noaux_tc"}, "topk_method 'noaux_tc'"),
+        ({"model_type": "ernie4_5_moe", "moe_norm_min": 0.5}, "'moe_norm_min' above"),
         ({"model_type": "deepseek_v3"}, "4 of 8 equal groups of 4 experts"),
     ],
 )

@@ -43,6 +43,8 @@ NEMOTRON = {
     "layers_block_type": ["mlp", "moe"],
     "moe_shared_expert_intermediate_size": 40,
 }
+# LFM2's hidden_act and Trinity's routed_scaling_factor are stray keys, which must not count.
+LFM2 = {"num_dense_layers": 1, "hidden_act": "relu2"}
 VARIANTS = {
     "mixtral": Variant("mixtral", "mixtral", PLAIN, "llama"),
     "mixtral-gelu": Variant("mixtral", "mixtral", {**PLAIN, "hidden_act": "gelu_pytorch_tanh"}),
@@ -113,7 +115,7 @@ VARIANTS = {
         {"moe_intermediate_size": WIDTH, "moe_num_experts": E},
         "ernie4_5-moe",
     ),
-    "lfm2": Variant("lfm2_moe", "lfm2_moe", {**QWEN, **FULL, "num_dense_layers": 1}, "lfm2moe"),
+    "lfm2": Variant("lfm2_moe", "lfm2_moe", {**QWEN, **FULL, **LFM2}, "lfm2moe"),
     "nemotron": Variant(
         "nemotron_h", "nemotron_h", NEMOTRON, "nemotron_h_moe", scaled(2.5, True, 2, 4, 2)
     ),
@@ -127,7 +129,7 @@ VARIANTS = {
     "afmoe": Variant(
         "afmoe",
         "afmoe",
-        {**QWEN, **FULL, "num_dense_layers": 1, "route_scale": 2.826},
+        {**QWEN, **FULL, "num_dense_layers": 1, "route_scale": 2.826, "routed_scaling_factor": 9.0},
         "afmoe",
         scaled(2.826, True, 2),
     ),
