@@ -29,12 +29,14 @@ static int run(const moemesh_layer* layer) {
 }
 
 int main(int argc, char** argv) {
-  if (argc != 3) {
+  char* end = NULL;
+  const long number = argc == 3 ? strtol(argv[2], &end, 10) : -1;
+  if (number < 0 || number > INT32_MAX || end == argv[2] || *end != '\0') {
     fprintf(stderr, "usage: %s MODEL LAYER\n", argv[0]);
     return 2;
   }
   moemesh_layer* layer = NULL;
-  if (moemesh_layer_load(argv[1], atoi(argv[2]), 0, &layer) != MOEMESH_OK) {
+  if (moemesh_layer_load(argv[1], (int32_t)number, 0, &layer) != MOEMESH_OK) {
     fprintf(stderr, "%s\n", moemesh_last_error());
     return 1;
   }

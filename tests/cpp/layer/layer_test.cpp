@@ -145,6 +145,7 @@ TEST(CApi, TheExampleRuns) {
   const samples::Folder folder(samples::qwen2_moe());
   EXPECT_EQ(run_layer_example(3, std::array{"run_layer", folder.path().c_str(), "0"}.data()), 0);
   EXPECT_EQ(run_layer_example(3, std::array{"run_layer", folder.path().c_str(), "1"}.data()), 1);
+  EXPECT_EQ(run_layer_example(3, std::array{"run_layer", folder.path().c_str(), "x"}.data()), 2);
 }
 
 }  // namespace
