@@ -12,8 +12,8 @@ _SAFETENSORS_MODEL = [
 ]
 
 
-def locate(path: str) -> str:
-    """Downloads "owner/model" or "owner/model/file.gguf" if need be; returns other paths as is."""
+def as_hub_id(path: str) -> re.Match[str] | None:
+    """The parts of "owner/model" or "owner/model/file.gguf"; None for a local path."""
     hub_id = _HUB_ID.fullmatch(path)
     # Whatever starts in a local folder or names a local kind of file is a path, even if mistyped.
     if (
@@ -21,6 +21,14 @@ def locate(path: str) -> str:
         or os.path.lexists(path.split("/")[0])
         or hub_id["repo"].endswith((".gguf", ".safetensors"))
     ):
+        return None
+    return hub_id
+
+
+def locate(path: str) -> str:
+    """Downloads what a Hub id names if need be; returns other paths as they are."""
+    hub_id = as_hub_id(path)
+    if hub_id is None:
         return path
     try:
         from huggingface_hub import snapshot_download

@@ -11,7 +11,7 @@ import pytest
 
 import moemesh as mm
 from model_files import random_scaled, write_folder
-from tiny_families import torch
+from tiny_families import torch, transformers
 from whole_models import (
     ARCHITECTURES,
     FAMILIES,
@@ -39,6 +39,29 @@ def test_every_family_from_safetensors(name, tmp_path):
     logits, ops = moe_calls(mt.from_pretrained(tmp_path))
     assert set(ops) == {"moe_experts", "matmul"}
     assert error(logits, outputs(plain)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("model_type", "name", "vision"),
+    [
+        ("qwen3_vl_moe", "qwen3-vl", {"depth": 1, "num_heads": 2, "out_hidden_size": 32}),
+        ("qwen3_5_moe", "qwen3.5", {"depth": 1, "num_heads": 2, "out_hidden_size": 32}),
+        ("kimi_k25", "kimi-k2", {"num_hidden_layers": 1, "num_attention_heads": 2}),
+    ],
+)
+def test_a_multimodal_model_as_transformers_saves_it(model_type, name, vision, tmp_path):
+    config = transformers.AutoConfig.for_model(
+        model_type,
+        text_config=family_model(name).config.to_dict(),
+        vision_config={"hidden_size": 32, "intermediate_size": 32, **vision},
+    )
+    torch.manual_seed(0)
+    auto = transformers.AutoModelForImageTextToText
+    plain = auto.from_config(config, experts_implementation="eager").eval()
+    for weight in plain.parameters():
+        weight.normal_(std=0.3)
+    plain.save_pretrained(tmp_path)
+    assert error(outputs(mt.from_pretrained(tmp_path)), outputs(plain)) < 1e-5
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
@@ -118,6 +141,27 @@ def test_dtype_tied_weights_and_options(tmp_path):
     )
     with pytest.raises(ValueError, match="dtype must be"):
         mt.from_pretrained(tmp_path, dtype=torch.int8)
+
+
+def test_an_option_counts_or_is_refused(tmp_path):
+    wide_model("qwen3moe").save_pretrained(tmp_path)
+    model = mt.from_pretrained(tmp_path, num_experts_per_tok=3, num_experts=6)
+    assert error(outputs(model), outputs(wide_model("qwen3moe", num_experts_per_tok=3))) < 1e-5
+    for name in ("revision", "subfolder", "variant", "generation_config", "torch_dtype", "mesh"):
+        with pytest.raises(mm.ArgumentTypeError, match=name):
+            mt.from_pretrained(tmp_path, **{name: "bfloat16"})
+
+
+def test_a_missing_tokenizer_is_reported(tmp_path):
+    wide_model("qwen3moe").save_pretrained(tmp_path)
+    with pytest.raises(OSError, match="vocabulary is missing"):
+        mt.load_tokenizer(tmp_path)
+    with pytest.raises(OSError, match="no such file or folder"):
+        mt.load_tokenizer(tmp_path / "mistyped")
+
+    path = save_gguf(wide_model("granitemoe"), "granitemoe", tmp_path / "m.gguf")
+    mt.load_tokenizer(path).save_pretrained(tmp_path / "saved")
+    assert mt.load_tokenizer(tmp_path / "saved")("hi").input_ids == [256]
 
 
 def test_a_hub_model_keeps_its_generation_config(tmp_path, monkeypatch):

@@ -37,23 +37,24 @@ def from_pretrained(
     dtype: torch.dtype | str | None = None,
     pack: bool = True,
     mesh: "mm.ProcessMesh | None" = None,
+    attn_implementation: str | dict[str, str] | None = None,
+    experts_implementation: str = NAME,
     **options: Any,
 ) -> Any:
     """A transformers model whose experts and linear layers keep the format of the file.
 
     `path` is whatever Checkpoint.open takes. `dtype` is that of the activations: by default the
     config's, or float32 for GGUF. Without `pack`, weights are read from the mapped file. With
-    `mesh`, each rank loads only its share of the experts. `options` go to transformers.
+    `mesh`, each rank loads only its share of the experts. `options` override config values.
     """
+    if experts_implementation != NAME:
+        raise ValueError(f'from_pretrained: experts_implementation can only be "{NAME}"')
     checkpoint = mm.Checkpoint.open(path)
     if not checkpoint.moe_layers():
         raise ValueError(f"{checkpoint.path}: the model has no MoE layers")
     source = (GgufSource if checkpoint.container == "gguf" else SafetensorsSource)(checkpoint)
     config = source.config
-    for name in [name for name in options if hasattr(config, name)]:
-        setattr(config, name, options.pop(name))
-    if options.pop("experts_implementation", NAME) != NAME:
-        raise ValueError(f'from_pretrained: experts_implementation can only be "{NAME}"')
+    _override(config, options)
     dtype = _activation_dtype(dtype, config)
     follow_torch_threads()
 
@@ -69,7 +70,8 @@ def from_pretrained(
         dtype=dtype,
         experts_implementation=NAME,
         output_loading_info=True,
-        **options,
+        # None would override the choice in config.json.
+        **({"attn_implementation": attn_implementation} if attn_implementation else {}),
     )
     if report["missing_keys"]:
         raise ValueError(f"{checkpoint.path}: no tensor holds {min(report['missing_keys'])}")
@@ -86,6 +88,17 @@ def from_pretrained(
     _replace_matrices(model, source, matrices, convert)
     replace_linears(model, linear_names(model), convert, in_place_if_tied=True)
     return model.requires_grad_(False)
+
+
+def _override(config: Any, options: dict[str, Any]) -> None:
+    """transformers opens no file here, so it would silently ignore a `revision` or the like."""
+    for name, value in options.items():
+        if config.attribute_map.get(name, name) not in vars(config):
+            raise mm.ArgumentTypeError(
+                f"from_pretrained: {name!r} is neither one of its arguments nor a value of "
+                f"{type(config).__name__}"
+            )
+        setattr(config, name, value)
 
 
 def _activation_dtype(asked: torch.dtype | str | None, config: Any) -> torch.dtype:

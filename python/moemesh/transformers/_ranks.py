@@ -13,6 +13,8 @@ import moemesh as mm
 
 def own_experts(tensor: Any, mesh: "mm.ProcessMesh", change: Callable[[Any], mm.Tensor]) -> Any:
     """Splits [E, ...] over all of the mesh's ranks. Only this rank's experts are read."""
+    if not isinstance(mesh, mm.ProcessMesh):
+        raise mm.ArgumentTypeError(f"mesh must be a ProcessMesh or None; got {type(mesh).__name__}")
     placements = [mm.Shard(0)] * len(mesh.shape)
     piece = mm.shard_tensor(mm.asarray(tensor), mesh, placements).local()
     if piece is None:

@@ -10,6 +10,7 @@ from tokenizers import pre_tokenizers
 from transformers.integrations.gguf.gguf_tokenizer_mapping import GGUF_PRE_TOKENIZER_SPLITS
 
 import moemesh as mm
+from moemesh._hub import as_hub_id
 
 # Ways to split text that GGUF names and transformers does not know.
 _SPLITS_LIKE_GPT2 = {"default", "gpt-2", "olmo"}
@@ -18,14 +19,14 @@ _SPLITS_DIGITS = {"refact", "smollm", "starcoder"}
 
 def load_tokenizer(path: str | os.PathLike[str]) -> Any:
     """The tokenizer inside a GGUF file, or beside safetensors. `path` is as in from_pretrained."""
-    path = os.fspath(path)
-    is_hub_model = not path.endswith(".gguf") and not os.path.exists(path)
-    if is_hub_model or any(Path(path).glob("tokenizer*")):
-        return transformers.AutoTokenizer.from_pretrained(path)
+    path = os.fsdecode(path)
+    hub_id = as_hub_id(path)
+    if (hub_id and not hub_id["gguf"]) or any(Path(path).glob("tokenizer*")):
+        return _from_files(path)
     checkpoint = mm.Checkpoint.open(path)
     file = Path(checkpoint.files[0])
     if checkpoint.container != "gguf":
-        return transformers.AutoTokenizer.from_pretrained(file.parent)
+        return _from_files(str(file.parent))
 
     keys = checkpoint.metadata()
     if "tokenizer.ggml.tokens" not in keys:
@@ -42,4 +43,12 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
             f"{path}: the pre-tokenizer {split!r} is unknown, so text is split as GPT-2 does",
             stacklevel=2,
         )
+    return tokenizer
+
+
+def _from_files(folder: str) -> Any:
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    # Without its files, transformers makes a tokenizer that knows only the special tokens.
+    if set(tokenizer.encode("a")) <= set(tokenizer.all_special_ids):
+        raise FileNotFoundError(f"{folder}: the tokenizer's vocabulary is missing")
     return tokenizer
