@@ -92,7 +92,7 @@ def _function(op: Op) -> str:
     members = [member for arg in op.args for member in _members(arg)]
     inputs = [f'{{"{m.name}", &{path}}}' for path, m in members if m.type.is_tensor]
     attributes = [path for path, member in members if not member.type.is_tensor]
-    select = f"    const auto run = call.select<{cpp.kernel_type(op)}>("
+    offer = "    const auto run = call.unless_declined(selected, "
     return "\n".join(
         [
             _signature(op, " {"),
@@ -107,11 +107,11 @@ def _function(op: Op) -> str:
             "  dist.set_global_shapes(global);",
             "  if (dist.is_on_mesh()) {",
             "    // 4. Select a kernel.",
-            "    dist.outline_inputs();",
-            cpp.wrap(select, _local_arguments(op), ");"),
+            f"    const auto& selected = dist.select_kernel<{cpp.kernel_type(op)}>();",
             "    // 5. Reshard the inputs.",
             "    dist.reshard_inputs();",
-            "    // 6. Prepare the data.",
+            "    // 6. Prepare the data, for the CPU if the device declines this rank's pieces.",
+            cpp.wrap(offer, _local_arguments(op), ");"),
             "    dist.prepare_data();",
             "    // 7. Infer the local shapes.",
             "    dist.allocate_local_outputs();",

@@ -30,19 +30,33 @@ class Call {
   /// Selects by `dtype` instead of the first input's.
   void select_by(DType dtype) { key_.dtype = dtype; }
 
-  /// The device's kernel if it has one that accepts the arguments, else the CPU's.
+  /// The device's kernel if it has one, else the CPU's.
+  template <class Type>
+  const Kernel<Type>& look_up() {
+    const Kernel<Type>* kernel = find_kernel<Type>(key_);
+    if (device_ != Device{}) {
+      if (std::string reason = obstacle(kernel != nullptr); !reason.empty()) {
+        fall_back(std::move(reason));
+        kernel = find_kernel<Type>(key_);
+      }
+    }
+    if (kernel == nullptr) fail_without_kernel();
+    return *kernel;
+  }
+
+  /// What look_up() found if it accepts the arguments, else the CPU's kernel.
+  template <class Type, class... Args>
+  typename Type::Run unless_declined(const Kernel<Type>& kernel, const Args&... args) {
+    if (device_ == Device{} || kernel.decline == nullptr) return kernel.run;
+    std::string reason = kernel.decline(args...);
+    if (reason.empty()) return kernel.run;
+    fall_back(std::move(reason));
+    return look_up<Type>().run;
+  }
+
   template <class Type, class... Args>
   typename Type::Run select(const Args&... args) {
-    if (device_ != Device{}) {
-      const Kernel<Type>* kernel = find_kernel<Type>(key_);
-      std::string reason = obstacle(kernel != nullptr);
-      if (reason.empty() && kernel->decline != nullptr) reason = kernel->decline(args...);
-      if (reason.empty()) return kernel->run;
-      fall_back(std::move(reason));
-    }
-    const Kernel<Type>* kernel = find_kernel<Type>(key_);
-    if (kernel == nullptr) fail_without_kernel();
-    return kernel->run;
+    return unless_declined(look_up<Type>(), args...);
   }
 
   /// Contiguous outputs on the kernel's device.

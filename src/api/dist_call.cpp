@@ -96,19 +96,6 @@ void DistCall::set_global_shapes(const meta::Specs& global) {
   }
 }
 
-void DistCall::outline_inputs() {
-  call_.select_by(spmd::local_dtype(inputs_[0].tensor->dtype(), layouts().inputs[0]));
-  for (size_t input = 0; device() != Device{} && input < inputs_.size(); ++input) {
-    const Tensor& tensor = *inputs_[input].tensor;
-    if (!tensor.defined()) continue;
-    const Placements& placements = layouts().inputs[input];
-    const spmd::Box box = spmd::box_at(tensor.shape(), mesh_.shape(), placements, coordinate());
-    pieces_[input] = &new_pieces_.emplace_front(
-        Tensor::view(nullptr, spmd::box_shape(box), spmd::local_dtype(tensor.dtype(), placements),
-                     {}, {}, tensor.device(), tensor.layout()));
-  }
-}
-
 void DistCall::reshard_inputs() {
   for (size_t input = 0; input < inputs_.size(); ++input) {
     const auto& [name, tensor] = inputs_[input];

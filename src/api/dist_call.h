@@ -41,8 +41,11 @@ class DistCall {
   /// `global` must outlive the call.
   void set_global_shapes(const meta::Specs& global);
   [[nodiscard]] bool is_on_mesh() const { return coordinate_.has_value(); }
-  /// Lets a device's kernel see the shapes and dtypes of the pieces before any data moves.
-  void outline_inputs();
+  template <class Type>
+  const Kernel<Type>& select_kernel() {
+    call_.select_by(spmd::local_dtype(inputs_[0].tensor->dtype(), layouts().inputs[0]));
+    return call_.look_up<Type>();
+  }
   void reshard_inputs();
   void prepare_data();
   void allocate_local_outputs();

@@ -43,7 +43,6 @@ Tensor dense(const Tensor& tensor, DType dtype) {
 bool overflows(const Tensor& tensor, DType dtype) {
   constexpr float kRoundsToInfinity = 65520;
   if (dtype != DType::Float16 || tensor.dtype() == dtype) return false;
-  if (!tensor.is_list() && tensor.bytes() == nullptr) return false;
   const Tensor values = host_copy(tensor, DType::Float32);
   return std::any_of(values.data<float>(), values.data<float>() + values.numel(), [](float value) {
     return std::isfinite(value) && std::fabs(value) >= kRoundsToInfinity;

@@ -7,6 +7,7 @@ import numpy as np
 import moemesh as mm
 import reference
 from cases import assert_close, make_case
+from dist_ranks import error_of
 
 SIM = "ascend-sim"
 
@@ -53,6 +54,30 @@ def check_layer(mesh, model):
         np.testing.assert_allclose(y, expected, atol=1e-5)
 
 
+def check_overflow_on_one_rank(mesh):
+    """A rank that raised alone would go on to its next batch, and mix it with the others' last."""
+    rng = np.random.default_rng(2)
+    case = make_case(rng, (4, 24, 40, 2, 2), "float32", "float16")
+    case.x[-1, 0] = 1e5
+    router = rng.standard_normal((2, 24)).astype(np.float16)
+    x = mm.shard_tensor(mm.asarray(case.x, device=SIM), mesh, [mm.Shard(0)])
+    with mm.trace() as trace:
+        ids, _ = mm.moe_routing_topk(x, router, 2)
+    assert trace.events[0]["fallback"] == (mm.rank() == 1)
+    np.testing.assert_array_equal(ids.full().numpy(), reference.routing(case.x, router, 2)[0])
+
+    def run_experts(*placements):
+        weights = (case.gate, case.up, case.down)
+        sharded = (mm.shard_tensor(w, mesh, [p]) for w, p in zip(weights, placements, strict=True))
+        return mm.moe_experts(x, case.ids, case.weights, *sharded).full().numpy()
+
+    for placements in ([mm.Replicate()] * 3, [mm.Shard(1), mm.Shard(1), mm.Shard(2)]):
+        np.testing.assert_allclose(
+            run_experts(*placements), reference.experts(*case), rtol=2e-3, atol=5e-3
+        )
+    assert "must fit float16" in error_of(ValueError, run_experts, *[mm.Shard(0)] * 3)
+
+
 def test_two_ranks(tmp_path):
     from installed import write_example
     from test_dist_mpi import mpirun
@@ -64,5 +89,6 @@ def test_two_ranks(tmp_path):
 if __name__ == "__main__":
     world = mm.ProcessMesh((mm.world_size(),))
     check_ops(world)
+    check_overflow_on_one_rank(world)
     check_layer(world, sys.argv[1])
     print("checked")
