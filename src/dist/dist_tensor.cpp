@@ -90,8 +90,12 @@ bool dist::has_unaligned_pieces(const Tensor& tensor) {
   spmd::Spec spec = spmd::spec_of(tensor, {});
   if (state.own_scales && format_of(tensor.dtype()).kind == FormatKind::ScalesApart &&
       tensor.ndim() >= 2) {
-    // A scale that covers a whole dim allows any cut only if the pieces share it.
     const ScaleBlock block = tensor.scale_block();
+    // A scale for a piece's whole row may end where none can inside a longer row.
+    if (block.cols < tensor.size(-1) && block.cols % panel_block_values(tensor.dtype()) != 0) {
+      return true;
+    }
+    // A scale that covers a whole dim allows any cut only if the pieces share it.
     if (block.rows >= tensor.size(-2)) spec.granules.end()[-2] = block.rows;
     if (block.cols >= tensor.size(-1)) spec.granules.end()[-1] = block.cols;
   }

@@ -181,6 +181,18 @@ TEST(Reshard, PiecesThatWereScaledOnTheirOwnKeepTheirScales) {
   });
 }
 
+TEST(Reshard, PiecesWithOneScaleForEachOfTheirRowsServeAtAnyWidth) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const Tensor codes = quantize(sixteenths({4, 20}, rank()), DType::FP8_E4M3);
+    const Tensor piece = codes.with_scales(sixteenths({4, 1}, 2 + rank()), {1, 20});
+    const DistTensor router = from_local(piece, mesh, {Shard(1)}, {4, 40});
+    const Tensor x = sixteenths({3, 40}, 4);
+    const DistTensor ids = moe_routing_topk(x, router, 4).ids;
+    const Tensor expected = moe_routing_topk(x, dequantize(router).full(), 4).ids;
+    EXPECT_EQ(relative_error(ids.full(), expected), 0);
+  });
+}
+
 TEST(Reshard, PiecesThatWerePackedOnTheirOwnStillServe) {
   on_mesh({3}, [](const ProcessMesh& mesh) {
     const Tensor weight = sixteenths({20, 32}, 1);
