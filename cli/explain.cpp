@@ -109,11 +109,13 @@ void explain_op(const ExplainOptions& options, const MeshShape& mesh) {
   }
   std::map<std::string, SpmdAttribute> attributes;
   for (std::string text : options.attributes) {
-    if (text.find('=') == std::string::npos) {
+    if (text.find('=') == std::string::npos || text.ends_with('=')) {
       throw UsageError(fmt::format("--attr: expected NAME=VALUE; got '{}'", text));
     }
     const std::string name = take_until(text, '=');
-    attributes[name] = parse_attribute(text);
+    if (!attributes.emplace(name, parse_attribute(text)).second) {
+      throw UsageError(fmt::format("--attr: {} is given twice", name));
+    }
   }
   set_batch_invariant(options.layer.batch_invariant);
   const SpmdResult result = checking("--op", [&] {

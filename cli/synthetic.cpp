@@ -71,7 +71,7 @@ LayerShape parse_shape(const std::string& text) {
   std::istringstream numbers(spaced);
   LayerShape shape{};
   numbers >> shape.tokens >> shape.hidden >> shape.width >> shape.experts >> shape.top_k;
-  if (numbers.fail() || !numbers.eof()) {
+  if (numbers.fail() || !numbers.eof() || std::count(text.begin(), text.end(), ',') != 4) {
     throw UsageError(
         fmt::format("--shape: expected small, base, qwen3-30b or T,H,I,E,K; got '{}'", text));
   }

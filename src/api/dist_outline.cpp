@@ -1,5 +1,8 @@
 #include "api/dist_outline.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "api/call.h"
@@ -75,7 +78,9 @@ std::optional<size_t> NamedArguments::read_choice(std::string_view name,
   if (!attribute) return std::nullopt;
   const auto choice = attribute_as<std::string>(name, "a name", *attribute);
   const auto found = std::find(names.begin(), names.end(), choice);
-  if (found == names.end()) fail("attribute {} has no value '{}'", name, choice);
+  if (found == names.end()) {
+    fail("attribute {} must be one of {}; got '{}'", name, fmt::join(names, ", "), choice);
+  }
   return found - names.begin();
 }
 

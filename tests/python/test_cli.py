@@ -71,6 +71,7 @@ def test_help(command):
         ("run MODEL --format q4_0", "excludes"),
         ("run --shape huge", "qwen3-30b"),
         ("run --shape 1,2,3", "T,H,I,E,K"),
+        ("run --shape 1,8,,8,2,2", "T,H,I,E,K"),
         ("run --shape 1,8,8,2,3", "K from 1 to E"),
         ("run --shape small --layer 1", "MODEL"),
         ("run --shape small --format q3_z", "q4_k"),

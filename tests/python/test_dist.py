@@ -174,6 +174,13 @@ def test_explain_a_layer_on_1024_ranks():
         (["--mesh", "2"], "name a MODEL"),
         (["--op", "silu", "--mesh", "2", "--input", "4y4"], "--input: expected a shape"),
         (["--op", "silu", "--mesh", "2", "--input", "4:S0,R"], "one entry for each dim"),
+        (["--op", "sum", "--mesh", "2", "--attr", "axis="], "expected NAME=VALUE"),
+        (["--op", "sum", "--mesh", "2", "--attr", "axis=0", "--attr", "axis=1"], "given twice"),
+        (
+            ["--op", "moe_routing_topk", "--mesh=2", "--attr=top_k=1", "--attr=score=x"]
+            + ["--input=4x4"] * 2,
+            "score must be one of softmax, sigmoid, sqrt_softplus; got 'x'",
+        ),
     ],
 )
 def test_explain_refuses_a_wrong_call(arguments, complaint):
