@@ -24,7 +24,10 @@ std::string describe(const Tensor& tensor);
 /// The product of the sizes. Throws if one is negative or the product passes 2^56.
 int64_t checked_numel(const Shape& shape);
 
-constexpr int64_t ceil_div(int64_t value, int64_t unit) { return (value + unit - 1) / unit; }
+/// For a `value` of 0 or more. No `unit` overflows it: a scale's span may be of any size.
+constexpr int64_t ceil_div(int64_t value, int64_t unit) {
+  return value == 0 ? 0 : (value - 1) / unit + 1;
+}
 constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
 }  // namespace moemesh

@@ -190,7 +190,7 @@ Tensor Tensor::with_scales(Tensor scales, ScaleBlock block) const {
   result.scale_block_ = block;
   Shape expected = shape_;
   for (int dim = 0; dim < ndim(); ++dim) {
-    expected[dim] = scale_count(shape_[dim], result.values_per_scale(dim));
+    expected[dim] = ceil_div(shape_[dim], result.values_per_scale(dim));
   }
   if (scales.shape_ != expected) {
     fail("{}: weights {} in blocks of ({}, {}) need scales {}; got {}", name, shape_text(shape_),

@@ -1,5 +1,6 @@
 #include "core/tensor_format.h"
 
+#include "core/check.h"
 #include "core/memory.h"
 
 namespace moemesh {
@@ -14,8 +15,8 @@ Tensor empty_like(const Tensor& model, const Shape& shape, std::optional<Layout>
   if (!scales.defined()) return tensor;
   const ScaleBlock block = model.scale_block();
   Shape scales_shape = shape;
-  scales_shape.end()[-2] = scale_count(shape.end()[-2], block.rows);
-  scales_shape.back() = scale_count(shape.back(), block.cols);
+  scales_shape.end()[-2] = ceil_div(shape.end()[-2], block.rows);
+  scales_shape.back() = ceil_div(shape.back(), block.cols);
   return tensor.with_scales(Tensor::empty(scales_shape, scales.dtype()), block);
 }
 

@@ -1,17 +1,11 @@
 // A tensor's format is all but its shape and values: dtype, layout, and kind of separate scales.
 #pragma once
 
-#include <cstdint>
 #include <optional>
 
 #include "moemesh/tensor.h"
 
 namespace moemesh {
-
-/// The scales that cover `size` values. Unlike ceil_div, it takes a `span` of any size.
-constexpr int64_t scale_count(int64_t size, int64_t span) {
-  return size == 0 ? 0 : (size - 1) / span + 1;
-}
 
 /// The separate scales of a tensor, or of a list's first part; they show what kind all have.
 inline const Tensor& leading_scales(const Tensor& tensor) {

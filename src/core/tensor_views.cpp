@@ -4,7 +4,6 @@
 
 #include "core/check.h"
 #include "core/formats.h"
-#include "core/tensor_format.h"
 #include "moemesh/tensor.h"
 
 namespace moemesh {
@@ -62,7 +61,7 @@ Tensor Tensor::slice(int dim, int64_t begin, int64_t end, int64_t step) const {
   if (scales_) {
     const int64_t span = values_per_scale(dim);
     result.scales_ = std::make_shared<const Tensor>(
-        scales_->slice(dim, begin / span, scale_count(end, span), step));
+        scales_->slice(dim, begin / span, ceil_div(end, span), step));
   }
   return result;
 }

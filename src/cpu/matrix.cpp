@@ -86,7 +86,7 @@ void Matrix::repack_edge(int64_t row, Range depth, std::byte* panel) const {
 void Matrix::gather_scales(int64_t row, Range depth, float* out) const {
   const int64_t scale_bytes = format_of(scale_dtype_).block_bytes;
   const int64_t last_row = std::min(row + kPanelRows, rows) - 1;
-  const int64_t scale_count = (cols - 1) / scale_block_.cols + 1;
+  const int64_t scale_count = ceil_div(cols, scale_block_.cols);
   const int64_t per_transpose = 16 / scale_bytes;
   const bool shared = row / scale_block_.rows == last_row / scale_block_.rows;
   const bool transposable = scale_block_.rows == 1 && row + kPanelRows <= rows &&
@@ -166,8 +166,7 @@ void Matrix::prefetch_scales(int64_t row, Range depth) const {
     return;
   const std::byte* first = scale_address(row, depth.begin);
   const int64_t bytes = scale_address(row, std::min(depth.end, cols) - 1) - first;
-  const int64_t scale_rows =
-      (std::min<int64_t>(kPanelRows, rows - row) - 1) / scale_block_.rows + 1;
+  const int64_t scale_rows = ceil_div(std::min<int64_t>(kPanelRows, rows - row), scale_block_.rows);
   for (int64_t index = 0; index < scale_rows; ++index) {
     for (int64_t byte = 0; byte <= bytes; byte += 64) {
       __builtin_prefetch(first + index * scale_row_stride_ + byte, 0, 2);
