@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(moemesh VERSION 0.1.0 LANGUAGES C CXX)
+project(moemesh VERSION 0.2.0 LANGUAGES C CXX)
 
 option(MOEMESH_BUILD_CLI "Build the moemesh command" ${PROJECT_IS_TOP_LEVEL})
 option(MOEMESH_BUILD_TESTS "Build the C++ tests" OFF)
@@ -28,8 +28,9 @@ include(GNUInstallDirs)
 include(cmake/Dependencies.cmake)
 include(cmake/Rooms.cmake)
 
-foreach(folder ops src/core src/meta src/spmd src/dist src/cpu src/ascend src/api src/io src/layer)
-  add_subdirectory(${folder})
+add_subdirectory(ops)
+foreach(room core meta spmd dist cpu ascend api io models layer c_api)
+  add_subdirectory(src/${room})
 endforeach()
 
 if(MOEMESH_BUILD_CLI)

@@ -145,7 +145,7 @@ def main() -> None:
     objects = {
         path.name.removesuffix(".cpp.o"): path
         for build in arguments.builds
-        for path in build.glob("src/cpu/kernels/**/*.cpp.o")
+        for path in build.glob("src/cpu/gemm/kernels/**/*.cpp.o")
     }
     if not objects:
         parser.error("no kernel objects there; build the target moemesh_kernels first")

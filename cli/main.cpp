@@ -216,6 +216,8 @@ int main(int argc, char** argv) {
     return parse_and_run(argc, argv);
   } catch (const UsageError& error) {
     return complain(error.what(), kWrongCall);
+  } catch (const moemesh::OutOfMemory& error) {
+    return complain(error.what(), kFailed);
   } catch (const std::bad_alloc&) {
     return complain("out of memory", kFailed);
   } catch (const std::exception& error) {

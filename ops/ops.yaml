@@ -2,6 +2,8 @@
 # its type stub, and the reference page.
 #
 # Callers depend on the order of enum values, options and arguments, so new ones go at the end.
+# Python and C spell an op's options and arguments as one run, so one that is added later also gets
+# a higher `revision` than those before it. A Weight is a Tensor that C passes as moemesh_weights.
 
 enums:
   Score: [softmax, sigmoid, sqrt_softplus]
@@ -31,13 +33,16 @@ options:
     - {name: gate_bias, type: "Tensor?", doc: "[E, I]"}
     - {name: up_bias, type: "Tensor?", doc: "[E, I]"}
     - {name: down_bias, type: "Tensor?", doc: "[E, H], added before the routing weight."}
+    - {name: gate_scale, type: "Tensor?", revision: 2, doc: "[E], multiplies gate before its bias."}
+    - {name: up_scale, type: "Tensor?", revision: 2, doc: "[E], multiplies up before its bias."}
+    - {name: down_scale, type: "Tensor?", revision: 2, doc: "[E], multiplies down before its bias."}
 
 ops:
   - op: moe_routing_topk
     doc: Chooses each token's experts and their weights. Ties go to the lower id.
     args:
       - {name: x, type: Tensor, doc: "[T, H]"}
-      - {name: router, type: Tensor, doc: "[E, H]"}
+      - {name: router, type: Weight, doc: "[E, H]"}
       - {name: top_k, type: int, doc: "K, the experts for each token."}
       - {name: options, type: RoutingOptions}
     output:
@@ -45,21 +50,23 @@ ops:
       - {name: weights, doc: "float32 [T, K]"}
     infer_meta: {func: moe_routing_topk, spmd_rule: {func: moe_routing_topk, param: []}}
     kernel: {func: moe_routing_topk}
+    c: true
 
   - op: moe_expert_ffn
     doc: Runs each token through its experts, without weighting the results.
     args:
       - {name: x, type: Tensor, doc: "[T, H]"}
       - {name: ids, type: Tensor, doc: "int32 or int64 [T, K]; a slot with id -1 gives zeros."}
-      - {name: gate, type: "Tensor?", doc: "[E, I, H], or none for experts without a gate."}
-      - {name: up, type: Tensor, doc: "[E, I, H]"}
-      - {name: down, type: Tensor, doc: "[E, H, I]"}
+      - {name: gate, type: "Weight?", doc: "[E, I, H], or none for experts without a gate."}
+      - {name: up, type: Weight, doc: "[E, I, H]"}
+      - {name: down, type: Weight, doc: "[E, H, I]"}
       - {name: options, type: ExpertOptions}
     output:
       - {name: expert_out, doc: "[T, K, H] in the dtype of x."}
     infer_meta: {func: moe_expert_ffn, spmd_rule: {func: moe_expert_ffn, param: []}}
     kernel: {func: moe_expert_ffn}
     dist_kernel: moe_expert_ffn
+    c: true
 
   - op: moe_combine
     doc: Sums each token's expert outputs by weight, in slot order.
@@ -72,6 +79,7 @@ ops:
     infer_meta: {func: moe_combine, spmd_rule: {func: moe_combine, param: []}}
     kernel: {func: moe_combine}
     dist_kernel: moe_combine
+    c: true
 
   - op: moe_experts
     doc: moe_expert_ffn and moe_combine in one, with scratch memory that does not grow with T.
@@ -79,9 +87,9 @@ ops:
       - {name: x, type: Tensor, doc: "[T, H]"}
       - {name: ids, type: Tensor, doc: "int32 or int64 [T, K]; id -1 skips its slot."}
       - {name: weights, type: Tensor, doc: "[T, K]"}
-      - {name: gate, type: "Tensor?", doc: "[E, I, H], or none for experts without a gate."}
-      - {name: up, type: Tensor, doc: "[E, I, H]"}
-      - {name: down, type: Tensor, doc: "[E, H, I]"}
+      - {name: gate, type: "Weight?", doc: "[E, I, H], or none for experts without a gate."}
+      - {name: up, type: Weight, doc: "[E, I, H]"}
+      - {name: down, type: Weight, doc: "[E, H, I]"}
       - {name: options, type: ExpertOptions}
       - {name: weight_input, type: bool, default: false,
          doc: "Weight the expert's input instead of its output, as Llama 4 does."}
@@ -91,12 +99,26 @@ ops:
     kernel: {func: moe_experts}
     dist_kernel: moe_experts
     submit: true
+    c: true
+
+  - op: grouped_matmul
+    doc: Multiplies each slot's input by the matrix of its expert.
+    args:
+      - {name: x, type: Tensor, doc: "[T, in], or [T, K, in] for an input in each slot."}
+      - {name: ids, type: Tensor, doc: "int32 or int64 [T, K]; a slot with id -1 gives zeros."}
+      - {name: w, type: Weight, doc: "[E, out, in]"}
+    output:
+      - {name: y, doc: "[T, K, out] in the dtype of x."}
+    infer_meta: {func: grouped_matmul, spmd_rule: {func: grouped_matmul, param: [x]}}
+    kernel: {func: grouped_matmul}
+    dist_kernel: grouped_matmul
+    c: true
 
   - op: matmul
     doc: The matrix product over the last two dims. Leading dims broadcast.
     args:
       - {name: x, type: Tensor, doc: "[..., M, K], or a vector [K]."}
-      - {name: y, type: Tensor,
+      - {name: y, type: Weight,
          doc: "[..., K, N], or a vector [K]. With transpose_y it may be packed or quantised."}
       - {name: transpose_x, type: bool, default: false, doc: "x is [..., K, M]."}
       - {name: transpose_y, type: bool, default: false, doc: "y is [..., N, K], as weights are."}
@@ -105,6 +127,7 @@ ops:
     infer_meta: {func: matmul, spmd_rule: matmul}
     kernel: {func: matmul}
     backward: matmul_grad
+    c: true
 
   - op: add
     doc: x + y, with broadcasting.

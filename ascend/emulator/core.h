@@ -7,6 +7,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <deque>
 #include <exception>
@@ -152,11 +153,13 @@ struct Chip {
   std::vector<std::unique_ptr<Core>> cores{};  // the Cube cores first
   size_t cube_count = 0;
   std::vector<Region> regions{};
+  std::atomic<bool> abandoned{false};
 
   std::mutex mutex{};  // guards Region::written and everything below
   std::deque<Core*> ready{};
   int running = 0;
   std::exception_ptr failure{};
+  std::condition_variable idle{};  // no core runs any more, or the launch has failed
 
   // Gives the core's turn away until `wake`.
   void suspend(Core& core, std::unique_lock<std::mutex>& lock);
@@ -164,6 +167,9 @@ struct Chip {
 };
 
 Core& this_core();
+
+// The same before an instruction that takes time. Unwinds the core if its launch has failed.
+Core& working_core();
 
 // False when the launch options remove the synchronisation on this line.
 bool keeps_sync(Core& core, Site site);

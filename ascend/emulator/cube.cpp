@@ -14,7 +14,7 @@ constexpr int64_t kSumSize = 4;
 using moe_ascend::divide_up;
 
 Core& cube_core(Site site) {
-  Core& core = this_core();
+  Core& core = working_core();
   core.require(core.is_cube, Rule::kWrongCore, site, "MatmulImpl runs on a Cube core");
   return core;
 }

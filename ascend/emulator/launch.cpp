@@ -1,5 +1,6 @@
 // Starts the cores, takes turns among them and gathers their reports.
 #include <algorithm>
+#include <chrono>
 #include <thread>
 
 #include "emulator/core.h"
@@ -23,6 +24,8 @@ uint8_t* system_workspace() {
 
 void abandon(Chip& chip, const std::exception_ptr& failure) {
   if (!chip.failure) chip.failure = failure;
+  chip.abandoned = true;
+  chip.idle.notify_one();
   for (const auto& core : chip.cores) core->resume.notify_one();
 }
 
@@ -51,7 +54,9 @@ void hand_out_turns(Chip& chip) {
     core->may_run = true;
     core->resume.notify_one();
   }
-  if (chip.running == 0) report_any_deadlock(chip);
+  if (chip.running > 0) return;
+  report_any_deadlock(chip);
+  chip.idle.notify_one();
 }
 
 void await_turn(Core& core, std::unique_lock<std::mutex>& lock) {
@@ -114,15 +119,24 @@ void add_cores(Chip& chip) {
 void run_cores(Chip& chip) {
   std::vector<std::thread> threads;
   threads.reserve(chip.cores.size());
-  {
-    const std::lock_guard<std::mutex> lock(chip.mutex);
-    try {
-      for (const auto& core : chip.cores) threads.emplace_back(run_core, std::ref(*core));
-      hand_out_turns(chip);
-    } catch (...) {
-      abandon(chip, std::current_exception());
+  std::unique_lock<std::mutex> lock(chip.mutex);
+  try {
+    for (const auto& core : chip.cores) {
+      threads.push_back(chip.options.start_thread([own = core.get()] { run_core(*own); }));
     }
+    hand_out_turns(chip);
+    const auto has_ended = [&] { return chip.running == 0 || chip.failure; };
+    while (chip.options.check_interrupt &&
+           !chip.idle.wait_for(lock, std::chrono::milliseconds(20), has_ended)) {
+      lock.unlock();
+      chip.options.check_interrupt();
+      lock.lock();
+    }
+  } catch (...) {
+    if (!lock) lock.lock();
+    abandon(chip, std::current_exception());
   }
+  lock.unlock();
   for (std::thread& thread : threads) thread.join();
   if (chip.failure) std::rethrow_exception(chip.failure);
 }
@@ -233,8 +247,14 @@ Core& this_core() {
   return *current_core;
 }
 
-Core& vector_core(Site site) {
+Core& working_core() {
   Core& core = this_core();
+  if (core.chip->abandoned) throw Abandoned();
+  return core;
+}
+
+Core& vector_core(Site site) {
+  Core& core = working_core();
   core.require(!core.is_cube, Rule::kWrongCore, site, "a Cube core has no UB and no vector unit");
   return core;
 }

@@ -5,6 +5,7 @@
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -68,6 +69,11 @@ struct LaunchOptions {
   // For showing that a synchronisation is needed: those on these lines do nothing.
   std::set<SourceLine> removed_syncs;
   bool list_syncs = false;
+  // Runs now and then on the launching thread, and throws to stop the launch.
+  std::function<void()> check_interrupt;
+  std::function<std::thread(std::function<void()>)> start_thread = [](std::function<void()> body) {
+    return std::thread(std::move(body));
+  };
 };
 
 struct Launch {

@@ -1,8 +1,12 @@
-/* The C interface, for engines in other languages. Later releases only add to it.
- * examples/run_layer.c shows its use. */
+/* The C interface, for engines. Later releases only add to it. docs/c-api.md is its manual.
+ *
+ * Any number of threads may use a handle at once. Each _free function takes null too. Where a
+ * function makes a handle, that is null after a failure. */
 #ifndef MOEMESH_C_API_H
 #define MOEMESH_C_API_H
 
+#include <math.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #include "moemesh/export.h"
@@ -11,32 +15,178 @@
 extern "C" {
 #endif
 
-/* After any status but MOEMESH_OK, moemesh_last_error() says why and no output was written. */
+/* After any status but MOEMESH_OK, moemesh_last_error() says why. A wrong call writes no output;
+ * one that is interrupted or runs out of memory may have written a part. */
 typedef int32_t moemesh_status;
 enum {
   MOEMESH_OK = 0,
   MOEMESH_INVALID_ARGUMENT = 1, /* a wrong call, or a damaged or unsupported file */
   MOEMESH_FILE_ERROR = 2,       /* a file that is missing or unreadable */
   MOEMESH_OUT_OF_MEMORY = 3,
-  MOEMESH_OTHER_ERROR = 4
+  MOEMESH_OTHER_ERROR = 4,
+  MOEMESH_INTERRUPTED = 5 /* by the context's should_stop */
 };
 
-/* The type of x and y. */
+/* The message of this thread's latest failure, or "". It is valid until the thread's next one. */
+MOEMESH_API const char* moemesh_last_error(void);
+
+MOEMESH_API const char* moemesh_version(void);
+
+/* ---- Arrays ---- */
+
+/* An element type or a weight format. The two functions give the numbers of the formats. */
 typedef int32_t moemesh_dtype;
-enum { MOEMESH_FLOAT32 = 0, MOEMESH_FLOAT16 = 1, MOEMESH_BFLOAT16 = 2 };
+enum {
+  MOEMESH_FLOAT32 = 0,
+  MOEMESH_FLOAT16 = 1,
+  MOEMESH_BFLOAT16 = 2,
+  MOEMESH_INT32 = 4,
+  MOEMESH_INT64 = 5,
+  MOEMESH_UINT8 = 7
+};
+
+/* A name is such as "q4_k", and a type is a ggml_type. Both fail for a format that is not here. */
+MOEMESH_API moemesh_status moemesh_dtype_from_name(const char* name, moemesh_dtype* dtype);
+MOEMESH_API moemesh_status moemesh_dtype_from_gguf(int32_t type, moemesh_dtype* dtype);
+
+enum { MOEMESH_MOST_DIMS = 4 };
+
+/* The caller's memory, outermost dim first. Strides count bytes, and along a quantised row they
+ * lead from block to block. If all of them are 0, the array is row-major. */
+typedef struct moemesh_array {
+  void* data;
+  moemesh_dtype dtype;
+  int32_t ndim;
+  int64_t shape[MOEMESH_MOST_DIMS];
+  int64_t strides[MOEMESH_MOST_DIMS];
+} moemesh_array;
+
+/* ---- Options ----
+ *
+ * Get a struct of options from its _default() function, or pass null for the defaults. New fields
+ * go at the end, and `size` tells the library which ones the caller was compiled with. */
+
+/* ---- Contexts ---- */
+
+/* The settings, threads and workspace of calls. Null stands for the process's own. */
+typedef struct moemesh_context moemesh_context;
+
+typedef void (*moemesh_work)(void* job);
+
+/* Lends the host's threads to one job. It calls work(job) up to `workers` times, on any threads,
+ * side by side or in turn, and returns when all those calls have. */
+typedef void (*moemesh_executor)(void* user, int32_t workers, moemesh_work work, void* job);
+
+/* -1 leaves a setting to the process. */
+typedef struct moemesh_context_options {
+  size_t size;
+  int64_t threads;           /* the caller's included; 0 for the cores that the process may use */
+  int64_t exact_activations; /* 1: activations are not rounded to int8 or bfloat16 */
+  int64_t batch_invariant;   /* 1: no bit of a token's result depends on the rest of its batch */
+  moemesh_executor executor; /* without one, a context that has `threads` starts its own */
+  int32_t (*should_stop)(void* user); /* asked between tasks, on the calling thread */
+  void* user;
+} moemesh_context_options;
+
+static inline moemesh_context_options moemesh_context_options_default(void) {
+  const moemesh_context_options options = {sizeof options, -1, -1, -1, NULL, NULL, NULL};
+  return options;
+}
+
+MOEMESH_API moemesh_status moemesh_context_create(const moemesh_context_options* options,
+                                                  moemesh_context** context);
+/* For the calls that start from now on. */
+MOEMESH_API moemesh_status moemesh_context_set_threads(moemesh_context* context, int32_t count);
+MOEMESH_API void moemesh_context_free(moemesh_context* context);
+
+/* The process's own threads. 0 restores the default: the cores that it may use. */
+MOEMESH_API moemesh_status moemesh_set_num_threads(int32_t count);
+
+/* ---- Weights ---- */
+
+/* [out, in] or [E, out, in], in any format, as the caller holds them or packed. A handle that is
+ * made from another needs the caller's memory, but not that handle. */
+typedef struct moemesh_weights moemesh_weights;
+
+/* For the formats that keep their scales apart, such as fp8_e4m3. */
+typedef struct moemesh_borrow_options {
+  size_t size;
+  const moemesh_array* scales; /* floats, or uint8 exponents that mean 2^(e - 127) */
+  int64_t rows_per_scale;
+  int64_t columns_per_scale;
+} moemesh_borrow_options;
+
+static inline moemesh_borrow_options moemesh_borrow_options_default(void) {
+  const moemesh_borrow_options options = {sizeof options, NULL, 1, 32};
+  return options;
+}
+
+/* Views the caller's memory. Without data->data it makes an outline, for _packed_bytes and
+ * _reserve. */
+MOEMESH_API moemesh_status moemesh_weights_borrow(const moemesh_array* data,
+                                                  const moemesh_borrow_options* options,
+                                                  moemesh_weights** weights);
+
+/* Views experts that lie apart as one [E, out, in]. */
+MOEMESH_API moemesh_status moemesh_weights_stack(const moemesh_weights* const* parts, int64_t count,
+                                                 moemesh_weights** stack);
+
+/* Views a range of one dim, such as the gate of a fused gate and up. A cut falls between blocks,
+ * and in packed weights at a multiple of 32. */
+MOEMESH_API moemesh_status moemesh_weights_slice(const moemesh_weights* weights, int32_t dim,
+                                                 int64_t begin, int64_t end,
+                                                 moemesh_weights** slice);
+
+typedef struct moemesh_pack_options {
+  size_t size;
+  void*
+      memory; /* for the packed weights, best aligned to 64 bytes; null lets the library allocate */
+  int64_t memory_bytes;
+} moemesh_pack_options;
+
+static inline moemesh_pack_options moemesh_pack_options_default(void) {
+  const moemesh_pack_options options = {sizeof options, NULL, 0};
+  return options;
+}
+
+MOEMESH_API moemesh_status moemesh_weights_packed_bytes(const moemesh_weights* weights,
+                                                        const moemesh_pack_options* options,
+                                                        int64_t* bytes);
+
+/* A copy in the layout that the kernels read fastest. That layout is no file format. */
+MOEMESH_API moemesh_status moemesh_weights_pack(moemesh_context* context,
+                                                const moemesh_weights* weights,
+                                                const moemesh_pack_options* options,
+                                                moemesh_weights** packed);
+
+/* The same without the values, for _write to fill. Only separate scales are copied. */
+MOEMESH_API moemesh_status moemesh_weights_reserve(const moemesh_weights* like,
+                                                   const moemesh_pack_options* options,
+                                                   moemesh_weights** packed);
+
+/* These two take any range of the original, row-major bytes of packed weights. Writes that share a
+ * group of 32 rows must not run at the same time. */
+MOEMESH_API moemesh_status moemesh_weights_write(moemesh_context* context, moemesh_weights* packed,
+                                                 int64_t offset, const void* bytes, int64_t count);
+MOEMESH_API moemesh_status moemesh_weights_read(moemesh_context* context,
+                                                const moemesh_weights* packed, int64_t offset,
+                                                void* bytes, int64_t count);
+
+MOEMESH_API void moemesh_weights_free(moemesh_weights* weights);
+
+/* ---- Layers from files ---- */
 
 /* Flags for moemesh_layer_load. */
 enum { MOEMESH_LOAD_IN_PLACE = 1 /* read the mapped file instead of packing a copy */ };
 
-/* A model's whole MoE block. Any number of threads may run one at once. */
+/* A model's whole MoE block. */
 typedef struct moemesh_layer moemesh_layer;
 
 /* `path` is a Hugging Face folder, a .safetensors file or a .gguf file. `number` is the model's own
- * layer number. On failure, *layer is null. */
+ * layer number. */
 MOEMESH_API moemesh_status moemesh_layer_load(const char* path, int32_t number, uint32_t flags,
                                               moemesh_layer** layer);
 
-/* Takes null too. */
 MOEMESH_API void moemesh_layer_free(moemesh_layer* layer);
 
 /* H, E and K; 0 for a null layer. */
@@ -44,7 +194,7 @@ MOEMESH_API int64_t moemesh_layer_hidden_size(const moemesh_layer* layer);
 MOEMESH_API int64_t moemesh_layer_num_experts(const moemesh_layer* layer);
 MOEMESH_API int64_t moemesh_layer_top_k(const moemesh_layer* layer);
 
-/* The whole block. x and y are row-major [tokens, H], and may be the same memory. */
+/* The whole block. x and y are row-major floats [tokens, H], and may be the same memory. */
 MOEMESH_API moemesh_status moemesh_layer_run(const moemesh_layer* layer, moemesh_dtype dtype,
                                              int64_t tokens, const void* x, void* y);
 
@@ -56,16 +206,11 @@ MOEMESH_API moemesh_status moemesh_layer_run_experts(const moemesh_layer* layer,
                                                      const int32_t* ids, const float* weights,
                                                      void* y);
 
-/* 0 restores the default: the cores that this process may use. */
-MOEMESH_API moemesh_status moemesh_set_num_threads(int32_t count);
-
-/* The message of this thread's latest failure, or "". It is valid until the thread's next one. */
-MOEMESH_API const char* moemesh_last_error(void);
-
-MOEMESH_API const char* moemesh_version(void);
-
 #ifdef __cplusplus
 }
 #endif
+
+/* The ops, which are generated from their YAML. */
+#include "moemesh/c_ops.h"
 
 #endif

@@ -1,6 +1,10 @@
 #pragma once
 
+#include <array>
+#include <cstdint>
+#include <new>
 #include <stdexcept>
+#include <string_view>
 
 #include "moemesh/export.h"
 
@@ -28,6 +32,23 @@ class MOEMESH_API FileError : public Error {
 class MOEMESH_API CommunicationError : public Error {
  public:
   using Error::Error;
+};
+
+/// A call that was cancelled or asked to stop.
+class MOEMESH_API Interrupted : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A failed allocation, with its size and purpose; MemoryError in Python.
+class MOEMESH_API OutOfMemory : public std::bad_alloc {
+ public:
+  OutOfMemory(int64_t bytes, std::string_view what);
+  OutOfMemory(std::string_view function, const OutOfMemory& cause);
+  [[nodiscard]] const char* what() const noexcept override { return message_.data(); }
+
+ private:
+  std::array<char, 256> message_{};
 };
 
 }  // namespace moemesh

@@ -3,6 +3,7 @@
 // The whole public C++ interface. op_options.h and ops.h are generated from ops/*.yaml.
 #include "moemesh/ascend.h"
 #include "moemesh/checkpoint.h"
+#include "moemesh/context.h"
 #include "moemesh/device.h"
 #include "moemesh/dist_tensor.h"
 #include "moemesh/dtype.h"

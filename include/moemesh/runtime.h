@@ -8,14 +8,16 @@
 
 namespace moemesh {
 
-/// Sets the threads that an op uses, the caller's included. 0 restores the default: the cores
-/// that this process may use.
+// The set_* functions give the defaults, which a Context may override. The functions beside them
+// say what holds for this thread's calls now.
+
+/// The threads that an op uses, the caller's included. 0 means the cores that this process may use.
 MOEMESH_API void set_num_threads(int count);
 MOEMESH_API int num_threads();
 
-/// When on, ops run on the threads of the OpenMP runtime that the host has already loaded, so that
-/// two sets of waiting threads do not compete for the cores. Returns whether that is now so:
-/// without such a runtime, and after a fork, the library keeps to its own threads.
+/// When on, ops that have no executor run on the OpenMP runtime that the host has already loaded,
+/// so that two sets of waiting threads do not compete for the cores. Returns whether that is now
+/// so: without such a runtime, and after a fork, the library keeps to its own threads.
 MOEMESH_API bool use_openmp_threads(bool enabled);
 
 /// When on, no bit of a token's result depends on the rest of its batch.

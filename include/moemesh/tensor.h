@@ -3,11 +3,14 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <variant>
 #include <vector>
 
 #include "moemesh/device.h"
+#include "moemesh/dims.h"
 #include "moemesh/dtype.h"
 #include "moemesh/export.h"
+#include "moemesh/storage.h"
 
 namespace moemesh {
 
@@ -16,48 +19,41 @@ struct Access;
 struct State;
 }  // namespace dist
 
-using Shape = std::vector<int64_t>;
-
-/// Strided data is as the caller or the file holds it; packed data comes from pack().
-enum class Layout : uint8_t { Strided, Packed };
-
-/// The rows and columns of a weight that share one entry of its separate scales.
-struct ScaleBlock {
-  int64_t rows = 1;
-  int64_t cols = 1;
-
-  bool operator==(const ScaleBlock&) const = default;
-};
-
-/// A view of an n-dimensional array. Copies and slices share the data and keep it alive.
+/// A view of an n-dimensional array: a shape, a Storage, and where the cells lie. That is one
+/// strided stretch of memory, a list of such tensors, or the ranks of a mesh. Copies and slices
+/// share the data and keep it alive.
 ///
-/// Strides count bytes, and data need not be aligned. Where values are stored in blocks, a
-/// stride leads from one block to the next. Dims may be negative and then count from the end.
+/// Strides count bytes, and data need not be aligned. Dims may be negative and then count from the
+/// end.
 class MOEMESH_API Tensor {
  public:
   /// No tensor: an optional argument that is left out.
   Tensor() = default;
 
-  static Tensor empty(Shape shape, DType dtype, Device device = {});
-  /// Room on the CPU for the values of `model`, and for its separate scales, in `layout`.
+  static Tensor empty(const Dims& shape, DType dtype, Device device = {});
+  /// Room on the CPU for values, and for their separate scales if `storage` has any.
+  static Tensor empty(const Dims& shape, const Storage& storage);
   static Tensor empty_like(const Tensor& model, Layout layout);
-  static Tensor zeros(Shape shape, DType dtype);
+  static Tensor zeros(const Dims& shape, DType dtype);
 
   /// Views the caller's memory, which `owner` may keep alive. No strides means row-major.
-  static Tensor view(const void* data, Shape shape, DType dtype, Shape byte_strides = {},
-                     std::shared_ptr<const void> owner = {}, Device device = {},
-                     Layout layout = Layout::Strided);
+  static Tensor view(const void* data, const Dims& shape, DType dtype,
+                     const Dims& byte_strides = {}, std::shared_ptr<const void> owner = {},
+                     Device device = {}, Layout layout = Layout::Strided);
 
-  /// Views tensors of one shape and format as one with a new first dim, without copying them.
+  /// Views tensors of one shape and storage as one with a new first dim, without copying them.
   static Tensor from_list(std::vector<Tensor> parts);
 
-  [[nodiscard]] bool defined() const { return defined_; }
-  [[nodiscard]] const Shape& shape() const { return shape_; }
-  [[nodiscard]] int ndim() const { return static_cast<int>(shape_.size()); }
-  [[nodiscard]] int64_t size(int dim) const;
+  [[nodiscard]] bool defined() const { return place_.index() != 0; }
+  [[nodiscard]] const Dims& dims() const { return dims_; }
+  /// dims() as a vector, which the first call allocates.
+  [[nodiscard]] const Shape& shape() const { return dims_.lend(); }
+  [[nodiscard]] int ndim() const { return static_cast<int>(dims_.size()); }
+  [[nodiscard]] int64_t size(int dim) const { return dims_[checked_dim(dim)]; }
   [[nodiscard]] int64_t numel() const;
-  [[nodiscard]] DType dtype() const { return dtype_; }
-  [[nodiscard]] Layout layout() const { return layout_; }
+  [[nodiscard]] const Storage& storage() const { return storage_; }
+  [[nodiscard]] DType dtype() const { return storage_.dtype; }
+  [[nodiscard]] Layout layout() const { return storage_.layout; }
   [[nodiscard]] Device device() const { return device_; }
 
   /// The bytes that the values take, separate scales included.
@@ -69,17 +65,19 @@ class MOEMESH_API Tensor {
   [[nodiscard]] T* data() const {
     return reinterpret_cast<T*>(bytes());
   }
-  [[nodiscard]] const Shape& strides() const { return strides_; }
+  [[nodiscard]] const Dims& byte_strides() const { return strides_; }
+  /// byte_strides() as a vector, which the first call allocates.
+  [[nodiscard]] const Shape& strides() const { return strides_.lend(); }
   [[nodiscard]] int64_t stride(int dim) const;
   [[nodiscard]] bool is_contiguous() const;
-  [[nodiscard]] const std::shared_ptr<const void>& owner() const { return owner_; }
+  [[nodiscard]] const std::shared_ptr<const void>& owner() const;
 
-  [[nodiscard]] bool is_list() const { return parts_ != nullptr; }
+  [[nodiscard]] bool is_list() const { return std::holds_alternative<Parts>(place_); }
   [[nodiscard]] const std::vector<Tensor>& parts() const;
 
   /// The scales of a format that keeps them apart from its codes; otherwise no tensor.
   [[nodiscard]] const Tensor& scales() const;
-  [[nodiscard]] ScaleBlock scale_block() const { return scale_block_; }
+  [[nodiscard]] ScaleBlock scale_block() const { return storage_.scale_block; }
   [[nodiscard]] Tensor with_scales(Tensor scales, ScaleBlock block) const;
 
   /// A slice along `dim` starts at a multiple of this, and ends at one or at the dim's end.
@@ -90,9 +88,9 @@ class MOEMESH_API Tensor {
   [[nodiscard]] Tensor swap_dims(int first, int second) const;
   [[nodiscard]] Tensor unsqueeze(int dim) const;
   /// Repeats dims of size 1, and adds dims in front, by a stride of 0.
-  [[nodiscard]] Tensor broadcast_to(const Shape& shape) const;
+  [[nodiscard]] Tensor broadcast_to(const Dims& shape) const;
   /// A view where the data is contiguous, else a copy.
-  [[nodiscard]] Tensor reshaped(Shape shape) const;
+  [[nodiscard]] Tensor reshaped(const Dims& shape) const;
 
   /// These return the tensor itself when it already is what they ask for.
   [[nodiscard]] Tensor contiguous() const;
@@ -106,29 +104,34 @@ class MOEMESH_API Tensor {
   void copy_from(const Tensor& source) const;
 
   /// Whether this is a DistTensor, whose shape is global and whose data is in its local piece.
-  [[nodiscard]] bool is_distributed() const { return distributed_ != nullptr; }
+  [[nodiscard]] bool is_distributed() const { return std::holds_alternative<Ranks>(place_); }
 
  private:
   friend struct dist::Access;
 
-  [[nodiscard]] int checked_dim(int dim) const;
-  /// How many values along `dim` one stride spans.
-  [[nodiscard]] int64_t values_per_stride(int dim) const;
-  [[nodiscard]] int64_t values_per_scale(int dim) const;
-  void require_local(const char* action) const;
+  struct Memory {
+    std::byte* data;
+    std::shared_ptr<const void> owner;
+    std::shared_ptr<const Tensor> scales;
+  };
+  using Parts = std::shared_ptr<const std::vector<Tensor>>;
+  using Ranks = std::shared_ptr<const dist::State>;
 
-  Shape shape_;
-  Shape strides_;
-  std::byte* data_ = nullptr;
-  std::shared_ptr<const void> owner_;
-  std::shared_ptr<const std::vector<Tensor>> parts_;
-  std::shared_ptr<const Tensor> scales_;
-  std::shared_ptr<const dist::State> distributed_;
-  ScaleBlock scale_block_;
+  [[nodiscard]] int checked_dim(int dim) const {
+    if (dim < -ndim() || dim >= ndim()) fail_dim(dim);
+    return dim < 0 ? dim + ndim() : dim;
+  }
+  [[noreturn]] void fail_dim(int dim) const;
+  void require_local(const char* action) const;
+  /// Lets separate scales follow a view of their values.
+  template <class View>
+  void view_scales(const View& view);
+
+  detail::LendableDims dims_;
+  detail::LendableDims strides_;
+  Storage storage_;
   Device device_;
-  DType dtype_ = DType::Float32;
-  Layout layout_ = Layout::Strided;
-  bool defined_ = false;
+  std::variant<std::monostate, Memory, Parts, Ranks> place_;
 };
 
 /// The same values on `device`.

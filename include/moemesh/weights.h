@@ -1,7 +1,9 @@
 #pragma once
 
+#include <cstddef>
 #include <functional>
 #include <optional>
+#include <span>
 
 #include "moemesh/export.h"
 #include "moemesh/tensor.h"
@@ -28,11 +30,29 @@ MOEMESH_API Tensor dequantize(const Tensor& weight);
 struct PackOptions {
   /// Called on the caller's thread with each piece of the source, a few megabytes, once it has
   /// been read. A loader drops the piece's pages here, or throws to stop.
-  std::function<void(const Tensor& piece)> on_read;
+  std::function<void(const Tensor& piece)> on_read = {};
+  /// Where the result goes, if not into memory of its own. It must hold packed_bytes(), should
+  /// start on a cache line, and stays the caller's to keep alive.
+  std::span<std::byte> memory = {};
 };
 
 /// The same values in the layout that the CPU kernels read fastest.
 MOEMESH_API Tensor pack(const Tensor& weight, const PackOptions& options = {});
+
+/// What pack() needs for these weights, which need have no data.
+MOEMESH_API int64_t packed_bytes(const Tensor& weight, const PackOptions& options = {});
+
+/// pack()'s result without its values, for write_bytes() to fill. Only separate scales are read.
+MOEMESH_API Tensor reserve_packed(const Tensor& weight, const PackOptions& options = {});
+
+/// The way back from pack(): the original bytes, in rows. Other weights come back as they are.
+MOEMESH_API Tensor unpack(const Tensor& weight);
+
+/// These two take any range of the bytes that unpack() would give, separate scales aside. So a
+/// loader can stream weights through a small buffer, and a host can treat them as plain memory.
+MOEMESH_API void write_bytes(const Tensor& packed, int64_t offset,
+                             std::span<const std::byte> bytes);
+MOEMESH_API void read_bytes(const Tensor& packed, int64_t offset, std::span<std::byte> bytes);
 
 struct ExpertWeights {
   Tensor gate = {};  ///< [E, I, H]

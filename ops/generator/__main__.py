@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import cpp_dense, cpp_headers, cpp_sharded, python_binding, python_stub, reference
+from . import c, cpp_dense, cpp_headers, cpp_sharded, python_binding, python_stub, reference
 from .load import DefinitionError, load
 from .model import Api
 
@@ -16,6 +16,8 @@ META_FOLDER = Path(__file__).resolve().parents[2] / "src" / "meta"
 FILES: dict[str, Callable[[Api], str]] = {
     "include/moemesh/op_options.h": cpp_headers.options_header,
     "include/moemesh/ops.h": cpp_headers.ops_header,
+    "include/moemesh/c_ops.h": c.header,
+    "src/c_api/ops.cpp": c.source,
     "src/core/kernel_types.h": cpp_headers.kernels_header,
     "src/meta/infer.h": cpp_headers.meta_header,
     "src/api/ops.cpp": cpp_dense.source,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from .model import Arg, Op, camel_case
 
@@ -58,6 +58,26 @@ def result_type(op: Op) -> str:
 
 def kernel_type(op: Op) -> str:
     return f"kernel::{camel_case(op.kernel)}"
+
+
+def out_parameter(op: Op) -> str:
+    return f"const {result_type(op)}& out"
+
+
+def read_arguments(op: Op, source: Callable[[Arg], str]) -> list[str]:
+    """Lines that make each of the op's arguments from a front end's, through a local `read`."""
+
+    def value(arg: Arg) -> str:
+        return f'read.{arg.type.reader}("{arg.name}", {source(arg)})'
+
+    lines = []
+    for arg in op.args:
+        if arg.type.fields:
+            fields = [f"      .{field.name} = {value(field)}," for field in arg.type.fields]
+            lines += [f"  const {arg.type.cpp} {arg.name}{{", *fields, "  };"]
+        else:
+            lines.append(f"  const auto& {arg.name} = {value(arg)};")
+    return lines
 
 
 def signature(op: Op, tail: str) -> str:

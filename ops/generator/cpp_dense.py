@@ -11,23 +11,29 @@ def _function(op: Op) -> str:
     prepared = [f"call.prepare({a.name})" if a.type.by_reference else a.name for a in op.args]
     outputs = [f"outputs[{index}]" for index in range(len(op.outputs))]
     infer = f"  const meta::Specs specs = meta::{op.infer_meta.name}("
+    outs = [f'{{"out {output.name}", &out.{output.name}}}' for output in op.outputs]
+    parameters = [cpp.out_parameter(op), *cpp.parameters(op.args)]
+    inputs = (f"&{path}" for path in op.tensor_paths)
     return "\n".join(
         [
-            cpp.signature(op, " try {"),
-            cpp.wrap(
-                f'  api::Call call("{op.name}", {{', (f"&{p}" for p in op.tensor_paths), "});"
-            ),
+            cpp.signature(op, " {"),
+            cpp.wrap(f"  return {op.name}_out({{}}, ", args, ");"),
+            "}",
+            "",
+            cpp.wrap(f"{cpp.result_type(op)} {op.name}_out(", parameters, ") try {"),
+            cpp.wrap(f'  api::Call call("{op.name}", {{', inputs, "},"),
+            cpp.wrap("      {", outs if len(outs) > 1 else ['{"out", &out}'], "});"),
             cpp.wrap(
                 f"  if (call.is_distributed()) return api::sharded::{op.name}(call, ", args, ");"
             ),
             cpp.wrap(infer, cpp.names(op.infer_meta.params), ");"),
             cpp.wrap(f"  const auto run = call.select<{cpp.kernel_type(op)}>(", args, ");"),
-            "  std::vector<Tensor> outputs = call.allocate(specs);",
+            "  api::Outputs outputs = call.allocate(specs);",
             cpp.wrap("  run(", prepared + outputs, ");"),
             "  call.finish(outputs);",
             cpp.wrap("  return {", (f"std::move({output})" for output in outputs), "};"),
-            "} catch (const InvalidArgument& error) {",
-            f'  api::rethrow_naming("{op.name}", error);',
+            "} catch (const std::exception&) {",
+            f'  api::rethrow_naming("{op.name}");',
             "}",
         ]
     )
@@ -35,11 +41,17 @@ def _function(op: Op) -> str:
 
 def _submit_function(op: Op) -> str:
     inputs = (f"&{path}" for path in op.tensor_paths)
+    args = cpp.names(op.args)
+    parameters = cpp.parameters(op.args)
     return "\n".join(
         [
-            cpp.wrap(f"Pending submit_{op.name}(", cpp.parameters(op.args), ") {"),
+            cpp.wrap(f"Pending submit_{op.name}(", parameters, ") {"),
+            cpp.wrap(f"  return submit_{op.name}_out({{}}, ", args, ");"),
+            "}",
+            "",
+            cpp.wrap(f"Pending submit_{op.name}_out(", [cpp.out_parameter(op), *parameters], ") {"),
             cpp.wrap(f'  api::require_local("submit_{op.name}", {{', inputs, "});"),
-            cpp.wrap(f"  return submit([=] {{ return {op.name}(", cpp.names(op.args), "); });"),
+            cpp.wrap(f"  return submit([=] {{ return {op.name}_out(out, ", args, "); });"),
             "}",
         ]
     )

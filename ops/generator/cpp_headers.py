@@ -42,10 +42,18 @@ def _declaration(op: Op) -> str:
     if len(op.outputs) == 1:
         lines.append(f"/// @return {op.outputs[0].doc}")
     parameters = cpp.parameters(op.args, with_defaults=True)
-    lines.append(cpp.wrap(f"MOEMESH_API {cpp.result_type(op)} {op.name}(", parameters, ");"))
+
+    def declare(result: str, name: str) -> list[str]:
+        head = f"MOEMESH_API {result} {name}"
+        return [
+            cpp.wrap(f"{head}(", parameters, ");"),
+            "/// The same into `out`, which may have any strides and may overlap an input.",
+            cpp.wrap(f"{head}_out(", [cpp.out_parameter(op), *parameters], ");"),
+        ]
+
+    lines += declare(cpp.result_type(op), op.name)
     if op.can_submit:
-        lines += ["", f"/// {op.submit_doc}"]
-        lines.append(cpp.wrap(f"MOEMESH_API Pending submit_{op.name}(", parameters, ");"))
+        lines += ["", f"/// {op.submit_doc}", *declare("Pending", f"submit_{op.name}")]
     return "\n".join(lines)
 
 

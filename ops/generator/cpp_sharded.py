@@ -120,7 +120,7 @@ def _function(op: Op) -> str:
             "  }",
             *_gradient_steps(op),
             "  // 9. Return.",
-            "  std::vector<Tensor> results = dist.finish();",
+            "  Outputs results = dist.finish();",
             cpp.wrap(
                 "  return {", (f"std::move(results[{i}])" for i in range(len(op.outputs))), "};"
             ),

@@ -16,7 +16,7 @@ from .model import BUILTIN_TYPES, Api, Arg, Function, Op, Output, Type
 
 # The generated functions have variables of these names.
 RESERVED_NAMES = {"call", "run", "specs", "outputs", "result", "read", "error"}
-RESERVED_NAMES |= {"dist", "given", "results"}
+RESERVED_NAMES |= {"dist", "given", "results", "context", "size"}
 # Those that a person might take for a name; the compiler catches the rest.
 CPP_KEYWORDS = {"auto", "bool", "case", "const", "default", "double", "float", "int", "long", "new"}
 
@@ -97,7 +97,7 @@ def _args(entries: object, types: dict[str, Type], are_options: bool = False) ->
     args = []
     for index, entry in enumerate(_list(entries, "args")):
         with _inside(f"argument {_label(entry, 'name', index)}"):
-            entry = _mapping(entry, "name type", "default doc")
+            entry = _mapping(entry, "name type", "default doc revision")
             kind = types.get(str(entry["type"]))
             if kind is None:
                 known = ", ".join(types)
@@ -109,7 +109,11 @@ def _args(entries: object, types: dict[str, Type], are_options: bool = False) ->
             has_default |= are_options and kind.is_optional
             _require(has_default or not are_options, "an option needs a default")
             doc = str(entry.get("doc", ""))
-            args.append(Arg(_name(entry["name"]), kind, doc, has_default, default))
+            revision = entry.get("revision", 1)
+            _require(type(revision) is int, f"revision {revision!r} is no int")
+            _require(has_default or revision == 1, "a later revision needs a default")
+            _require(entry["name"] != "out", "'out' is every op's argument for its results")
+            args.append(Arg(_name(entry["name"]), kind, doc, has_default, default, revision))
     _require_distinct((arg.name for arg in args), "argument")
     for earlier, later in zip(args, args[1:]):
         in_order = later.has_default or not earlier.has_default
@@ -136,7 +140,8 @@ def _function(entry: dict[str, Any], args: tuple[Arg, ...], usual: tuple[Arg, ..
 
 
 def _op(entry: Any, types: dict[str, Type], is_backward: bool) -> Op:
-    entry = _mapping(entry, "op args output infer_meta kernel", "doc dist_kernel backward submit")
+    optional_keys = "doc dist_kernel backward submit c"
+    entry = _mapping(entry, "op args output infer_meta kernel", optional_keys)
     args = _args(entry["args"], types)
     _require(args[0].type.name == "Tensor", "the first argument must be a Tensor")
     with _inside("infer_meta"):
@@ -162,8 +167,12 @@ def _op(entry: Any, types: dict[str, Type], is_backward: bool) -> Op:
         backward=_name(entry["backward"]) if "backward" in entry else None,
         is_backward=is_backward,
         can_submit=bool(entry.get("submit")),
+        in_c=bool(entry.get("c")),
     )
-    _require(isinstance(entry.get("submit", False), bool), "'submit' must be true or false")
+    for switch in ("submit", "c"):
+        _require(isinstance(entry.get(switch, False), bool), f"'{switch}' must be true or false")
+    for arg in op.flat_args:
+        _require(arg.type.c or not op.in_c, f"C has no type for argument '{arg.name}'")
     _require(len(op.outputs) == 1 or not op.can_submit, "'submit' needs an op with one output")
     _require_distinct([a.name for a in op.flat_args] + [o.name for o in op.outputs], "name")
     if is_backward:
@@ -195,13 +204,15 @@ def _types(document: dict[str, Any]) -> dict[str, Type]:
             values = tuple(_name(value) for value in _list(items, name))
             _require_distinct(values, "value")
             literal = ", ".join(f'"{value}"' for value in values)
-            types[name] = Type(name, name, f"Literal[{literal}]", f"choice<{name}>", values=values)
+            types[name] = Type(
+                name, name, f"Literal[{literal}]", "int64_t", f"choice<{name}>", values=values
+            )
     field_types = dict(types)
     for name, items in _named_types(document, "options"):
         with _inside(f"options '{name}'"):
             _require(name not in types, "another type has this name")
             fields = _args(items, field_types, are_options=True)
-            types[name] = Type(name, name, "", "", by_reference=True, fields=fields)
+            types[name] = Type(name, name, "", "", "", by_reference=True, fields=fields)
     return types
 
 

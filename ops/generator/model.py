@@ -19,7 +19,8 @@ class Type:
     name: str
     cpp: str
     python: str
-    reader: str  # the method of python/src/arguments.h that converts it
+    c: str  # empty where C has no such type
+    reader: str  # the method that converts it, in the Arguments classes of Python and of C
     by_reference: bool = False
     values: tuple[str, ...] = ()  # of an enum
     fields: tuple[Arg, ...] = ()  # of an option struct
@@ -33,14 +34,17 @@ class Type:
         return self.name.endswith("?")
 
 
+ARRAY, WEIGHTS = "const moemesh_array*", "const moemesh_weights*"
 BUILTIN_TYPES = (
-    Type("Tensor", "Tensor", "ArrayOrList", "tensor", by_reference=True),
-    Type("Tensor?", "Tensor", "ArrayOrList | None", "optional_tensor", by_reference=True),
-    Type("bool", "bool", "bool", "boolean"),
-    Type("int", "int64_t", "int", "integer"),
-    Type("int[]", "std::vector<int64_t>", "int | Sequence[int]", "integers", by_reference=True),
-    Type("float", "float", "float", "real"),
-    Type("float?", "std::optional<float>", "float | None", "optional_real"),
+    Type("Tensor", "Tensor", "ArrayOrList", ARRAY, "tensor", by_reference=True),
+    Type("Tensor?", "Tensor", "ArrayOrList | None", ARRAY, "optional_tensor", by_reference=True),
+    Type("Weight", "Tensor", "ArrayOrList", WEIGHTS, "tensor", by_reference=True),
+    Type("Weight?", "Tensor", "ArrayOrList | None", WEIGHTS, "optional_tensor", by_reference=True),
+    Type("bool", "bool", "bool", "int64_t", "boolean"),
+    Type("int", "int64_t", "int", "int64_t", "integer"),
+    Type("int[]", "std::vector<int64_t>", "int | Sequence[int]", "", "integers", by_reference=True),
+    Type("float", "float", "float", "double", "real"),
+    Type("float?", "std::optional<float>", "float | None", "double", "optional_real"),
 )
 
 
@@ -53,6 +57,7 @@ class Arg:
     doc: str
     has_default: bool
     default: Default
+    revision: int
 
 
 @dataclass(frozen=True)
@@ -82,6 +87,7 @@ class Op:
     backward: str | None
     is_backward: bool
     can_submit: bool  # whether submit_<name> exists
+    in_c: bool
 
     @property
     def submit_doc(self) -> str:
@@ -99,8 +105,9 @@ class Op:
 
     @property
     def flat_args(self) -> list[Arg]:
-        """The arguments as Python has them: each option struct gives way to its fields."""
-        return [field for arg in self.args for field in arg.type.fields or (arg,)]
+        """The arguments as Python and C have them: each option struct gives way to its fields."""
+        flat = [field for arg in self.args for field in arg.type.fields or (arg,)]
+        return sorted(flat, key=lambda arg: arg.revision)
 
 
 @dataclass(frozen=True)

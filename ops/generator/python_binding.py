@@ -8,16 +8,6 @@ from . import cpp, python_stub
 from .model import Api, Arg, Op
 
 
-def _read(arg: Arg) -> list[str]:
-    def value(of: Arg) -> str:
-        return f'read.{of.type.reader}("{of.name}", py_{of.name})'
-
-    if not arg.type.fields:
-        return [f"  const auto {arg.name} = {value(arg)};"]
-    fields = [f"      .{field.name} = {value(field)}," for field in arg.type.fields]
-    return [f"  const {arg.type.cpp} {arg.name}{{", *fields, "  };"]
-
-
 def _name(op: Op, submits: bool) -> str:
     return f"submit_{op.name}" if submits else op.name
 
@@ -25,19 +15,22 @@ def _name(op: Op, submits: bool) -> str:
 def _function(op: Op, submits: bool) -> str:
     name = _name(op, submits)
     like = f"py_{op.args[0].name}"
-    if len(op.outputs) == 1:
-        result = f"  return {'from_pending' if submits else 'from_tensor'}(result, {like});"
+    count = len(op.outputs)
+    if count == 1:
+        result = f"  return out.{'pending' if submits else 'result'}(0, result, {like});"
     else:
-        items = (f"from_tensor(result.{output.name}, {like})" for output in op.outputs)
+        items = (f"out.result({i}, result.{o.name}, {like})" for i, o in enumerate(op.outputs))
         result = cpp.wrap("  return nb::make_tuple(", items, ");")
-    handles = (f"nb::handle py_{arg.name}" for arg in op.flat_args)
-    call = f"  const auto result = without_gil([&] {{ return moemesh::{name}("
+    handles = [*(f"nb::handle py_{arg.name}" for arg in op.flat_args), "nb::handle py_out"]
+    outs = "{" + ", ".join(f"out[{index}]" for index in range(count)) + "}"
+    call = f"  const auto result = without_gil([&] {{ return moemesh::{name}_out("
     return "\n".join(
         [
             cpp.wrap(f"static nb::object call_{name}(", handles, ") {"),
             f'  const Arguments read("{name}");',
-            *(line for arg in op.args for line in _read(arg)),
-            cpp.wrap(call, cpp.names(op.args), "); });"),
+            *cpp.read_arguments(op, lambda arg: f"py_{arg.name}"),
+            f"  const OutArgument out(read, py_out, {count});",
+            cpp.wrap(call, [outs, *cpp.names(op.args)], "); });"),
             result,
             "}",
         ]
@@ -60,6 +53,8 @@ def _definition(op: Op, submits: bool) -> str:
     name = _name(op, submits)
     extras = [
         *map(_annotation, op.flat_args),
+        "nb::kw_only()",
+        'nb::arg("out") = nb::none()',
         f"nb::sig({json.dumps(python_stub.signature(op, submits))})",
         json.dumps(python_stub.docstring(op, submits)),
     ]
@@ -70,5 +65,5 @@ def source(api: Api) -> str:
     variants = python_stub.variants(api)
     definitions = (_definition(*variant) for variant in variants)
     bind = "\n".join(["void bind_ops(nb::module_& module) {", *definitions, "}"])
-    includes = ['"moemesh/ops.h"', '"arguments.h"', '"bindings.h"', '"convert.h"']
+    includes = ['"moemesh/ops.h"', '"arguments.h"', '"bindings.h"', '"out_argument.h"']
     return cpp.source(includes, "moemesh::python", [*(_function(*v) for v in variants), bind])

@@ -11,7 +11,9 @@ INTRODUCTION = """\
 
 The arguments of every op. [operators.md](operators.md) has the rules that all of them follow.
 In Python the fields of an option struct are keyword arguments. In C++ a value such as
-`"sqrt_softplus"` is `Score::SqrtSoftplus`, and `{}` stands for `None`.
+`"sqrt_softplus"` is `Score::SqrtSoftplus`, and `{}` stands for `None`. A `Weight` is a
+`Tensor` that may also be quantised or packed. Every op takes
+[`out`](operators.md#results-in-your-own-memory) too.
 """
 
 
@@ -37,6 +39,8 @@ def _section(op: Op) -> str:
         lines.append(f"- Gradient: [`{op.backward}`](#{op.backward}).")
     if op.can_submit:
         lines.append(f"- `submit_{op.name}` takes the same arguments and runs in the background.")
+    if op.in_c:
+        lines.append(f"- In [C](c-api.md) it is `moemesh_{op.name}`.")
     if op.spmd_rule is None:
         lines.append("- It has no sharding rule, so on a mesh its inputs are replicated.")
     return "\n".join(lines) + "\n"

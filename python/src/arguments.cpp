@@ -1,6 +1,7 @@
 #include "arguments.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "convert.h"
 
@@ -61,6 +62,27 @@ Tensor Arguments::optional_tensor(const char* name, nb::handle value) const {
   return value.is_none() ? Tensor() : tensor(name, value);
 }
 
+Tensor Arguments::writable_tensor(const char* name, nb::handle value) const {
+  const auto refuse = [&](const char* why) { throw InvalidArgument(subject(name) + " " + why); };
+  Tensor viewed = naming(name, [&] { return view_array(value); });
+  if (!viewed.defined()) fail_type(name, "one array with DLPack or the buffer protocol", value);
+  if (is_read_only(viewed)) refuse("must be writable; got a read-only array");
+  if (is_exporters_copy(viewed)) refuse("must share its memory; its __dlpack__ gave a copy");
+  if (kind_of(value) == ArrayKind::Torch && !viewed.is_distributed()) {
+    if (nb::cast<bool>(value.attr("requires_grad"))) refuse("must not require a gradient");
+    if (nb::cast<bool>(value.attr("is_neg")())) refuse("must not be a lazily negated view");
+    // Autograd then notices if it had saved the old values.
+    if (!nb::cast<bool>(value.attr("is_inference")())) {
+      nb::module_::import_("torch.autograd.graph").attr("increment_version")(value);
+    }
+  }
+  return viewed;
+}
+
+std::optional<bool> Arguments::optional_boolean(const char* name, nb::handle value) const {
+  return value.is_none() ? std::nullopt : std::optional(boolean(name, value));
+}
+
 bool Arguments::boolean(const char* name, nb::handle value) const {
   if (PyBool_Check(value.ptr())) return value.ptr() == Py_True;
   // NumPy's booleans and integers pass; a string such as "false" must not count as true.
@@ -77,6 +99,12 @@ int64_t Arguments::integer(const char* name, nb::handle value) const {
     throw InvalidArgument(subject(name) + " must fit 64 bits; got " + nb::repr(value).c_str());
   }
   return number;
+}
+
+int Arguments::thread_count(const char* name, nb::handle value) const {
+  const int64_t count = integer(name, value);
+  if (std::in_range<int>(count)) return static_cast<int>(count);
+  throw InvalidArgument(subject(name) + " is out of range; got " + std::to_string(count));
 }
 
 std::vector<int64_t> Arguments::integers(const char* name, nb::handle value) const {

@@ -11,6 +11,7 @@ void bind_errors(nb::module_& module);
 void bind_tensor(nb::module_& module);
 void bind_weights(nb::module_& module);
 void bind_runtime(nb::module_& module);
+void bind_context(nb::module_& module);
 void bind_trace(nb::module_& module);
 void bind_pending(nb::module_& module);
 void bind_dist(nb::module_& module);

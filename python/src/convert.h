@@ -23,6 +23,9 @@ Tensor view_array(nb::handle array);
 /// Whether the memory belongs to a read-only array or a mapped file.
 bool is_read_only(const Tensor& tensor);
 
+/// Whether the array that `tensor` came from gave DLPack a copy of its values.
+bool is_exporters_copy(const Tensor& tensor);
+
 /// A moemesh.Tensor, or a DistTensor if `tensor` is distributed; None if it is undefined.
 nb::object wrap(const Tensor& tensor);
 
@@ -32,10 +35,14 @@ inline nb::object from_tensor(const Tensor& tensor, nb::handle like) {
   return from_tensor(tensor, kind_of(like));
 }
 
-/// An object whose __dlpack__ exports `tensor`.
-nb::object dlpack_exporter(const Tensor& tensor);
+/// Tensor.__dlpack__, by the rules of the array API.
+nb::object export_dlpack(const Tensor& tensor, nb::handle stream, nb::handle max_version,
+                         nb::handle dl_device, nb::handle copy);
 
-/// A moemesh.Pending whose result will be of the kind of `like`.
-nb::object from_pending(const Pending& pending, nb::handle like);
+/// Tensor.__array__, by NumPy's rules.
+nb::object export_numpy(const Tensor& tensor, nb::handle dtype, nb::handle copy);
+
+/// A moemesh.Pending whose result will be `out`, or if that is None of the kind of `like`.
+nb::object from_pending(const Pending& pending, nb::handle like, nb::handle out = nb::none());
 
 }  // namespace moemesh::python

@@ -33,4 +33,18 @@ inline constexpr auto kDlpackTypes = [] {
   });
 }();
 
+inline constexpr const char* kVersionedCapsule = "dltensor_versioned";
+
+/// What such a capsule points to.
+struct VersionedDlpack {
+  uint32_t major;
+  uint32_t minor;
+  void* context;
+  void (*deleter)(VersionedDlpack*);
+  uint64_t flags;
+  nanobind::dlpack::dltensor tensor;
+};
+inline constexpr uint64_t kDlpackReadOnly = 1;
+inline constexpr uint64_t kDlpackIsCopied = 2;
+
 }  // namespace moemesh::python

@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <string>
 
+#include "arguments.h"
 #include "convert.h"
 #include "dist.h"
 #include "dlpack_types.h"
@@ -13,34 +14,41 @@ namespace {
 const DlpackType& exported_type(const Tensor& tensor) {
   const auto* type = std::ranges::find(kDlpackTypes, tensor.dtype(), &DlpackType::dtype);
   if (type == kDlpackTypes.end() || tensor.layout() != Layout::Strided) {
-    throw InvalidArgument("a packed or quantised Tensor is not an array; use dequantize()");
+    throw NotAnArray("a packed or quantised Tensor is not an array; use dequantize()");
   }
   return *type;
 }
 
-/// The tensor on the host, with strides that DLPack can express and torch can take.
-Tensor exportable(const Tensor& tensor, int64_t item_bytes) {
+/// Whether it is on the host, with strides that DLPack can express and torch can take.
+bool can_share(const Tensor& tensor) {
+  const int64_t item_bytes = tensor.storage().cell_bytes();
   const auto fits = [&](int64_t stride) { return stride >= 0 && stride % item_bytes == 0; };
-  if (tensor.device() == Device{} && !tensor.is_list() && !tensor.is_distributed() &&
-      std::ranges::all_of(tensor.strides(), fits)) {
-    return tensor;
-  }
+  return tensor.device() == Device{} && !tensor.is_list() && !tensor.is_distributed() &&
+         std::ranges::all_of(tensor.byte_strides(), fits);
+}
+
+Tensor copy_on_host(const Tensor& tensor) {
+  return without_gil([&] { return tensor.to(Device{}).clone(); });
+}
+
+Tensor exportable(const Tensor& tensor) {
+  if (can_share(tensor)) return tensor;
   return without_gil([&] { return tensor.to(Device{}).contiguous(); });
 }
 
 template <class Framework>
 nb::object export_as(const Tensor& source, const DlpackType& type) {
   const int64_t item_bytes = type.bits / 8;
-  auto held = std::make_unique<Tensor>(exportable(source, item_bytes));
+  auto held = std::make_unique<Tensor>(exportable(source));
   const nb::capsule owner(held.get(),
                           [](void* kept) noexcept { delete static_cast<Tensor*>(kept); });
   const Tensor& tensor = *held.release();
-  const std::vector<size_t> shape(tensor.shape().begin(), tensor.shape().end());
-  Shape strides = tensor.strides();
+  const std::vector<size_t> shape(tensor.dims().begin(), tensor.dims().end());
+  Dims strides = tensor.byte_strides();
   for (int64_t& stride : strides) stride /= item_bytes;
   const auto make = [&]<class... ReadOnly>(ReadOnly...) -> nb::object {
     return nb::ndarray<Framework, ReadOnly...>(
-               tensor.bytes(), shape.size(), shape.data(), owner, strides.data(),
+               tensor.bytes(), shape.size(), shape.data(), owner, strides.begin(),
                {static_cast<uint8_t>(type.code), type.bits, 1}, nb::device::cpu::value)
         .cast();
   };
@@ -77,8 +85,43 @@ nb::object from_tensor(const Tensor& tensor, ArrayKind kind) {
   return to_numpy(tensor);
 }
 
-nb::object dlpack_exporter(const Tensor& tensor) {
-  return export_as<nb::array_api>(tensor, exported_type(tensor));
+nb::object export_dlpack(const Tensor& tensor, nb::handle stream, nb::handle max_version,
+                         nb::handle dl_device, nb::handle copy) {
+  const auto refuse = [](const char* why) {
+    throw nb::buffer_error((std::string("__dlpack__: ") + why).c_str());
+  };
+  const DlpackType& type = exported_type(tensor);
+  if (!stream.is_none()) throw InvalidArgument("__dlpack__: stream must be None on the CPU");
+  const std::optional<bool> wanted = Arguments("__dlpack__").optional_boolean("copy", copy);
+  const bool copies = wanted.value_or(false) || !can_share(tensor);
+  if (copies && wanted == false) refuse("copy is False, but this Tensor cannot be shared as it is");
+  const Tensor exported = copies ? copy_on_host(tensor) : tensor;
+  nb::object capsule = export_as<nb::array_api>(exported, type)
+                           .attr("__dlpack__")(nb::arg("max_version") = max_version,
+                                               nb::arg("dl_device") = dl_device);
+  if (PyCapsule_IsValid(capsule.ptr(), kVersionedCapsule) != 0) {
+    auto* content =
+        static_cast<VersionedDlpack*>(PyCapsule_GetPointer(capsule.ptr(), kVersionedCapsule));
+    if (copies) content->flags |= kDlpackIsCopied;
+  } else if (is_read_only(exported)) {
+    refuse(
+        "a read-only Tensor needs max_version=(1, 0) or copy=True; older capsules cannot say so");
+  }
+  return capsule;
+}
+
+nb::object export_numpy(const Tensor& tensor, nb::handle dtype, nb::handle copy) {
+  const std::optional<bool> wanted = Arguments("__array__").optional_boolean("copy", copy);
+  const nb::object values = to_numpy(tensor);
+  const nb::object result =
+      nb::module_::import_("numpy").attr(wanted == true ? "array" : "asarray")(values, dtype);
+  const auto is_shared = [&] {
+    return can_share(tensor) && view_array(result).bytes() == tensor.bytes();
+  };
+  if (wanted == false && tensor.numel() > 0 && !is_shared()) {
+    throw InvalidArgument("__array__: copy is False, but this Tensor cannot be shared as it is");
+  }
+  return result;
 }
 
 }  // namespace moemesh::python

@@ -17,24 +17,12 @@ using DlpackCode = nb::dlpack::dtype_code;
 struct ReleaseArray {
   void (*release)(void*);
   bool read_only;
+  bool is_copy = false;  // of the array that was asked for
 
   void operator()(void* held) const {
-    if (!nb::is_alive()) return;
-    const nb::gil_scoped_acquire locked;
-    release(held);
+    if (Py_IsInitialized() != 0) with_gil([&] { release(held); });
   }
 };
-
-/// What a "dltensor_versioned" capsule points to.
-struct VersionedDlpack {
-  uint32_t major;
-  uint32_t minor;
-  void* context;
-  void (*deleter)(VersionedDlpack*);
-  uint64_t flags;
-  nb::dlpack::dltensor tensor;
-};
-constexpr uint64_t kDlpackReadOnly = 1;
 
 /// torch if the program has imported it; moemesh never does.
 nb::handle loaded_torch() { return PyDict_GetItemString(PyImport_GetModuleDict(), "torch"); }
@@ -102,9 +90,9 @@ Tensor view_buffer(nb::handle array) {
   const DlpackCode code = has_format ? code_of_format(buffer.format ? buffer.format : "B", array)
                                      : code_of_extension_dtype(array);
   const int strided_dims = buffer.strides == nullptr ? 0 : buffer.ndim;
-  return Tensor::view(buffer.buf, Shape(buffer.shape, buffer.shape + buffer.ndim),
+  return Tensor::view(buffer.buf, Dims(buffer.shape, buffer.shape + buffer.ndim),
                       dlpack_type(code, buffer.itemsize * 8, array).dtype,
-                      Shape(buffer.strides, buffer.strides + strided_dims), std::move(owner));
+                      Dims(buffer.strides, buffer.strides + strided_dims), std::move(owner));
 }
 
 nb::object export_capsule(nb::handle array, bool is_torch) {
@@ -121,7 +109,7 @@ nb::object export_capsule(nb::handle array, bool is_torch) {
 Tensor view_dlpack(nb::handle array, bool is_torch) {
   nb::object capsule;
   try {
-    capsule = export_capsule(array, is_torch);
+    capsule = parking_at_exit([&] { return export_capsule(array, is_torch); });
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
     throw InvalidArgument(std::string("cannot be read through DLPack: ") +
@@ -132,7 +120,7 @@ Tensor view_dlpack(nb::handle array, bool is_torch) {
                                                   : nullptr;
   };
   const auto* source = static_cast<const nb::dlpack::dltensor*>(content("dltensor"));
-  const auto* versioned = static_cast<const VersionedDlpack*>(content("dltensor_versioned"));
+  const auto* versioned = static_cast<const VersionedDlpack*>(content(kVersionedCapsule));
   if (versioned != nullptr && versioned->major == 1) source = &versioned->tensor;
   if (source == nullptr) throw InvalidArgument("its __dlpack__ gave no DLPack 1 capsule");
 
@@ -144,16 +132,18 @@ Tensor view_dlpack(nb::handle array, bool is_torch) {
   }
   const DlpackType& type = dlpack_type(static_cast<DlpackCode>(source->dtype.code),
                                        source->dtype.bits * source->dtype.lanes, array);
-  Shape strides(source->strides, source->strides + (source->strides ? source->ndim : 0));
+  Dims strides(source->strides, source->strides + (source->strides ? source->ndim : 0));
   for (int64_t& stride : strides) stride *= type.bits / 8;
   // The capsule stays unconsumed, so it calls the exporter's deleter when it goes.
-  const bool read_only = versioned != nullptr && (versioned->flags & kDlpackReadOnly) != 0;
+  const uint64_t flags = versioned != nullptr ? versioned->flags : 0;
   const auto release = [](void* held) { Py_DECREF(static_cast<PyObject*>(held)); };
-  std::shared_ptr<void> owner(capsule.release().ptr(), ReleaseArray{release, read_only});
+  std::shared_ptr<void> owner(
+      capsule.release().ptr(),
+      ReleaseArray{release, (flags & kDlpackReadOnly) != 0, (flags & kDlpackIsCopied) != 0});
   const auto* data = static_cast<const std::byte*>(source->data);
   Tensor tensor = Tensor::view(data ? data + source->byte_offset : nullptr,
-                               Shape(source->shape, source->shape + source->ndim), type.dtype,
-                               std::move(strides), std::move(owner));
+                               Dims(source->shape, source->shape + source->ndim), type.dtype,
+                               strides, std::move(owner));
   if (data == nullptr && tensor.numel() > 0) throw InvalidArgument("the array holds no data");
   return tensor;
 }
@@ -180,6 +170,11 @@ Tensor view_array(nb::handle array) {
 bool is_read_only(const Tensor& tensor) {
   const auto* array = std::get_deleter<ReleaseArray>(tensor.owner());
   return array != nullptr ? array->read_only : is_mapped(tensor);
+}
+
+bool is_exporters_copy(const Tensor& tensor) {
+  const auto* array = std::get_deleter<ReleaseArray>(tensor.owner());
+  return array != nullptr && array->is_copy;
 }
 
 }  // namespace moemesh::python

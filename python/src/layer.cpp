@@ -101,18 +101,18 @@ MoeLayer load_layer(nb::handle path, nb::handle layer, nb::handle pack, nb::hand
     throw WrongType(std::string(kName) + ": progress must be callable or None; got " +
                     nb::inst_name(progress).c_str());
   }
-  Heartbeat heartbeat;
-  options.progress = [&](int64_t done, int64_t total) {
-    const auto report = [&] {
-      if (!progress.is_none()) progress(done, total);
+  Pace pace;
+  if (!progress.is_none()) {
+    options.progress = [&](int64_t done, int64_t total) {
+      if (done == 0 || done == total || pace.is_due()) with_gil([&] { progress(done, total); });
     };
-    heartbeat(report, done == 0 || done == total);
-  };
+  }
   LayerSpec spec;
   const auto open = [&] {
-    const nb::gil_scoped_acquire held;
-    return nb::isinstance<Checkpoint>(path) ? nb::cast<Checkpoint>(path)
-                                            : open_checkpoint(kName, path);
+    return with_gil([&] {
+      return nb::isinstance<Checkpoint>(path) ? nb::cast<Checkpoint>(path)
+                                              : open_checkpoint(kName, path);
+    });
   };
   return without_gil([&] {
     run_together(options.mesh, kName, [&] { spec = describe_layer(open(), options.layer); });

@@ -1,13 +1,16 @@
 #include "bindings.h"
+#include "gil.h"
 
 NB_MODULE(_native, module) {
   using namespace moemesh::python;
   // Objects that outlive the interpreter, as in a daemon thread, are no leak worth a warning.
   nb::set_leak_warnings(false);
+  note_main_thread();
   bind_errors(module);
   bind_tensor(module);
   bind_weights(module);
   bind_runtime(module);
+  bind_context(module);
   bind_trace(module);
   bind_pending(module);
   bind_dist(module);

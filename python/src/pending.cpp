@@ -9,14 +9,45 @@
 namespace moemesh::python {
 namespace {
 
+constexpr double kTurnSeconds = 0.05;
+
 struct PendingArray {
+  PendingArray(Pending submitted, ArrayKind result_kind, nb::handle given_out)
+      : call(std::move(submitted)), kind(result_kind), out(nb::borrow(given_out)) {}
+  PendingArray(const PendingArray&) = delete;
+  PendingArray& operator=(const PendingArray&) = delete;
+
+  /// Waits as result() does. A destructor cannot raise, so a signal handler's exception cancels the
+  /// call and is raised at Python's next step.
+  ~PendingArray() {
+    const nb::error_scope earlier_error;
+    const auto ends_within = [this](double seconds) {
+      return without_gil([&] { return call.wait_for(std::chrono::duration<double>(seconds)); });
+    };
+    try {
+      while (!call.done() && !ends_within(kTurnSeconds)) {
+        if (PyErr_CheckSignals() == 0) continue;
+        auto raised = std::make_unique<nb::python_error>();
+        call.cancel();
+        ends_within(std::numeric_limits<double>::infinity());
+        const auto raise = [](void* held) {
+          std::unique_ptr<nb::python_error>(static_cast<nb::python_error*>(held))->restore();
+          return -1;
+        };
+        if (Py_AddPendingCall(raise, raised.get()) == 0) static_cast<void>(raised.release());
+      }
+    } catch (const std::exception&) {
+      // After a fork there is nothing to wait for.
+    }
+  }
+
   Pending call;
   ArrayKind kind;
+  nb::object out;
 };
 
 /// Waits in short turns, so that Ctrl-C is heard.
 nb::object collect(const PendingArray& pending, nb::handle timeout) {
-  constexpr double kTurnSeconds = 0.05;
   double left = Arguments("result")
                     .optional_real("timeout", timeout)
                     .value_or(std::numeric_limits<float>::infinity());
@@ -31,13 +62,14 @@ nb::object collect(const PendingArray& pending, nb::handle timeout) {
       throw nb::python_error();
     }
   }
-  return from_tensor(pending.call.result(), pending.kind);
+  const Tensor result = pending.call.result();
+  return pending.out.is_none() ? from_tensor(result, pending.kind) : pending.out;
 }
 
 }  // namespace
 
-nb::object from_pending(const Pending& pending, nb::handle like) {
-  return nb::cast(PendingArray{pending, kind_of(like)});
+nb::object from_pending(const Pending& pending, nb::handle like, nb::handle out) {
+  return nb::cast(new PendingArray(pending, kind_of(like), out), nb::rv_policy::take_ownership);
 }
 
 void bind_pending(nb::module_& module) {

@@ -5,8 +5,6 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <utility>
-
 #include "arguments.h"
 #include "convert.h"
 
@@ -38,11 +36,7 @@ nb::dict describe_roofline(nb::handle format, nb::handle x_dtype) {
 }
 
 void choose_threads(nb::handle count) {
-  const int64_t wanted = Arguments("set_num_threads").integer("count", count);
-  if (!std::in_range<int>(wanted)) {
-    throw InvalidArgument("set_num_threads: count is out of range; got " + std::to_string(wanted));
-  }
-  set_num_threads(static_cast<int>(wanted));
+  set_num_threads(Arguments("set_num_threads").thread_count("count", count));
 }
 
 /// Binds a setting that is on or off.
@@ -59,7 +53,7 @@ void bind_switch(nb::module_& module, const char* name, Result (*set)(bool), con
 void bind_runtime(nb::module_& module) {
   module.attr("__version__") = version();
   module.def("set_num_threads", choose_threads, nb::arg("count").none(),
-             "Sets the threads of an op. 0 means the cores that this process may use.");
+             "Sets the default threads of an op. 0 means the cores that this process may use.");
   module.def("num_threads", num_threads);
   bind_switch(
       module, "use_openmp_threads", use_openmp_threads,

@@ -12,13 +12,13 @@ namespace {
 
 nb::tuple shape_of(const Tensor& tensor) {
   nb::list sizes;
-  for (const int64_t size : tensor.shape()) sizes.append(size);
+  for (const int64_t size : tensor.dims()) sizes.append(size);
   return nb::tuple(sizes);
 }
 
 const Tensor& require_values(const Tensor& tensor) {
   if (tensor.is_distributed()) {
-    throw InvalidArgument("a DistTensor is not an array; use its local() or full()");
+    throw NotAnArray("a DistTensor is not an array; use its local() or full()");
   }
   return tensor;
 }
@@ -64,23 +64,11 @@ Tensor copy_values(const Tensor& tensor) {
   return without_gil([&] { return tensor.clone(); });
 }
 
-nb::object export_dlpack(const Tensor& tensor, const nb::kwargs& options) {
-  require_values(tensor);
-  // nanobind's exporter makes no copies itself.
-  const bool copies = options.attr("pop")("copy", nb::none()).is(nb::bool_(true));
-  return dlpack_exporter(copies ? copy_values(tensor) : tensor).attr("__dlpack__")(**options);
-}
-
 std::string represent(nb::handle self) {
   const auto& tensor = nb::cast<const Tensor&>(self);
   return std::string("Tensor(shape=") + nb::repr(shape_of(tensor)).c_str() + ", dtype='" +
          std::string(dtype_name(tensor.dtype())) + "', device='" + device_name(tensor.device()) +
          (tensor.layout() == Layout::Packed ? "', packed=True)" : "')");
-}
-
-nb::object convert_for_numpy(const Tensor& tensor, nb::handle dtype, nb::handle copy) {
-  const nb::module_ numpy = nb::module_::import_("numpy");
-  return numpy.attr(copy.is(nb::bool_(true)) ? "array" : "asarray")(numpy_of(tensor), dtype);
 }
 
 nb::object move_to_device(nb::handle array, nb::handle device) {
@@ -120,9 +108,20 @@ void bind_tensor(nb::module_& module) {
       .def("__len__", [](const Tensor& self) { return self.size(0); })
       .def("__bool__", [](const Tensor& self) { return nb::bool_(numpy_of(self)); })
       .def("__repr__", represent)
-      .def("__array__", convert_for_numpy, nb::arg("dtype") = nb::none(),
-           nb::arg("copy") = nb::none())
-      .def("__dlpack__", export_dlpack)
+      .def(
+          "__array__",
+          [](const Tensor& self, nb::handle dtype, nb::handle copy) {
+            return export_numpy(require_values(self), dtype, copy);
+          },
+          nb::arg("dtype") = nb::none(), nb::arg("copy") = nb::none())
+      .def(
+          "__dlpack__",
+          [](const Tensor& self, nb::handle stream, nb::handle max_version, nb::handle dl_device,
+             nb::handle copy) {
+            return export_dlpack(require_values(self), stream, max_version, dl_device, copy);
+          },
+          nb::kw_only(), nb::arg("stream") = nb::none(), nb::arg("max_version") = nb::none(),
+          nb::arg("dl_device") = nb::none(), nb::arg("copy") = nb::none())
       .def("__dlpack_device__",
            [](const Tensor& /*self*/) { return nb::make_tuple(nb::device::cpu::value, 0); });
 

@@ -45,15 +45,15 @@ nb::object dequantize_weight(nb::handle weight) {
 
 nb::object pack_weight(nb::handle weight) {
   const Tensor source = Arguments("pack").tensor("w", weight);
-  Heartbeat heartbeat;
-  const auto on_read = [&](const Tensor& piece) {
-    drop_pages(piece);
-    heartbeat();
-  };
-  const PackOptions options{.on_read = on_read};
+  const PackOptions options{.on_read = drop_pages};
   return wrap(without_gil([&] {
     return source.is_distributed() ? pack(DistTensor(source), options) : pack(source, options);
   }));
+}
+
+nb::object unpack_weight(nb::handle weight) {
+  const Tensor source = Arguments("unpack").tensor("w", weight);
+  return wrap(without_gil([&] { return unpack(source); }));
 }
 
 nb::tuple split_weights(nb::handle fused) {
@@ -75,6 +75,8 @@ void bind_weights(nb::module_& module) {
              "The values of weights in any format and layout, as a float32 array.");
   module.def("pack", pack_weight, nb::arg("w").none(),
              "The same values in the layout that this CPU's kernels read fastest.");
+  module.def("unpack", unpack_weight, nb::arg("w").none(),
+             "The way back from pack: the same Tensor with its original bytes.");
   module.def("split_expert_weights", split_weights, nb::arg("w").none(),
              "gate, up and down as views of one [E, 3I, H] array whose down is [I, H].");
 }

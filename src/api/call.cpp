@@ -1,12 +1,19 @@
 #include "api/call.h"
 
+#include <algorithm>
+
 #include "core/check.h"
 #include "core/formats.h"
+#include "core/memory.h"
+#include "core/views.h"
 
 namespace moemesh::api {
 
-Call::Call(std::string_view op, std::initializer_list<const Tensor*> inputs)
+Call::Call(std::string_view op, std::initializer_list<const Tensor*> inputs,
+           std::initializer_list<Out> outs)
     : op_(op),
+      inputs_(inputs),
+      outs_(outs),
       trace_(op),
       key_{Backend::Cpu, Layout::Strided, (*inputs.begin())->dtype()},
       result_device_((*inputs.begin())->device()) {
@@ -17,6 +24,9 @@ Call::Call(std::string_view op, std::initializer_list<const Tensor*> inputs)
     has_separate_scales_ |= format_of(input->dtype()).kind == FormatKind::ScalesApart;
   }
   key_.backend = device_.backend;
+  for (const auto& [name, out] : outs) {
+    if (distributed_ && out->defined()) fail("{} cannot be given with a DistTensor input", name);
+  }
 }
 
 std::string Call::obstacle(bool has_kernel) const {
@@ -35,13 +45,61 @@ void Call::fall_back(std::string reason) {
   }
 }
 
-void Call::fail_without_kernel() const { fail("there is no kernel for {}", describe(key_)); }
+bool Call::moves_inputs() const {
+  return std::ranges::any_of(
+      inputs_, [&](const Tensor* input) { return input->defined() && input->device() != device_; });
+}
 
-std::vector<Tensor> Call::allocate(const meta::Specs& specs) const {
-  std::vector<Tensor> outputs;
-  outputs.reserve(specs.size());
-  for (const meta::Spec& spec : specs) {
-    outputs.push_back(Tensor::empty(spec.shape, spec.dtype, device_));
+void Call::check_out(size_t index, const meta::Spec& spec) const {
+  const auto& [name, out] = outs_[index];
+  if (out->is_list() || out->is_distributed()) {
+    fail("{} must be one array; got a {}", name, out->is_list() ? "list" : "DistTensor");
+  }
+  if (out->dims() != spec.shape || out->storage() != Storage{spec.dtype} ||
+      out->device() != result_device_) {
+    fail("{} must be {} {} on {}; got {} on {}", name, dtype_name(spec.dtype),
+         shape_text(spec.shape), device_name(result_device_), describe(*out),
+         device_name(out->device()));
+  }
+  if (std::get_deleter<UnmapFile>(out->owner()) != nullptr) {
+    fail("{} must be writable; got a view of a mapped file", name);
+  }
+  if (out->bytes() == nullptr && out->numel() > 0) fail("{} has no data", name);
+  if (overlaps_itself(*out) || (out->device() != Device{} && !out->is_contiguous())) {
+    fail("{} must {}; got byte strides {} for {}", name,
+         out->device() == Device{} ? "not overlap itself" : "be contiguous on a device",
+         shape_text(out->byte_strides()), describe(*out));
+  }
+  for (size_t earlier = 0; earlier < index; ++earlier) {
+    if (overlaps(*out, *outs_[earlier].tensor)) {
+      fail("{} must not overlap {}", name, outs_[earlier].name);
+    }
+  }
+}
+
+bool Call::kernel_can_write(const Tensor& out) const {
+  const auto is_dense = [&] {
+    return out.is_contiguous() &&
+           reinterpret_cast<uintptr_t>(out.bytes()) % out.storage().cell_bytes() == 0;
+  };
+  return out.device() == device_ && (strided_outputs_ || is_dense()) &&
+         std::ranges::none_of(inputs_, [&](const Tensor* input) { return overlaps(out, *input); });
+}
+
+Outputs Call::allocate(const meta::Specs& specs) {
+  Outputs outputs;
+  for (size_t index = 0; index < specs.size(); ++index) {
+    const meta::Spec& spec = specs[index];
+    const Tensor& out = *outs_[index].tensor;
+    if (out.defined()) check_out(index, spec);
+    if (out.defined() && kernel_can_write(out)) {
+      outputs.push_back(out);
+    } else if (out.defined() && device_ == Device{}) {
+      if (!stage_) stage_.emplace();
+      outputs.push_back(stage_->frame->tensor(spec.shape, spec.dtype));
+    } else {
+      outputs.push_back(Tensor::empty(spec.shape, spec.dtype, device_));
+    }
   }
   return outputs;
 }
@@ -51,9 +109,16 @@ const Tensor& Call::prepare(const Tensor& input) {
   return moved_inputs_.emplace_front(input.to(device_));
 }
 
-void Call::finish(std::vector<Tensor>& outputs) {
-  for (Tensor& output : outputs) {
-    if (output.device() != result_device_) output = output.to(result_device_);
+void Call::finish(Outputs& outputs) {
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    Tensor& output = outputs[index];
+    const Tensor& out = *outs_[index].tensor;
+    if (!out.defined()) {
+      if (output.device() != result_device_) output = output.to(result_device_);
+    } else if (output.bytes() != out.bytes() || output.device() != out.device()) {
+      overwrite(out, output);
+      output = out;
+    }
   }
   if (TraceEvent* event = tracing::current_event()) event->backend = device_.backend;
   trace_.commit();
@@ -65,9 +130,15 @@ void require_local(std::string_view op, std::initializer_list<const Tensor*> inp
   }
 }
 
-void rethrow_naming(std::string_view op, const InvalidArgument& error) {
-  const std::string prefix = fmt::format("{}: ", op);
-  fail("{}{}", std::string_view(error.what()).starts_with(prefix) ? "" : prefix, error.what());
+void rethrow_naming(std::string_view op) {
+  try {
+    throw;
+  } catch (const InvalidArgument& error) {
+    const std::string prefix = fmt::format("{}: ", op);
+    fail("{}{}", std::string_view(error.what()).starts_with(prefix) ? "" : prefix, error.what());
+  } catch (const OutOfMemory& error) {
+    throw OutOfMemory(op, error);
+  }
 }
 
 }  // namespace moemesh::api

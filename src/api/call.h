@@ -1,17 +1,30 @@
 #pragma once
 
 #include <forward_list>
-#include <initializer_list>
+#include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "core/context.h"
 #include "core/registry.h"
+#include "core/scratch.h"
 #include "core/tracing.h"
 #include "meta/spec.h"
 #include "moemesh/error.h"
 
 namespace moemesh::api {
+
+using Inputs = SmallVector<const Tensor*, 16>;
+using Outputs = SmallVector<Tensor, meta::kUsualOutputs>;
+
+/// Where the caller wants a result. No tensor leaves it to the library.
+struct Out {
+  std::string_view name;
+  const Tensor* tensor;
+};
+using Outs = SmallVector<Out, meta::kUsualOutputs>;
 
 /// One call of an op on its way to a kernel. The generated functions take its steps in order:
 /// select, allocate, prepare, finish.
@@ -20,7 +33,8 @@ namespace moemesh::api {
 /// to the device of the first input.
 class Call {
  public:
-  Call(std::string_view op, std::initializer_list<const Tensor*> inputs);
+  Call(std::string_view op, std::initializer_list<const Tensor*> inputs,
+       std::initializer_list<Out> outs);
 
   [[nodiscard]] std::string_view op() const { return op_; }
   [[nodiscard]] bool is_distributed() const { return distributed_; }
@@ -40,7 +54,8 @@ class Call {
         kernel = find_kernel<Type>(key_);
       }
     }
-    if (kernel == nullptr) fail_without_kernel();
+    if (kernel == nullptr) fail_without_kernel(key_);
+    strided_outputs_ = kernel->strided_outputs;
     return *kernel;
   }
 
@@ -59,42 +74,67 @@ class Call {
     return unless_declined(look_up<Type>(), args...);
   }
 
-  /// Contiguous outputs on the kernel's device.
-  [[nodiscard]] std::vector<Tensor> allocate(const meta::Specs& specs) const;
+  /// What the kernel writes: the caller's own tensors where it can, else others on its device.
+  [[nodiscard]] Outputs allocate(const meta::Specs& specs);
 
   /// The input on the kernel's device. A copy lives as long as the call.
   const Tensor& prepare(const Tensor& input);
   static const std::vector<int64_t>& prepare(const std::vector<int64_t>& values) { return values; }
   template <class Options>
   requires requires(Options& options) { tensor_fields(options); }
-  Options prepare(Options options) {
-    for (Tensor* field : tensor_fields(options)) *field = prepare(*field);
-    return options;
+  const Options& prepare(const Options& options) {
+    if (!moves_inputs()) return options;
+    const auto moved = std::make_shared<Options>(options);
+    for (Tensor* field : tensor_fields(*moved)) *field = prepare(*field);
+    moved_options_.push_front(moved);
+    return *moved;
   }
 
-  /// Moves the outputs to the first input's device, and records the call in the trace.
-  void finish(std::vector<Tensor>& outputs);
+  /// Brings the outputs to where the caller gets them, and records the call in the trace.
+  void finish(Outputs& outputs);
 
  private:
+  struct Staging : Resource {
+    Scratch scratch;
+  };
+  /// The context's memory for results that the kernel cannot write in their place.
+  struct Stage {
+    Stage() : lease(current_settings().workspace->results), frame(lease->scratch) {}
+    ~Stage() {
+      frame.reset();
+      lease->scratch.trim();
+    }
+
+    Lease<Staging> lease;
+    std::optional<Scratch::Frame> frame;
+  };
+
   /// Why the device cannot serve this call whatever its options are, or nothing.
   [[nodiscard]] std::string obstacle(bool has_kernel) const;
   void fall_back(std::string reason);
-  [[noreturn]] void fail_without_kernel() const;
+  [[nodiscard]] bool moves_inputs() const;
+  void check_out(size_t index, const meta::Spec& spec) const;
+  [[nodiscard]] bool kernel_can_write(const Tensor& out) const;
 
   std::string_view op_;
+  Inputs inputs_;
+  Outs outs_;
   tracing::Scope trace_;
   KernelKey key_;
   Device device_;
   Device result_device_;
   bool distributed_ = false;
   bool has_separate_scales_ = false;
+  bool strided_outputs_ = false;
   std::forward_list<Tensor> moved_inputs_;
+  std::forward_list<std::shared_ptr<const void>> moved_options_;
+  std::optional<Stage> stage_;
 };
 
 /// A background call takes no DistTensor: its collectives would race with the caller's own.
 void require_local(std::string_view op, std::initializer_list<const Tensor*> inputs);
 
-/// Throws `error` again, with the op's name in front unless it is there already.
-[[noreturn]] void rethrow_naming(std::string_view op, const InvalidArgument& error);
+/// Throws the current exception again. A wrong argument or a failed allocation gets the op's name.
+[[noreturn]] void rethrow_naming(std::string_view op);
 
 }  // namespace moemesh::api

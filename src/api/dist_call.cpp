@@ -87,7 +87,7 @@ void DistCall::create_outputs() {
 }
 
 void DistCall::set_global_shapes(const meta::Specs& global) {
-  global_ = global;
+  global_ = {global.begin(), global.end()};
   for (size_t output = 0; !is_on_mesh() && output < outputs_.size(); ++output) {
     dist::State& state = outputs_[output];
     const auto& [shape, dtype] = global[output];
@@ -133,9 +133,8 @@ void DistCall::reshard_gradient(size_t output, std::string_view name, size_t inp
   outputs_[output] = dist::state_of(dist::reshard_within(call_.op(), name, gradient, to));
 }
 
-std::vector<Tensor> DistCall::finish() {
-  std::vector<Tensor> results;
-  results.reserve(outputs_.size());
+Outputs DistCall::finish() {
+  Outputs results;
   for (dist::State& state : outputs_) results.push_back(std::move(state.local));
   call_.finish(results);
   for (size_t output = 0; output < outputs_.size(); ++output) {

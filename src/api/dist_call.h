@@ -50,7 +50,7 @@ class DistCall {
   void prepare_data();
   void allocate_local_outputs();
   void reshard_gradient(size_t output, std::string_view name, size_t input);
-  std::vector<Tensor> finish();
+  Outputs finish();
 
   /// This rank's pieces, as the last step left them.
   [[nodiscard]] const Tensor& input(size_t index) const { return *pieces_[index]; }

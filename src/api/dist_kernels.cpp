@@ -18,8 +18,8 @@ using Unit = dist::TokenExchange::Unit;
 using RunExperts = std::function<void(const Tensor&, const Tensor&, const Tensor&, const Tensor&)>;
 
 /// This rank's ids as contiguous int64 on the host.
-Tensor checked_global_ids(const DistCall& call, const Tensor& ids) {
-  const int64_t experts = call.whole("up").size(0);
+Tensor checked_global_ids(const DistCall& call, const Tensor& ids, std::string_view weight) {
+  const int64_t experts = call.whole(weight).size(0);
   Tensor wide = ids.to(Device{}).to(DType::Int64).clone();
   const int64_t* id = wide.data<int64_t>();
   for (int64_t slot = 0, count = wide.numel(); slot < count; ++slot) {
@@ -50,7 +50,7 @@ void run_with_exchange(const DistCall& call, const RunExperts& run, const Tensor
   const dist::Purpose purpose = call.purpose();
   Tensor global_ids;
   dist::run_in_group(purpose, call.mesh().ranks(),
-                     [&] { global_ids = checked_global_ids(call, ids); });
+                     [&] { global_ids = checked_global_ids(call, ids, "up"); });
 
   dist::TokenExchange exchange =
       exchange_for(call, sums_slots && !batch_invariant() ? Unit::Token : Unit::Slot);
@@ -72,10 +72,16 @@ void run_with_exchange(const DistCall& call, const RunExperts& run, const Tensor
   } else {
     exchange.collect(results, on_host);
   }
-  if (device != Device{} && output.numel() > 0) {
-    device_memory(device.backend)
-        .upload(device.index, output.bytes(), on_host.bytes(), output.nbytes());
-  }
+  if (device != Device{}) overwrite(output, on_host);
+}
+
+/// Runs `run` on this rank's ids, counted among the experts that it holds of the input `weight`.
+void run_on_own_experts(const DistCall& call, const Tensor& ids, std::string_view weight,
+                        const std::function<void(const Tensor&)>& run) {
+  dist::run_in_group(call.purpose(), call.mesh().ranks(), [&] {
+    const spmd::Range experts = call.range_of(weight, 0, call.coordinate());
+    run(dist::local_ids(checked_global_ids(call, ids, weight), experts).to(call.device()));
+  });
 }
 
 void run_sharded_experts(const DistCall& call, const RunExperts& run, const Tensor& x,
@@ -83,14 +89,15 @@ void run_sharded_experts(const DistCall& call, const RunExperts& run, const Tens
   if (!call.layouts().exchange_dims.empty()) {
     return run_with_exchange(call, run, x, ids, weights, output);
   }
-  dist::run_in_group(call.purpose(), call.mesh().ranks(), [&] {
-    const spmd::Range experts = call.range_of("up", 0, call.coordinate());
-    run(x, dist::local_ids(checked_global_ids(call, ids), experts).to(call.device()), weights,
-        output);
-  });
+  run_on_own_experts(call, ids, "up", [&](const Tensor& own) { run(x, own, weights, output); });
 }
 
 }  // namespace
+
+void grouped_matmul(const DistCall& call, kernel::GroupedMatmul::Run run, const Tensor& x,
+                    const Tensor& ids, const Tensor& w, const Tensor& y) {
+  run_on_own_experts(call, ids, "w", [&](const Tensor& own) { run(x, own, w, y); });
+}
 
 void moe_expert_ffn(const DistCall& call, kernel::MoeExpertFfn::Run run, const Tensor& x,
                     const Tensor& ids, const Tensor& gate, const Tensor& up, const Tensor& down,

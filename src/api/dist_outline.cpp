@@ -166,8 +166,8 @@ SpmdResult infer_spmd(const std::string& op, const Shape& mesh_shape,
   try {
     return infer_outlined(outlined, mesh_shape, inputs, attrs,
                           tie_break == "first" ? spmd::TieBreak::First : spmd::cost_tie_break());
-  } catch (const InvalidArgument& error) {
-    api::rethrow_naming(op, error);
+  } catch (const std::exception&) {
+    api::rethrow_naming(op);
   }
 }
 

@@ -8,9 +8,10 @@
 #include <deque>
 #include <future>
 #include <mutex>
-#include <thread>
 
 #include "core/check.h"
+#include "core/context.h"
+#include "core/start_thread.h"
 #include "core/tracing.h"
 
 namespace moemesh {
@@ -32,9 +33,9 @@ class BackgroundQueue {
     return *queue;
   }
 
-  void push(std::packaged_task<void()> task) {
+  void push(std::function<void()> task) {
     const std::lock_guard lock(mutex_);
-    if (!started_) std::thread([this] { serve(); }).detach();
+    if (!started_) start_thread([this] { serve(); }).detach();
     started_ = true;
     tasks_.push_back(std::move(task));
     wake_.notify_one();
@@ -46,7 +47,7 @@ class BackgroundQueue {
     for (;;) {
       std::unique_lock lock(mutex_);
       wake_.wait(lock, [this] { return !tasks_.empty(); });
-      std::packaged_task<void()> task = std::move(tasks_.front());
+      std::function<void()> task = std::move(tasks_.front());
       tasks_.pop_front();
       lock.unlock();
       task();
@@ -56,7 +57,7 @@ class BackgroundQueue {
   const pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable wake_;
-  std::deque<std::packaged_task<void()>> tasks_;
+  std::deque<std::function<void()>> tasks_;
   bool started_ = false;
 };
 
@@ -65,21 +66,44 @@ class BackgroundQueue {
 /// The job owns the inputs and the result, so the background thread never releases either. Their
 /// owners may need a lock that a waiting caller holds, such as Python's.
 struct Pending::Job {
+  /// What the queue shares with a job. Whoever claims it, to run the job or to cancel it, ends it.
+  struct Ticket {
+    std::atomic<bool> claimed{false};
+    std::atomic<bool> cancelled{false};
+    std::promise<void> end;
+  };
+
   std::function<Tensor()> work;
+  Context context = Context::current();
   tracing::Logs logs = tracing::thread_logs();
   pid_t process = getpid();
   Tensor result;
   std::exception_ptr error;
+  std::shared_ptr<Ticket> ticket = std::make_shared<Ticket>();
   std::shared_future<void> ended;
+
+  void stop_if_cancelled() const {
+    if (ticket->cancelled) throw Interrupted("the submitted call was cancelled");
+  }
 
   void run() {
     try {
+      stop_if_cancelled();
+      const ContextScope scope(context);
+      const InterruptScope interrupts([this] { stop_if_cancelled(); });
       tracing::thread_logs() = logs;
       result = work();
     } catch (...) {
       error = std::current_exception();
     }
-    tracing::thread_logs().clear();
+    if (is_background_thread) tracing::thread_logs().clear();
+  }
+
+  /// The job may be gone as soon as the ticket has ended.
+  static void run_unless_claimed(Job* job, Ticket& ticket) {
+    if (ticket.claimed.exchange(true)) return;
+    job->run();
+    ticket.end.set_value();
   }
 
   [[nodiscard]] bool wait_for(std::chrono::duration<double> timeout) const {
@@ -104,8 +128,13 @@ bool Pending::wait_for(std::chrono::duration<double> timeout) const {
   return job_->wait_for(timeout);
 }
 
+void Pending::cancel() const {
+  job_->ticket->cancelled = true;
+  Job::run_unless_claimed(job_.get(), *job_->ticket);
+}
+
 Tensor Pending::result() const {
-  if (!done()) job_->ended.wait();
+  while (!wait_for(std::chrono::milliseconds(50))) check_interrupt();
   if (job_->error) std::rethrow_exception(job_->error);
   return job_->result;
 }
@@ -115,9 +144,10 @@ Pending submit(std::function<Tensor()> work) {
     fail("submit: a submitted call cannot submit another, which would wait for it for ever");
   auto job = std::make_shared<Pending::Job>();
   job->work = std::move(work);
-  std::packaged_task<void()> task([running = job.get()] { running->run(); });
-  std::shared_future<void> ended = task.get_future();
-  BackgroundQueue::of_this_process().push(std::move(task));
+  std::shared_future<void> ended = job->ticket->end.get_future();
+  BackgroundQueue::of_this_process().push([waiting = job.get(), ticket = job->ticket] {
+    Pending::Job::run_unless_claimed(waiting, *ticket);
+  });
   job->ended = std::move(ended);
   return Pending(std::move(job));
 }

@@ -6,7 +6,9 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/context.h"
 #include "core/memory.h"
+#include "core/start_thread.h"
 #include "emulator/sim_device.h"
 #include "moemesh/ascend.h"
 #include "moemesh/runtime.h"
@@ -44,6 +46,8 @@ std::shared_ptr<moe_ascend::Device> open_device([[maybe_unused]] Device device) 
 #endif
   ascend_sim::LaunchOptions options;
   options.threads = num_threads();
+  options.check_interrupt = check_interrupt;
+  options.start_thread = start_thread;
   return std::make_shared<ascend_sim::SimDevice>(emulated_soc(), options);
 }
 

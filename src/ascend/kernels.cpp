@@ -4,6 +4,8 @@
 #include "ascend/devices.h"
 #include "ascend/operands.h"
 #include "ascend/support.h"
+#include "ascend/weight_layout.h"
+#include "core/memory.h"
 #include "core/registry.h"
 
 namespace moemesh::ascend {
@@ -33,7 +35,7 @@ class FfnLaunches {
   FfnLaunches(const Tensor& x, Tensor ids, const Tensor& gate, const Tensor& up, const Tensor& down)
       : x_(dense_tokens(x, up.dtype())),
         ids_(std::move(ids)),
-        expert_weights_(fused_experts(gate, up, down)) {}
+        expert_weights_(fused_experts({gate, up, down})) {}
 
   [[nodiscard]] int64_t tokens_per_launch() const {
     return std::clamp<int64_t>(kSlotsPerLaunch / ids_.size(1), 1, ids_.size(0));

@@ -7,6 +7,8 @@
 
 namespace moemesh::ascend {
 
+bool is_aligned(const Tensor& tensor);
+
 /// Row-major, aligned and of this dtype.
 Tensor dense(const Tensor& tensor, DType dtype);
 
@@ -20,12 +22,6 @@ Tensor dense_tokens(const Tensor& x, DType dtype);
 /// Dense int32. A kernel cannot raise an error, so the host checks each id against -1 and
 /// `experts`.
 Tensor checked_ids(const Tensor& ids, int64_t experts);
-
-/// One [E, 3I, H] array: the one that the three are views of, or a new one.
-Tensor fused_experts(const Tensor& gate, const Tensor& up, const Tensor& down);
-
-/// Overwrites a dense tensor on a device with values from anywhere, converting them.
-void overwrite(const Tensor& target, const Tensor& values);
 
 moe_ascend::Array array_of(const Tensor& dense_tensor);
 

@@ -4,7 +4,7 @@
 
 namespace moemesh {
 
-std::string shape_text(const Shape& shape) {
+std::string shape_text(const Dims& shape) {
   std::string text = "[";
   for (const int64_t size : shape) text += (text.size() > 1 ? ", " : "") + std::to_string(size);
   return text + "]";
@@ -13,10 +13,10 @@ std::string shape_text(const Shape& shape) {
 std::string describe(const Tensor& tensor) {
   if (!tensor.defined()) return "no tensor";
   return fmt::format("{}{} {}", tensor.layout() == Layout::Packed ? "packed " : "",
-                     dtype_name(tensor.dtype()), shape_text(tensor.shape()));
+                     dtype_name(tensor.dtype()), shape_text(tensor.dims()));
 }
 
-int64_t checked_numel(const Shape& shape) {
+int64_t checked_numel(const Dims& shape) {
   // Leaves room to multiply by an element's size without overflow.
   constexpr int64_t kMostValues = int64_t{1} << 56;
   int64_t extent = 1;

@@ -16,13 +16,13 @@ template <class Exception = InvalidArgument, class... Args>
 }
 
 /// "[2, 3]"
-std::string shape_text(const Shape& shape);
+std::string shape_text(const Dims& shape);
 
 /// "float16 [2, 3]"
 std::string describe(const Tensor& tensor);
 
 /// The product of the sizes. Throws if one is negative or the product passes 2^56.
-int64_t checked_numel(const Shape& shape);
+int64_t checked_numel(const Dims& shape);
 
 /// For a `value` of 0 or more. No `unit` overflows it: a scale's span may be of any size.
 constexpr int64_t ceil_div(int64_t value, int64_t unit) {

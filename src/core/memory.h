@@ -3,14 +3,24 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <string_view>
 
-#include "moemesh/device.h"
+#include "moemesh/tensor.h"
 
 namespace moemesh {
 
 /// Uninitialised host memory, aligned to a cache line. Large blocks ask for huge pages, and their
-/// pages belong to the NUMA node that first touches them. Throws std::bad_alloc.
-std::shared_ptr<std::byte> allocate_host(int64_t bytes);
+/// pages belong to the NUMA node that first touches them. `what` is for the OutOfMemory error.
+std::shared_ptr<std::byte> allocate_host(int64_t bytes, std::string_view what);
+
+/// The same in fresh pages, which go back to the system when they are freed.
+std::shared_ptr<std::byte> map_pages(int64_t bytes, std::string_view what);
+
+/// The deleter of a read-only mapping of a file. Its type is how a tensor is known to view one.
+struct UnmapFile {
+  size_t length;
+  void operator()(void* base) const;
+};
 
 /// How a back end other than the CPU holds data.
 class DeviceMemory {
@@ -26,5 +36,8 @@ void register_device_memory(Backend backend, DeviceMemory& memory);
 
 /// Throws if this build lacks the back end.
 DeviceMemory& device_memory(Backend backend);
+
+/// Tensor::copy_from between any devices. A target that is not on the CPU must be contiguous.
+void overwrite(const Tensor& target, const Tensor& values);
 
 }  // namespace moemesh

@@ -1,6 +1,6 @@
 #include "core/registry.h"
 
-#include <fmt/core.h>
+#include "core/check.h"
 
 namespace moemesh {
 
@@ -8,5 +8,7 @@ std::string describe(const KernelKey& key) {
   return fmt::format("{} on {}{}", dtype_name(key.dtype), backend_name(key.backend),
                      key.layout == Layout::Packed ? ", with packed weights" : "");
 }
+
+void fail_without_kernel(const KernelKey& key) { fail("there is no kernel for {}", describe(key)); }
 
 }  // namespace moemesh

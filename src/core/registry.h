@@ -19,6 +19,8 @@ struct KernelKey {
 /// "float16 on ascend-sim, with packed weights"
 std::string describe(const KernelKey& key);
 
+[[noreturn]] void fail_without_kernel(const KernelKey& key);
+
 /// One implementation of `Type`, which is a struct of core/kernel_types.h.
 template <class Type>
 struct Kernel {
@@ -27,12 +29,16 @@ struct Kernel {
   std::vector<DType> dtypes = {};    ///< None means all.
 
   /// Takes the op's checked arguments, on the kernel's device but with any strides and possibly as
-  /// lists, and then contiguous outputs. A float output may be float32 whatever the inputs are.
+  /// lists, and then outputs that overlap no input. A float output may be float32 whatever the
+  /// inputs are.
   typename Type::Run run = nullptr;
 
   /// Sees the arguments before they move to the device. A reason sends the call to the CPU; an
   /// empty string accepts it.
   typename Type::Decline decline = nullptr;
+
+  /// Whether outputs may have any strides and alignment. Otherwise they are contiguous and aligned.
+  bool strided_outputs = false;
 
   [[nodiscard]] bool matches(const KernelKey& key) const {
     const auto allows = [](const auto& choices, auto wanted) {

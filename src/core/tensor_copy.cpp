@@ -4,10 +4,11 @@
 #include <type_traits>
 
 #include "core/check.h"
+#include "core/context.h"
 #include "core/formats.h"
 #include "core/half.h"
 #include "core/memory.h"
-#include "core/spanned_bytes.h"
+#include "core/views.h"
 #include "moemesh/tensor.h"
 
 namespace moemesh {
@@ -115,25 +116,32 @@ CopyRow row_copier(DType to, DType from) {
   return copier;
 }
 
-void copy_rows(const Shape& steps, const Shape& to_strides, const Shape& from_strides, size_t dim,
-               CopyRow copier, RowCopy row) {
-  if (dim + 1 >= steps.size()) return copier(row);
-  for (int64_t index = 0; index < steps[dim]; ++index) {
+void copy_rows(const Dims& cells, const Dims& to_strides, const Dims& from_strides, size_t dim,
+               CopyRow copier, RowCopy row, int64_t& unchecked_bytes) {
+  constexpr int64_t kBytesBetweenChecks = 4 << 20;
+  if (dim + 1 >= cells.size()) {
+    copier(row);
+    unchecked_bytes += row.count * row.item_bytes;
+    if (unchecked_bytes < kBytesBetweenChecks) return;
+    unchecked_bytes = 0;
+    return check_interrupt();
+  }
+  for (int64_t index = 0; index < cells[dim]; ++index) {
     RowCopy inner = row;
     inner.to += index * to_strides[dim];
     inner.from += index * from_strides[dim];
-    copy_rows(steps, to_strides, from_strides, dim + 1, copier, inner);
+    copy_rows(cells, to_strides, from_strides, dim + 1, copier, inner, unchecked_bytes);
   }
 }
 
 /// Brings the bytes that a device view spans to the host, and views them the same way.
 Tensor download_span(const Tensor& tensor) {
-  if (tensor.numel() == 0) return Tensor::empty(tensor.shape(), tensor.dtype());
+  if (tensor.numel() == 0) return Tensor::empty(tensor.dims(), tensor.dtype());
   const auto [low, high] = spanned_bytes(tensor);
-  const auto host = allocate_host(high - low);
+  const auto host = allocate_host(high - low, "a copy from the device");
   device_memory(tensor.device().backend)
       .download(tensor.device().index, host.get(), tensor.bytes() + low, high - low);
-  return Tensor::view(host.get() - low, tensor.shape(), tensor.dtype(), tensor.strides(), host);
+  return Tensor::view(host.get() - low, tensor.dims(), tensor.dtype(), tensor.byte_strides(), host);
 }
 
 }  // namespace
@@ -141,43 +149,43 @@ Tensor download_span(const Tensor& tensor) {
 void Tensor::copy_from(const Tensor& source) const {
   require_local("copy into");
   source.require_local("copy");
-  if (source.shape_ != shape_ || source.layout_ != layout_ || device_ != Device{} ||
-      source.device_ != Device{} || (layout_ == Layout::Packed && source.dtype_ != dtype_)) {
+  if (source.dims_ != dims_ || source.layout() != layout() || device_ != Device{} ||
+      source.device_ != Device{} || (layout() == Layout::Packed && source.dtype() != dtype())) {
     fail("cannot copy {} on {} into {} on {}", describe(source), device_name(source.device_),
          describe(*this), device_name(device_));
   }
-  const CopyRow copier = row_copier(dtype_, source.dtype_);
+  const CopyRow copier = row_copier(dtype(), source.dtype());
   if (numel() == 0) return;
   if (is_list() || source.is_list()) {
-    for (int64_t index = 0; index < shape_[0]; ++index) {
+    for (int64_t index = 0; index < size(0); ++index) {
       select(0, index).copy_from(source.select(0, index));
     }
     return;
   }
   // Exponents would be converted as numbers, and other blocks would scale other values.
-  if (source.scale_block_ != scale_block_ || source.scales().dtype_ != scales().dtype_) {
+  if (!storage_.is_plain() && source.storage_ != storage_) {
     fail("cannot copy {} with scales {} for blocks of ({}, {}) into one with {} for ({}, {})",
-         describe(source), describe(source.scales()), source.scale_block_.rows,
-         source.scale_block_.cols, describe(scales()), scale_block_.rows, scale_block_.cols);
+         describe(source), describe(source.scales()), source.scale_block().rows,
+         source.scale_block().cols, describe(scales()), scale_block().rows, scale_block().cols);
   }
-  Shape steps = shape_;
-  for (int dim = 0; dim < ndim(); ++dim) steps[dim] = ceil_div(steps[dim], values_per_stride(dim));
-  const bool scalar = shape_.empty();
-  copy_rows(steps, strides_, source.strides_, 0, copier,
-            {.to = data_,
-             .from = source.data_,
+  const Dims cells = storage_.cells(dims_);
+  const bool scalar = cells.empty();
+  int64_t unchecked_bytes = 0;
+  copy_rows(cells, strides_, source.strides_, 0, copier,
+            {.to = bytes(),
+             .from = source.bytes(),
              .to_stride = scalar ? 0 : strides_.back(),
              .from_stride = scalar ? 0 : source.strides_.back(),
-             .count = scalar ? 1 : steps.back(),
-             .item_bytes = layout_ == Layout::Packed ? kPanelRows * panel_block_row_bytes(dtype_)
-                                                     : format_of(dtype_).block_bytes});
-  if (scales_) scales_->copy_from(source.scales());
+             .count = scalar ? 1 : cells.back(),
+             .item_bytes = storage_.cell_bytes()},
+            unchecked_bytes);
+  if (storage_.scale_dtype) scales().copy_from(source.scales());
 }
 
 Tensor Tensor::clone() const {
   require_local("copy");
   if (device_ != Device{}) return to(Device{}).to(device_);
-  Tensor copy = empty_like(*this, layout_);
+  Tensor copy = empty(dims_, storage_);
   copy.copy_from(*this);
   return copy;
 }
@@ -185,32 +193,37 @@ Tensor Tensor::clone() const {
 Tensor Tensor::contiguous() const { return is_contiguous() ? *this : clone(); }
 
 Tensor Tensor::to(DType dtype) const {
-  if (defined_ && dtype == dtype_) return *this;
+  if (defined() && dtype == storage_.dtype) return *this;
   require_local("convert");
   if (device_ != Device{}) return to(Device{}).to(dtype).to(device_);
-  Tensor converted = empty(shape_, dtype);
+  Tensor converted = empty(dims_, dtype);
   converted.copy_from(*this);
   return converted;
 }
 
 Tensor Tensor::to(Device device) const {
-  if (defined_ && device == device_) return *this;
+  if (defined() && device == device_) return *this;
   require_local("move");
   if (device_ != Device{}) {
     if (!is_list()) return download_span(*this).to(device);
     std::vector<Tensor> on_host;
-    for (const Tensor& part : *parts_) on_host.push_back(download_span(part));
+    for (const Tensor& part : parts()) on_host.push_back(download_span(part));
     return from_list(std::move(on_host)).to(device);
   }
-  if (layout_ == Layout::Packed || format_of(dtype_).kind == FormatKind::ScalesApart) {
+  if (layout() == Layout::Packed || format_of(dtype()).kind == FormatKind::ScalesApart) {
     fail("{} runs on the CPU only and cannot move to {}", describe(*this), device_name(device));
   }
-  const Tensor source = contiguous();
-  Tensor moved = empty(shape_, dtype_, device);
-  if (numel() > 0) {
-    device_memory(device.backend).upload(device.index, moved.data_, source.data_, nbytes());
-  }
+  Tensor moved = empty(dims_, dtype(), device);
+  overwrite(moved, *this);
   return moved;
+}
+
+void overwrite(const Tensor& target, const Tensor& values) {
+  const Device device = target.device();
+  if (device == Device{}) return target.copy_from(values.to(Device{}));
+  if (target.numel() == 0) return;
+  const Tensor host = values.to(Device{}).to(target.dtype()).contiguous();
+  device_memory(device.backend).upload(device.index, target.bytes(), host.bytes(), target.nbytes());
 }
 
 }  // namespace moemesh

@@ -17,30 +17,32 @@ Tensor view_each_part(const Tensor& list, View view) {
   return Tensor::from_list(std::move(parts));
 }
 
-bool has_tiles(const Tensor& tensor) {
-  return is_quantized(tensor.dtype()) || tensor.layout() == Layout::Packed;
-}
-
 }  // namespace
+
+template <class View>
+void Tensor::view_scales(const View& view) {
+  std::shared_ptr<const Tensor>& scales = std::get<Memory>(place_).scales;
+  if (scales) scales = std::make_shared<const Tensor>(view(*scales));
+}
 
 int64_t Tensor::granule(int dim) const {
   dim = checked_dim(dim);
+  const int64_t span = storage_.values_per_scale(dim - ndim());
   // One scale for the whole dim serves any slice of it.
-  const int64_t scaled = values_per_scale(dim) >= shape_[dim] ? 1 : values_per_scale(dim);
-  return std::lcm(values_per_stride(dim), scaled);
+  return std::lcm(storage_.values_per_cell(dim - ndim()), span >= dims_[dim] ? 1 : span);
 }
 
 Tensor Tensor::slice(int dim, int64_t begin, int64_t end, int64_t step) const {
   require_local("slice");
   dim = checked_dim(dim);
-  if (begin < 0 || begin > end || end > shape_[dim] || step < 1) {
+  if (begin < 0 || begin > end || end > dims_[dim] || step < 1) {
     fail("slice {}:{}:{} is out of range for dim {} of {}", begin, end, step, dim, describe(*this));
   }
   step = std::clamp<int64_t>(end - begin, 1, step);  // A longer one could overflow.
   const int64_t count = ceil_div(end - begin, step);
   if (count == 0) begin = end = 0;
   const int64_t unit = granule(dim);
-  if (begin % unit != 0 || (end % unit != 0 && end != shape_[dim]) || (step > 1 && unit > 1)) {
+  if (begin % unit != 0 || (end % unit != 0 && end != dims_[dim]) || (step > 1 && unit > 1)) {
     fail("dim {} of {} can only be cut at multiples of {}; got {}:{}:{}", dim, describe(*this),
          unit, begin, end, step);
   }
@@ -49,38 +51,38 @@ Tensor Tensor::slice(int dim, int64_t begin, int64_t end, int64_t step) const {
       return view_each_part(
           *this, [&](const Tensor& part) { return part.slice(dim - 1, begin, end, step); });
     }
-    if (count == 0) return parts_->front().unsqueeze(0).slice(0, 0, 0);
+    if (count == 0) return parts().front().unsqueeze(0).slice(0, 0, 0);
     std::vector<Tensor> kept;
-    for (int64_t index = begin; index < end; index += step) kept.push_back((*parts_)[index]);
+    for (int64_t index = begin; index < end; index += step) kept.push_back(parts()[index]);
     return from_list(std::move(kept));
   }
   Tensor result = *this;
-  result.shape_[dim] = count;
-  if (data_ != nullptr) result.data_ += begin / values_per_stride(dim) * strides_[dim];
-  result.strides_[dim] *= step;
-  if (scales_) {
-    const int64_t span = values_per_scale(dim);
-    result.scales_ = std::make_shared<const Tensor>(
-        scales_->slice(dim, begin / span, ceil_div(end, span), step));
+  result.dims_[dim] = count;
+  if (std::byte*& data = std::get<Memory>(result.place_).data; data != nullptr) {
+    data += begin / storage_.values_per_cell(dim - ndim()) * strides_[dim];
   }
+  result.strides_[dim] *= step;
+  result.view_scales([&](const Tensor& scales) {
+    const int64_t span = storage_.values_per_scale(dim - ndim());
+    return scales.slice(dim, begin / span, ceil_div(end, span), step);
+  });
   return result;
 }
 
 Tensor Tensor::select(int dim, int64_t index) const {
   dim = checked_dim(dim);
-  const bool in_matrix = dim >= ndim() - 2;
-  if (has_tiles(*this) && in_matrix &&
-      (dim == ndim() - 1 || scales_ || layout_ == Layout::Packed)) {
+  const bool rows_stand_alone = !storage_.scale_dtype && layout() == Layout::Strided;
+  if (!storage_.is_plain() && dim >= ndim() - (rows_stand_alone ? 1 : 2)) {
     fail("cannot take a single row or column of {}", describe(*this));
   }
+  if (is_list() && dim == 0 && index >= 0 && index < size(0)) return parts()[index];
   Tensor result = slice(dim, index, index + 1);
   if (is_list()) {
-    if (dim == 0) return result.parts().front();
     return view_each_part(result, [&](const Tensor& part) { return part.select(dim - 1, 0); });
   }
-  result.shape_.erase(result.shape_.begin() + dim);
-  result.strides_.erase(result.strides_.begin() + dim);
-  if (scales_) result.scales_ = std::make_shared<const Tensor>(result.scales_->select(dim, 0));
+  result.dims_.erase_at(dim);
+  result.strides_.erase_at(dim);
+  result.view_scales([&](const Tensor& scales) { return scales.select(dim, 0); });
   return result;
 }
 
@@ -89,14 +91,14 @@ Tensor Tensor::swap_dims(int first, int second) const {
   first = checked_dim(first);
   second = checked_dim(second);
   if (first == second) return *this;
-  if (has_tiles(*this)) fail("cannot transpose {}; dequantize it first", describe(*this));
+  if (!storage_.is_plain()) fail("cannot transpose {}; dequantize it first", describe(*this));
   if (is_list()) {
     if (first == 0 || second == 0) return clone().swap_dims(first, second);
     return view_each_part(
         *this, [&](const Tensor& part) { return part.swap_dims(first - 1, second - 1); });
   }
   Tensor result = *this;
-  std::swap(result.shape_[first], result.shape_[second]);
+  std::swap(result.dims_[first], result.dims_[second]);
   std::swap(result.strides_[first], result.strides_[second]);
   return result;
 }
@@ -104,51 +106,48 @@ Tensor Tensor::swap_dims(int first, int second) const {
 Tensor Tensor::unsqueeze(int dim) const {
   require_local("add a dim to");
   if (dim < 0) dim += ndim() + 1;
-  const int last_place = has_tiles(*this) ? std::max(ndim() - 2, 0) : ndim();
+  const int last_place = storage_.is_plain() ? ndim() : std::max(ndim() - 2, 0);
   if (dim < 0 || dim > last_place) fail("cannot add dim {} to {}", dim, describe(*this));
   if (is_list()) {
     if (dim == 0) return clone().unsqueeze(0);
     return view_each_part(*this, [&](const Tensor& part) { return part.unsqueeze(dim - 1); });
   }
   Tensor result = *this;
-  result.shape_.insert(result.shape_.begin() + dim, 1);
-  result.strides_.insert(result.strides_.begin() + dim, 0);
-  if (scales_) result.scales_ = std::make_shared<const Tensor>(scales_->unsqueeze(dim));
+  result.dims_.insert_at(dim, 1);
+  result.strides_.insert_at(dim, 0);
+  result.view_scales([&](const Tensor& scales) { return scales.unsqueeze(dim); });
   return result;
 }
 
-Tensor Tensor::broadcast_to(const Shape& shape) const {
+Tensor Tensor::broadcast_to(const Dims& shape) const {
   require_local("broadcast");
-  if (shape == shape_) return *this;
+  if (shape == dims_) return *this;
   if (is_list()) return clone().broadcast_to(shape);
   checked_numel(shape);
   Tensor result = *this;
-  while (result.shape_.size() < shape.size()) result = result.unsqueeze(0);
-  const int repeatable_dims = result.ndim() - (has_tiles(*this) ? 2 : 0);
-  Shape scales_shape = result.scales().shape();
+  while (result.dims_.size() < shape.size()) result = result.unsqueeze(0);
+  const int repeatable_dims = result.ndim() - (storage_.is_plain() ? 0 : 2);
   for (int dim = 0; dim < std::min(repeatable_dims, static_cast<int>(shape.size())); ++dim) {
-    if (result.shape_[dim] != 1) continue;
-    result.shape_[dim] = shape[dim];
+    if (result.dims_[dim] != 1) continue;
+    result.dims_[dim] = shape[dim];
     result.strides_[dim] = 0;
-    if (scales_) scales_shape[dim] = shape[dim];
   }
-  if (result.shape_ != shape) fail("cannot broadcast {} to {}", describe(*this), shape_text(shape));
-  if (scales_) {
-    result.scales_ = std::make_shared<const Tensor>(result.scales_->broadcast_to(scales_shape));
-  }
+  if (result.dims_ != shape) fail("cannot broadcast {} to {}", describe(*this), shape_text(shape));
+  result.view_scales(
+      [&](const Tensor& scales) { return scales.broadcast_to(storage_.scales_shape(shape)); });
   return result;
 }
 
-Tensor Tensor::reshaped(Shape shape) const {
+Tensor Tensor::reshaped(const Dims& shape) const {
   require_local("reshape");
-  if (shape == shape_) return *this;
-  const bool keeps_blocks = !has_tiles(*this) || (format_of(dtype_).kind == FormatKind::Blocks &&
-                                                  layout_ == Layout::Strided);
-  if (checked_numel(shape) != numel() || !keeps_blocks) {
+  if (shape == dims_) return *this;
+  const bool cells_stand_alone =
+      layout() == Layout::Strided && format_of(dtype()).kind != FormatKind::ScalesApart;
+  if (checked_numel(shape) != numel() || !cells_stand_alone) {
     fail("cannot reshape {} to {}", describe(*this), shape_text(shape));
   }
   const Tensor source = contiguous();
-  return view(source.data_, std::move(shape), dtype_, {}, source.owner_, device_);
+  return view(source.bytes(), shape, dtype(), {}, source.owner(), device_);
 }
 
 }  // namespace moemesh

@@ -1,6 +1,8 @@
-add_subdirectory(kernels)
+add_subdirectory(gemm/kernels)
 
-file(GLOB sources CONFIGURE_DEPENDS *.cpp ops/*.cpp)
-moemesh_add_room(cpu ${sources})
-target_link_libraries(moemesh_cpu PUBLIC ${CMAKE_DL_LIBS})
-target_compile_options(moemesh_cpu PRIVATE $<$<CONFIG:Debug>:-O1>)
+foreach(room runtime gemm moe ops quantize)
+  file(GLOB sources CONFIGURE_DEPENDS ${room}/*.cpp)
+  moemesh_add_room(cpu_${room} ${sources})
+  target_compile_options(moemesh_cpu_${room} PRIVATE $<$<CONFIG:Debug>:-O1>)
+endforeach()
+target_link_libraries(moemesh_cpu_runtime PUBLIC ${CMAKE_DL_LIBS})

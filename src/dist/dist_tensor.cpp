@@ -50,31 +50,29 @@ DistTensor traced_reshard(std::string_view op, const DistTensor& tensor,
 }  // namespace
 
 struct dist::Access {
-  static Tensor make(Shape shape, DType dtype, State state) {
+  static Tensor make(const Dims& shape, DType dtype, State state) {
     Tensor tensor;
-    tensor.shape_ = std::move(shape);
-    tensor.dtype_ = dtype;
-    tensor.scale_block_ = state.local.scale_block_;
+    tensor.dims_ = shape;
+    tensor.storage_ = state.local.storage_;
+    tensor.storage_.dtype = dtype;
     tensor.device_ = state.local.device_;
-    tensor.layout_ = state.local.layout_;
-    tensor.distributed_ = std::make_shared<const State>(std::move(state));
-    tensor.defined_ = true;
+    tensor.place_ = std::make_shared<const State>(std::move(state));
     return tensor;
   }
 
-  static const State& state(const Tensor& tensor) { return *tensor.distributed_; }
+  static const State& state(const Tensor& tensor) {
+    return *std::get<Tensor::Ranks>(tensor.place_);
+  }
 };
 
-Tensor dist::make_tensor(Shape shape, DType dtype, State state) {
-  return Access::make(std::move(shape), dtype, std::move(state));
+Tensor dist::make_tensor(const Dims& shape, DType dtype, State state) {
+  return Access::make(shape, dtype, std::move(state));
 }
 
 const dist::State& dist::state_of(const Tensor& tensor) { return Access::state(tensor); }
 
 dist::Key& dist::operator<<(Key& key, const Tensor& tensor) {
-  const ScaleBlock block = tensor.scale_block();
-  return key << tensor.defined() << tensor.shape() << tensor.dtype() << tensor.layout()
-             << block.rows << block.cols;
+  return key << tensor.defined() << tensor.dims() << tensor.storage();
 }
 
 std::string dist::describe_placed(const Tensor& tensor) {
@@ -157,8 +155,7 @@ DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placem
   };
   if (state.coordinate) {
     dist::Key key;
-    key << kOp << shape << piece.dtype() << piece.layout() << piece.scale_block().rows
-        << piece.scale_block().cols << placements << mesh.shape() << mesh.ranks();
+    key << kOp << shape << piece.storage() << placements << mesh.shape() << mesh.ranks();
     const std::string detail = fmt::format("{} {} as {}", dtype_name(piece.dtype()),
                                            shape_text(shape), placements_text(placements));
     dist::run_in_group({kOp, detail, key.fingerprint()}, mesh.ranks(), check);

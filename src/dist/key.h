@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "moemesh/placement.h"
+#include "moemesh/storage.h"
 
 namespace moemesh::dist {
 
@@ -49,6 +50,17 @@ class Key {
     *this << values.size();
     for (const Value& value : values) *this << value;
     return *this;
+  }
+
+  Key& operator<<(const Dims& dims) {
+    *this << dims.size();
+    for (const int64_t size : dims) *this << size;
+    return *this;
+  }
+
+  Key& operator<<(const Storage& storage) {
+    return *this << storage.dtype << storage.layout << storage.scale_dtype
+                 << storage.scale_block.rows << storage.scale_block.cols;
   }
 
   [[nodiscard]] const std::string& bytes() const { return bytes_; }

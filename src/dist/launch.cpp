@@ -10,7 +10,7 @@
 #include <limits>
 
 #include "core/check.h"
-#include "core/settings.h"
+#include "core/context.h"
 #include "dist/world.h"
 #include "moemesh/mesh.h"
 

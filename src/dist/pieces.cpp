@@ -5,7 +5,6 @@
 
 #include "core/check.h"
 #include "core/formats.h"
-#include "core/tensor_format.h"
 
 namespace moemesh::dist {
 namespace {
@@ -38,7 +37,9 @@ Tensor view_box(const Tensor& piece, const spmd::Box& held, const spmd::Box& wan
 Tensor stand_in(const Tensor& model, DType dtype) {
   // At least a matrix, so that pack takes it as it takes the pieces.
   const Shape nothing(std::max(model.ndim(), 2), 0);
-  if (is_quantized(dtype) || model.layout() == Layout::Packed) return empty_like(model, nothing);
+  if (is_quantized(dtype) || model.layout() == Layout::Packed) {
+    return Tensor::empty(nothing, model.storage());
+  }
   return Tensor::view(nullptr, nothing, dtype, {}, {}, model.device());
 }
 

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/check.h"
-#include "core/tensor_format.h"
 #include "core/tracing.h"
 #include "dist/pieces.h"
 
@@ -136,7 +135,7 @@ class Resharder {
  private:
   [[nodiscard]] Key format_key() const {
     Key key;
-    key << op_ << tensor_ << leading_scales(local_).dtype();
+    key << op_ << tensor_;
     return key;
   }
 
@@ -167,7 +166,7 @@ class Resharder {
   void exchange(const Purpose& purpose, std::string_view name, const Routes& routes) {
     const int self = rank();
     const Tensor held = local_.to(Device{});
-    const Tensor result = empty_like(held, spmd::box_shape(routes.wanted));
+    const Tensor result = Tensor::empty(spmd::box_shape(routes.wanted), held.storage());
     std::vector<Parcel> sends;
     const Box* last_box = nullptr;
     for (const auto& [peer, box] : routes.destinations) {
@@ -190,7 +189,7 @@ class Resharder {
       }
       const Tensor place = view_box(result, routes.wanted, box);
       const bool direct = !routes.adds_terms && place.is_contiguous() && !place.scales().defined();
-      parts.push_back(direct ? place : empty_like(held, place.shape()));
+      parts.push_back(direct ? place : Tensor::empty(place.dims(), held.storage()));
       receives.push_back({peer, parts.back()});
     }
     bytes_sent_ += Collective(purpose, routes.group).transfer(name, sends, receives);
@@ -238,7 +237,8 @@ class Resharder {
     std::vector<Parcel> sums_out;
     std::vector<Parcel> sums_in;
     for (size_t member = 0; member < group.size(); ++member) {
-      own_terms.push_back(member == own ? own_term : empty_like(terms, own_term.shape()));
+      own_terms.push_back(member == own ? own_term
+                                        : Tensor::empty(own_term.dims(), terms.storage()));
       if (member == own) continue;
       terms_out.push_back({group[member], slice_of(terms, member)});
       terms_in.push_back({group[member], own_terms.back()});

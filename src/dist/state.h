@@ -25,7 +25,7 @@ struct State {
 };
 
 /// A distributed tensor of this global shape. Its layout and device are those of `state.local`.
-Tensor make_tensor(Shape shape, DType dtype, State state);
+Tensor make_tensor(const Dims& shape, DType dtype, State state);
 
 /// The state of a distributed `tensor`.
 const State& state_of(const Tensor& tensor);

@@ -2,7 +2,6 @@
 
 #include "io/gguf.h"
 #include "io/model_files.h"
-#include "io/stored_weights.h"
 
 namespace moemesh {
 
@@ -34,12 +33,6 @@ bool Checkpoint::contains(std::string_view name) const { return contents_->find(
 
 Tensor Checkpoint::tensor(std::string_view name) const {
   return contents_->view(contents_->at(name));
-}
-
-std::vector<std::string> Checkpoint::weight_names() const { return io::list_weights(*contents_); }
-
-Tensor Checkpoint::weight(std::string_view name) const {
-  return io::view_weight(*contents_, std::string(name));
 }
 
 }  // namespace moemesh

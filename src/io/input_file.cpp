@@ -7,27 +7,18 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <new>
 
-#include "core/spanned_bytes.h"
+#include "core/memory.h"
+#include "core/views.h"
 #include "io/descriptor.h"
 #include "io/file_limits.h"
 #include "io/messages.h"
 
 namespace moemesh {
-namespace {
-
-/// The deleter of a mapping. Its type is how a tensor is known to view one.
-struct Unmap {
-  size_t length;
-  void operator()(void* base) const { munmap(base, length); }
-};
-
-}  // namespace
 
 bool is_mapped(const Tensor& tensor) {
   if (tensor.is_list()) return std::ranges::any_of(tensor.parts(), is_mapped);
-  return std::get_deleter<Unmap>(tensor.owner()) != nullptr;
+  return std::get_deleter<UnmapFile>(tensor.owner()) != nullptr;
 }
 
 void drop_pages(const Tensor& tensor) {
@@ -35,7 +26,7 @@ void drop_pages(const Tensor& tensor) {
     for (const Tensor& part : tensor.parts()) drop_pages(part);
   }
   if (tensor.scales().defined()) drop_pages(tensor.scales());
-  const Unmap* mapping = std::get_deleter<Unmap>(tensor.owner());
+  const UnmapFile* mapping = std::get_deleter<UnmapFile>(tensor.owner());
   if (mapping == nullptr || tensor.numel() == 0) return;
 
   // One fault maps the pages around it too, up to a huge page, so the margins go as well.
@@ -64,10 +55,10 @@ InputFile map_file(const std::string& path) {
   const auto length = static_cast<size_t>(status.st_size);
   void* base = mmap(nullptr, length, PROT_READ, MAP_PRIVATE, descriptor.number(), 0);
   if (base == MAP_FAILED) {  // NOLINT(performance-no-int-to-ptr)
-    if (errno == ENOMEM) throw std::bad_alloc();
+    if (errno == ENOMEM) throw OutOfMemory(status.st_size, "mapping " + printable(path));
     fail_with_errno(path, "map");
   }
-  const std::shared_ptr<void> owner(base, Unmap{length});
+  const std::shared_ptr<void> owner(base, UnmapFile{length});
   InputFile file{path, {static_cast<const char*>(base), length}, owner};
   if (file.bytes.starts_with("version https://git-lfs")) {
     fail_in(path, "is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`");

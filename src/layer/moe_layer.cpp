@@ -11,8 +11,8 @@ namespace moemesh {
 namespace {
 
 /// Reshapes without a trip through dispatch wherever that is possible.
-Tensor with_shape(const Tensor& tensor, const Shape& shape) {
-  if (tensor.shape() == shape) return tensor;
+Tensor with_shape(const Tensor& tensor, const Dims& shape) {
+  if (tensor.dims() == shape) return tensor;
   if (!tensor.is_distributed()) return tensor.reshaped(shape);
   if (tensor.numel() > 0) return reshape(tensor, shape);
   // To reshape, a size of 0 means the input's.
@@ -22,13 +22,13 @@ Tensor with_shape(const Tensor& tensor, const Shape& shape) {
 
 /// [..., N] as [T, N]
 Tensor as_rows(const Tensor& tensor) {
-  const Shape leading(tensor.shape().begin(), tensor.shape().end() - 1);
+  const Dims leading(tensor.dims().begin(), tensor.dims().end() - 1);
   return with_shape(tensor, {checked_numel(leading), tensor.size(-1)});
 }
 
 /// [T, N] with the leading dims of `x` again, and on its device.
 Tensor like_tokens(const Tensor& rows, const Tensor& x) {
-  Shape shape = x.shape();
+  Dims shape = x.dims();
   shape.back() = rows.size(-1);
   return with_shape(rows.is_distributed() ? rows : rows.to(x.device()), shape);
 }
@@ -108,10 +108,10 @@ std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x) const {
 
 Tensor MoeLayer::experts(const Tensor& x, const Tensor& ids, const Tensor& weights) const {
   const Tensor rows = token_rows(spec(), x);
-  if (ids.ndim() != x.ndim() || weights.shape() != ids.shape() ||
-      !std::equal(x.shape().begin(), x.shape().end() - 1, ids.shape().begin())) {
+  if (ids.ndim() != x.ndim() || weights.dims() != ids.dims() ||
+      !std::equal(x.dims().begin(), x.dims().end() - 1, ids.dims().begin())) {
     fail("MoeLayer: ids and weights must be [..., K] with the leading dims of x {}; got {} and {}",
-         shape_text(x.shape()), describe(ids), describe(weights));
+         shape_text(x.dims()), describe(ids), describe(weights));
   }
   return state_->run(x, rows, [&](const Tensor& placed) {
     return layer::routed_experts(spec(), placed, as_rows(ids), as_rows(weights));

@@ -3,8 +3,8 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "core/formats.h"
 #include "core/memory.h"
+#include "core/weight_kernels.h"
 
 namespace moemesh::layer {
 namespace {
@@ -40,56 +40,18 @@ void pack_matrices(LayerSpec& spec, CopyProgress& progress) {
   }
 }
 
-Tensor as_floats(const Tensor& weight) {
-  return is_float(weight.dtype()) && weight.layout() == Layout::Strided ? weight
-                                                                        : dequantize(weight);
-}
-
-void require_finite_float16(const Tensor& staged) {
-  const auto* values = staged.data<uint16_t>();
-  const auto is_infinite = [](uint16_t half) { return (half & 0x7fff) == 0x7c00; };
-  if (std::any_of(values, values + staged.numel(), is_infinite)) {
-    fail("MoeLayer: an expert weight does not fit float16; save the model in bfloat16");
-  }
-}
-
-/// One [E, 3I, H] array on the device, or [E, 2I, H] without a gate, filled an expert at a time.
-ExpertWeights upload_experts(const ExpertWeights& source, DType dtype, Device device,
-                             CopyProgress& progress) {
-  const int64_t width = source.up.size(1);
-  const int64_t up_row = source.gate.defined() ? width : 0;
-  const auto split = [&](const Tensor& fused) -> ExpertWeights {
-    if (source.gate.defined()) return split_expert_weights(fused);
-    return {{}, fused.slice(1, 0, width), fused.slice(1, width, 2 * width).swap_dims(1, 2)};
-  };
-  const Tensor fused =
-      Tensor::empty({source.up.size(0), up_row + 2 * width, source.up.size(2)}, dtype, device);
-  const Tensor staged = Tensor::empty({1, fused.size(1), fused.size(2)}, dtype);
-  const ExpertWeights stage = split(staged);
-  for (int64_t expert = 0; expert < fused.size(0); ++expert) {
-    for (const auto matrix : {&ExpertWeights::gate, &ExpertWeights::up, &ExpertWeights::down}) {
-      if (!(source.*matrix).defined()) continue;
-      const Tensor piece = (source.*matrix).select(0, expert);
-      (stage.*matrix).select(0, 0).copy_from(as_floats(piece));
-      progress(piece);
-    }
-    if (dtype == DType::Float16) require_finite_float16(staged);
-    device_memory(device.backend)
-        .upload(device.index, fused.select(0, expert).bytes(), staged.bytes(), staged.nbytes());
-  }
-  return split(fused);
-}
-
 void upload_matrices(LayerSpec& spec, Device device, CopyProgress& progress) {
-  const DType dtype = spec.experts.up.dtype() == DType::BFloat16 ? DType::BFloat16 : DType::Float16;
+  device_memory(device.backend);  // Says so if this build lacks the device.
+  const DType stored = spec.experts.up.dtype();
   for (ExpertWeights* experts : {&spec.experts, &spec.shared}) {
     if (experts->up.defined() && experts->up.device() != device) {
-      *experts = upload_experts(*experts, dtype, device, progress);
+      kernel::on<kernel::PlaceExperts>(device.backend)(*experts, stored, device,
+                                                       std::ref(progress));
     }
   }
   for (Tensor* matrix : matrices_of(spec)) {
     if (matrix->defined() && matrix->device() != device) {
-      *matrix = as_floats(*matrix).to(dtype).to(device);
+      kernel::on<kernel::PlaceMatrix>(device.backend)(*matrix, stored, device);
     }
   }
 }

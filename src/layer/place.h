@@ -14,11 +14,13 @@ auto matrices_of(Spec& spec) {
                     &spec.latent_in,   &spec.latent_out};
 }
 
+/// The same for the biases and the experts' scales.
 template <class Spec>
 auto biases_of(Spec& spec) {
-  return std::array{&spec.routing.logit_bias, &spec.routing.select_bias,
+  return std::array{&spec.routing.logit_bias,       &spec.routing.select_bias,
                     &spec.expert_options.gate_bias, &spec.expert_options.up_bias,
-                    &spec.expert_options.down_bias};
+                    &spec.expert_options.down_bias, &spec.expert_options.gate_scale,
+                    &spec.expert_options.up_scale,  &spec.expert_options.down_scale};
 }
 
 /// What placing relies on. The ops check the rest at each call.

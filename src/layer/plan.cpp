@@ -187,7 +187,10 @@ std::vector<PlacedWeight> expert_placements(LayerSpec& spec, const Roles& roles)
                                        {"down", &spec.experts.down, routed(Shard(2, granule))},
                                        {"gate_bias", &options.gate_bias, routed(Shard(1, granule))},
                                        {"up_bias", &options.up_bias, routed(Shard(1, granule))},
-                                       {"down_bias", &options.down_bias, routed(Partial())}};
+                                       {"down_bias", &options.down_bias, routed(Partial())},
+                                       {"gate_scale", &options.gate_scale, routed(Replicate())},
+                                       {"up_scale", &options.up_scale, routed(Replicate())},
+                                       {"down_scale", &options.down_scale, routed(Replicate())}};
   if (spec.shared.up.defined()) {
     // Ranks that see the same tokens each take a slice of the shared expert. It then counts once,
     // and joins the all-reduce that they need anyway.

@@ -1,4 +1,6 @@
 // Shape functions of the elementwise, reducing and reshaping ops.
+#include <algorithm>
+
 #include "core/check.h"
 #include "meta/infer.h"
 #include "meta/require.h"
@@ -6,13 +8,15 @@
 namespace moemesh::meta {
 namespace {
 
-/// Marks the dims of `x` that `axes` names.
-std::vector<bool> distinct_axes(std::string_view name, const Shape& axes, const Tensor& x) {
-  std::vector<bool> named(x.shape().size());
+/// The dims of `x` that `axes` names, counted from the front.
+Dims distinct_axes(std::string_view name, const Dims& axes, const Tensor& x) {
+  Dims named;
   for (const int64_t axis : axes) {
     const int dim = checked_axis(name, axis, x);
-    if (named[dim]) fail("{} must name each dim at most once; got {}", name, shape_text(axes));
-    named[dim] = true;
+    if (std::ranges::count(named, dim) != 0) {
+      fail("{} must name each dim at most once; got {}", name, shape_text(axes));
+    }
+    named.push_back(dim);
   }
   return named;
 }
@@ -21,30 +25,30 @@ std::vector<bool> distinct_axes(std::string_view name, const Shape& axes, const 
 
 Specs unary(const Tensor& x) {
   require_float("x", x);
-  return {{x.shape(), x.dtype()}};
+  return {{x.dims(), x.dtype()}};
 }
 
 Specs binary(const Tensor& x, const Tensor& y) {
   require_float("x", x);
   require_float("y", y);
-  return {{broadcast_shapes("x and y", x.shape(), y.shape()), x.dtype()}};
+  return {{broadcast_shapes("x and y", x.dims(), y.dims()), x.dtype()}};
 }
 
 Specs swiglu(const Tensor& gate, const Tensor& up) {
   require_float("gate", gate);
   require_float("up", up);
-  return {{broadcast_shapes("gate and up", gate.shape(), up.shape()), gate.dtype()}};
+  return {{broadcast_shapes("gate and up", gate.dims(), up.dims()), gate.dtype()}};
 }
 
 Specs softmax(const Tensor& x, int64_t axis) {
   require_float("x", x);
   checked_axis("axis", axis, x);
-  return {{x.shape(), x.dtype()}};
+  return {{x.dims(), x.dtype()}};
 }
 
 Specs topk(const Tensor& x, int64_t k, int64_t axis) {
   require_float("x", x);
-  Shape shape = x.shape();
+  Dims shape = x.dims();
   int64_t& size = shape[checked_axis("axis", axis, x)];
   if (k < 0 || k > size) fail("k must be from 0 to the axis' size {}; got {}", size, k);
   size = k;
@@ -53,10 +57,10 @@ Specs topk(const Tensor& x, int64_t k, int64_t axis) {
 
 Specs sum(const Tensor& x, const std::vector<int64_t>& axis, bool keepdim) {
   require_float("x", x);
-  const std::vector<bool> named = distinct_axes("axis", axis, x);
-  Shape shape;
+  const Dims named = distinct_axes("axis", axis, x);
+  Dims shape;
   for (int dim = 0; dim < x.ndim(); ++dim) {
-    const bool summed = axis.empty() || named[dim];
+    const bool summed = axis.empty() || std::ranges::count(named, dim) != 0;
     if (!summed || keepdim) shape.push_back(summed ? 1 : x.size(dim));
   }
   return {{shape, x.dtype()}};
@@ -64,18 +68,18 @@ Specs sum(const Tensor& x, const std::vector<int64_t>& axis, bool keepdim) {
 
 Specs transpose(const Tensor& x, const std::vector<int64_t>& perm) {
   require_plain("x", x);
-  if (perm.size() != x.shape().size()) {
+  if (perm.size() != x.dims().size()) {
     fail("perm must name all {} dims of {}; got {}", x.ndim(), describe(x), shape_text(perm));
   }
   distinct_axes("perm", perm, x);
-  Shape shape;
+  Dims shape;
   for (const int64_t dim : perm) shape.push_back(x.size(static_cast<int>(dim)));
   return {{shape, x.dtype()}};
 }
 
 Specs reshape(const Tensor& x, const std::vector<int64_t>& shape) {
   require_plain("x", x);
-  Shape sizes = shape;
+  Dims sizes = shape;
   int64_t* inferred = nullptr;
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     int64_t& size = sizes[dim];
@@ -85,8 +89,8 @@ Specs reshape(const Tensor& x, const std::vector<int64_t>& shape) {
     if (size == -1) {
       inferred = &size;
       size = 1;
-    } else if (size == 0 && dim < x.shape().size()) {
-      size = x.shape()[dim];
+    } else if (size == 0 && dim < x.dims().size()) {
+      size = x.dims()[dim];
     }
   }
   const int64_t known = checked_numel(sizes);

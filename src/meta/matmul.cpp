@@ -1,6 +1,5 @@
 // Shape functions of matmul and its gradient.
 #include "core/check.h"
-#include "core/formats.h"
 #include "meta/infer.h"
 #include "meta/require.h"
 
@@ -9,15 +8,15 @@ namespace {
 
 /// An operand's dims by their part in the product.
 struct Operand {
-  Shape batch;
+  Dims batch;
   int64_t summed;
-  Shape kept;  // Empty for a vector.
+  Dims kept;  // Empty for a vector.
 };
 
 Operand split_operand(std::string_view name, const Tensor& tensor, bool sums_last_dim) {
   if (tensor.ndim() == 0) fail("{} must have at least one dim; got {}", name, describe(tensor));
   if (tensor.ndim() == 1) return {{}, tensor.size(0), {}};
-  return {.batch = Shape(tensor.shape().begin(), tensor.shape().end() - 2),
+  return {.batch = Dims(tensor.dims().begin(), tensor.dims().end() - 2),
           .summed = tensor.size(sums_last_dim ? -1 : -2),
           .kept = {tensor.size(sums_last_dim ? -2 : -1)}};
 }
@@ -27,17 +26,17 @@ Operand split_operand(std::string_view name, const Tensor& tensor, bool sums_las
 Specs matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y) {
   require_float("x", x);
   require_weight("y", y);
-  if (!transpose_y && (is_quantized(y.dtype()) || y.layout() == Layout::Packed)) {
+  if (!transpose_y && !y.storage().is_plain()) {
     fail("y may be packed or quantised only with transpose_y; got {}", describe(y));
   }
   const Operand left = split_operand("x", x, !transpose_x);
   const Operand right = split_operand("y", y, transpose_y);
   if (left.summed != right.summed) {
     fail("x and y must agree in the summed dim; got {} in x {}{} and {} in y {}{}", left.summed,
-         shape_text(x.shape()), transpose_x ? " (transposed)" : "", right.summed,
-         shape_text(y.shape()), transpose_y ? " (transposed)" : "");
+         shape_text(x.dims()), transpose_x ? " (transposed)" : "", right.summed,
+         shape_text(y.dims()), transpose_y ? " (transposed)" : "");
   }
-  Shape shape = broadcast_shapes("the leading dims of x and y", left.batch, right.batch);
+  Dims shape = broadcast_shapes("the leading dims of x and y", left.batch, right.batch);
   for (const int64_t rows : left.kept) shape.push_back(rows);
   for (const int64_t columns : right.kept) shape.push_back(columns);
   return {{shape, x.dtype()}};
@@ -47,12 +46,12 @@ Specs matmul_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, bool
                   bool transpose_y) {
   require_float("y", y);
   require_float("out_grad", out_grad);
-  const Shape shape = meta::matmul(x, y, transpose_x, transpose_y).front().shape;
-  if (out_grad.shape() != shape) {
+  const Dims shape = meta::matmul(x, y, transpose_x, transpose_y)[0].shape;
+  if (out_grad.dims() != shape) {
     fail("out_grad must have the product's shape {}; got {}", shape_text(shape),
          describe(out_grad));
   }
-  return {{x.shape(), x.dtype()}, {y.shape(), y.dtype()}};
+  return {{x.dims(), x.dtype()}, {y.dims(), y.dtype()}};
 }
 
 }  // namespace moemesh::meta

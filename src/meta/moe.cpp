@@ -18,11 +18,11 @@ void require_known(std::string_view name, Enum value) {
   if (number >= value_names(value).size()) fail("{} has no value number {}", name, number);
 }
 
-void require_bias(std::string_view name, const Tensor& bias, std::string_view dims,
-                  std::initializer_list<int64_t> sizes) {
-  if (!bias.defined()) return;
-  require_float(name, bias);
-  require_shape(name, bias, dims, sizes);
+void require_optional(std::string_view name, const Tensor& tensor, std::string_view dims,
+                      std::initializer_list<int64_t> sizes) {
+  if (!tensor.defined()) return;
+  require_float(name, tensor);
+  require_shape(name, tensor, dims, sizes);
 }
 
 void require_tokens(const Tensor& x) {
@@ -69,14 +69,17 @@ void require_experts(const Tensor& x, const Tensor& ids, const Tensor& gate, con
   if (gate.defined()) {
     require_weight("gate", gate);
     require_shape("gate", gate, "[E, I, H]", {experts, width, hidden});
-  } else if (options.gate_bias.defined()) {
-    fail("gate_bias needs a gate; got none");
+  } else if (options.gate_bias.defined() || options.gate_scale.defined()) {
+    fail("{} needs a gate; got none", options.gate_bias.defined() ? "gate_bias" : "gate_scale");
   }
   require_weight("down", down);
   require_shape("down", down, "[E, H, I]", {experts, hidden, width});
-  require_bias("gate_bias", options.gate_bias, "[E, I]", {experts, width});
-  require_bias("up_bias", options.up_bias, "[E, I]", {experts, width});
-  require_bias("down_bias", options.down_bias, "[E, H]", {experts, hidden});
+  require_optional("gate_bias", options.gate_bias, "[E, I]", {experts, width});
+  require_optional("up_bias", options.up_bias, "[E, I]", {experts, width});
+  require_optional("down_bias", options.down_bias, "[E, H]", {experts, hidden});
+  require_optional("gate_scale", options.gate_scale, "[E]", {experts});
+  require_optional("up_scale", options.up_scale, "[E]", {experts});
+  require_optional("down_scale", options.down_scale, "[E]", {experts});
   require_known("activation", options.activation);
   require_finite("alpha", options.alpha);
   require_finite("up_offset", options.up_offset);
@@ -94,8 +97,8 @@ Specs moe_routing_topk(const Tensor& x, const Tensor& router, int64_t top_k,
   require_shape("router", router, "[E, H]", {kAnySize, x.size(1)});
   const int64_t experts = router.size(0);
   require_choice(experts, top_k, options);
-  require_bias("logit_bias", options.logit_bias, "[E]", {experts});
-  require_bias("select_bias", options.select_bias, "[E]", {experts});
+  require_optional("logit_bias", options.logit_bias, "[E]", {experts});
+  require_optional("select_bias", options.select_bias, "[E]", {experts});
   require_known("score", options.score);
   require_known("group_score", options.group_score);
   require_finite("scale", options.scale);
@@ -103,7 +106,7 @@ Specs moe_routing_topk(const Tensor& x, const Tensor& router, int64_t top_k,
   if (options.renormalize_epsilon < 0) {
     fail("renormalize_epsilon must not be negative; got {}", options.renormalize_epsilon);
   }
-  const Shape slots{x.size(0), top_k};
+  const Dims slots{x.size(0), top_k};
   return {{slots, DType::Int32}, {slots, DType::Float32}};
 }
 
@@ -126,7 +129,18 @@ Specs moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, con
                   bool /*weight_input*/) {
   require_experts(x, ids, gate, up, down, options);
   require_slot_weights(weights, ids);
-  return {{x.shape(), x.dtype()}};
+  return {{x.dims(), x.dtype()}};
+}
+
+Specs grouped_matmul(const Tensor& x, const Tensor& ids, const Tensor& w) {
+  require_float("x", x);
+  if (x.ndim() != 2 && x.ndim() != 3) {
+    fail("x must have shape [T, in] or [T, K, in]; got {}", describe(x));
+  }
+  require_ids(ids, x.size(0), x.ndim() == 3 ? x.size(1) : kAnySize);
+  require_weight("w", w);
+  require_shape("w", w, "[E, out, in]", {kAnySize, kAnySize, x.size(-1)});
+  return {{{x.size(0), ids.size(1), w.size(1)}, x.dtype()}};
 }
 
 }  // namespace moemesh::meta

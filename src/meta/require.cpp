@@ -25,9 +25,7 @@ void require_weight(std::string_view name, const Tensor& tensor) {
     fail("{} must be float32, float16, bfloat16 or quantised; got {}", name, describe(tensor));
   }
   if (format_of(tensor.dtype()).kind != FormatKind::ScalesApart || tensor.is_distributed()) return;
-  if (tensor.is_list()) {
-    for (const Tensor& part : tensor.parts()) require_weight(name, part);
-  } else if (tensor.bytes() != nullptr && !tensor.scales().defined()) {
+  if (!tensor.storage().scale_dtype && (tensor.is_list() || tensor.bytes() != nullptr)) {
     fail("{} is {} and needs its scales; give them to from_blocks", name, describe(tensor));
   }
 }
@@ -37,7 +35,7 @@ void require_shape(std::string_view name, const Tensor& tensor, std::string_view
   const auto fits = [](int64_t wanted, int64_t size) {
     return wanted == kAnySize || wanted == size;
   };
-  if (std::equal(sizes.begin(), sizes.end(), tensor.shape().begin(), tensor.shape().end(), fits)) {
+  if (std::equal(sizes.begin(), sizes.end(), tensor.dims().begin(), tensor.dims().end(), fits)) {
     return;
   }
   std::string known;
@@ -58,11 +56,11 @@ int checked_axis(std::string_view name, int64_t axis, const Tensor& tensor) {
   return static_cast<int>(axis < 0 ? axis + ndim : axis);
 }
 
-Shape broadcast_shapes(std::string_view what, const Shape& first, const Shape& second) {
+Dims broadcast_shapes(std::string_view what, const Dims& first, const Dims& second) {
   const bool first_is_longer = first.size() >= second.size();
-  Shape result = first_is_longer ? first : second;
-  const Shape& shorter = first_is_longer ? second : first;
-  auto size = result.end() - std::ssize(shorter);
+  Dims result = first_is_longer ? first : second;
+  const Dims& shorter = first_is_longer ? second : first;
+  auto* size = result.end() - std::ssize(shorter);
   for (const int64_t other : shorter) {
     if (*size != other && *size != 1 && other != 1) {
       fail("{} must broadcast together; got {} and {}", what, shape_text(first),

@@ -24,6 +24,6 @@ void require_shape(std::string_view name, const Tensor& tensor, std::string_view
 int checked_axis(std::string_view name, int64_t axis, const Tensor& tensor);
 
 /// NumPy's broadcasting. `what` names the two shapes in the error.
-Shape broadcast_shapes(std::string_view what, const Shape& first, const Shape& second);
+Dims broadcast_shapes(std::string_view what, const Dims& first, const Dims& second);
 
 }  // namespace moemesh::meta

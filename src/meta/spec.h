@@ -1,19 +1,19 @@
 #pragma once
 
-#include <vector>
-
 #include "moemesh/tensor.h"
 
 namespace moemesh::meta {
 
 /// What a shape function says about one output.
 struct Spec {
-  Shape shape;
+  Dims shape;
   DType dtype;
 };
 
+inline constexpr size_t kUsualOutputs = 2;
+
 /// The result of a shape function, in the order of the op's outputs. Shape functions read no data,
 /// so they serve global and local shapes alike. The dispatch adds the op's name to their errors.
-using Specs = std::vector<Spec>;
+using Specs = SmallVector<Spec, kUsualOutputs>;
 
 }  // namespace moemesh::meta

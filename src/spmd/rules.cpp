@@ -63,6 +63,7 @@ Signature experts_signature(const std::vector<std::string>& weights, std::string
     signature.inputs.emplace_back(letters);
   }
   signature.addend = {.input = static_cast<int>(signature.inputs.size()) - 1, .letter = 'i'};
+  signature.inputs.insert(signature.inputs.end(), {"e", "e", "e"});
   signature.exchange = "te";
   return signature;
 }
@@ -168,6 +169,14 @@ Signature moe_experts(bool weight_input) {
   Signature signature = experts_signature({"tk"}, "t.");
   if (!weight_input) signature.linear = {{2}};
   return signature;
+}
+
+/// A slot's result comes from the one rank that holds its expert, so the ranks' results add up.
+Signature grouped_matmul(const Tensor& x) {
+  return {.inputs = {x.ndim() == 3 ? "tki" : "ti", "tk", "eoi"},
+          .outputs = {"tko"},
+          .linear = {{0}, {2}},
+          .batch = "t"};
 }
 
 }  // namespace moemesh::spmd::rules

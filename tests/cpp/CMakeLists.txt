@@ -8,6 +8,7 @@ function(moemesh_add_test name)
   add_test(NAME ${name} COMMAND test_${name})
 endfunction()
 
-foreach(folder core cpu kernels api dist io layer ascend)
+# Rooms that share helpers share a program: spmd runs in test_dist, and models in test_io.
+foreach(folder core dist cpu ascend api io layer c_api)
   add_subdirectory(${folder})
 endforeach()

@@ -2,13 +2,13 @@
 
 #include <stdexcept>
 
-#include "io/describe_layer.h"
 #include "io/gguf.h"
 #include "io/npy.h"
 #include "io/safetensors.h"
 #include "io/samples.h"
-#include "io/stored_weights.h"
 #include "layer/place.h"
+#include "models/describe_layer.h"
+#include "models/stored_weights.h"
 #include "moemesh/error.h"
 
 namespace moemesh::fuzz {

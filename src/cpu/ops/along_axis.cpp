@@ -29,9 +29,9 @@ void softmax_of_row(const float* row, int64_t length, float* results) {
 void run_softmax(const Tensor& x, int64_t axis, const Tensor& out) {
   const Tensor rows = with_axis_last(x, axis);
   const int64_t length = rows.size(-1);
-  for_each_piece(rows.shape(), rows.ndim() - 1, [&](const Piece& piece) {
-    const Tensor values = as_floats(piece.of(rows));
-    write_floats(piece.of(with_axis_last(out, axis)), [&](float* results) {
+  for_each_piece(rows.dims(), rows.ndim() - 1, [&](const Piece& piece, Scratch::Frame& frame) {
+    const Tensor values = as_floats(frame, piece.of(rows));
+    write_floats(frame, piece.of(with_axis_last(out, axis)), [&](float* results) {
       for (int64_t start = 0, end = values.numel(); start < end; start += length) {
         softmax_of_row(values.data<float>() + start, length, results + start);
       }
@@ -40,7 +40,7 @@ void run_softmax(const Tensor& x, int64_t axis, const Tensor& out) {
 }
 
 /// Puts the places of the k largest values of `row` at the front of `order`.
-void rank_row(const float* row, int64_t k, std::vector<int64_t>& order) {
+void rank_row(const float* row, int64_t k, std::span<int64_t> order) {
   std::iota(order.begin(), order.end(), 0);
   std::partial_sort(order.begin(), order.begin() + k, order.end(), [row](int64_t a, int64_t b) {
     if (std::isnan(row[a]) != std::isnan(row[b])) return std::isnan(row[a]);
@@ -53,12 +53,12 @@ void run_topk(const Tensor& x, int64_t k, int64_t axis, const Tensor& values,
   if (values.numel() == 0) return;
   const Tensor rows = with_axis_last(x, axis);
   const int64_t length = rows.size(-1);
-  for_each_piece(rows.shape(), rows.ndim() - 1, [&](const Piece& piece) {
-    const Tensor source = as_floats(piece.of(rows));
+  for_each_piece(rows.dims(), rows.ndim() - 1, [&](const Piece& piece, Scratch::Frame& frame) {
+    const Tensor source = as_floats(frame, piece.of(rows));
     const Tensor piece_indices = piece.of(with_axis_last(indices, axis));
-    const Tensor places = Tensor::empty(piece_indices.shape(), DType::Int64);
-    std::vector<int64_t> order(static_cast<size_t>(length));
-    write_floats(piece.of(with_axis_last(values, axis)), [&](float* results) {
+    const Tensor places = frame.tensor(piece_indices.dims(), DType::Int64);
+    const auto order = frame.span<int64_t>(length);
+    write_floats(frame, piece.of(with_axis_last(values, axis)), [&](float* results) {
       for (int64_t index = 0, count = source.numel() / length; index < count; ++index) {
         const float* row = source.data<float>() + index * length;
         rank_row(row, k, order);
@@ -76,17 +76,17 @@ void run_sum(const Tensor& x, const std::vector<int64_t>& axis, bool /*keepdim*/
     const auto names_dim = [&](int64_t named) { return named == dim || named + x.ndim() == dim; };
     return !axis.empty() && std::none_of(axis.begin(), axis.end(), names_dim);
   };
-  std::vector<int64_t> order(x.shape().size());
-  std::iota(order.begin(), order.end(), 0);
-  const auto kept = std::stable_partition(order.begin(), order.end(), is_kept) - order.begin();
+  Dims order;
+  size_t kept = 0;
+  for (int dim = 0; dim < x.ndim(); ++dim) order.insert_at(is_kept(dim) ? kept++ : dim, dim);
   const Tensor rows = permuted(x, order);
-  const Tensor totals = out.reshaped(Shape(rows.shape().begin(), rows.shape().begin() + kept));
+  const Tensor totals = out.reshaped(Dims(rows.dims().begin(), rows.dims().begin() + kept));
   if (totals.numel() == 0) return;
   const int64_t length = rows.numel() / totals.numel();
-  for_each_piece(rows.shape(), totals.ndim(), [&](const Piece& piece) {
-    const Tensor values = as_floats(piece.of(rows));
+  for_each_piece(rows.dims(), totals.ndim(), [&](const Piece& piece, Scratch::Frame& frame) {
+    const Tensor values = as_floats(frame, piece.of(rows));
     const Tensor piece_totals = piece.of(totals);
-    write_floats(piece_totals, [&](float* results) {
+    write_floats(frame, piece_totals, [&](float* results) {
       for (int64_t row = 0, count = piece_totals.numel(); row < count; ++row) {
         results[row] = static_cast<float>(sum_of_row(values.data<float>() + row * length, length));
       }
@@ -94,8 +94,8 @@ void run_sum(const Tensor& x, const std::vector<int64_t>& axis, bool /*keepdim*/
   });
 }
 
-const RegisterKernel<kernel::Softmax> kSoftmaxKernel({.run = run_softmax});
-const RegisterKernel<kernel::Topk> kTopkKernel({.run = run_topk});
+const RegisterKernel<kernel::Softmax> kSoftmaxKernel({.run = run_softmax, .strided_outputs = true});
+const RegisterKernel<kernel::Topk> kTopkKernel({.run = run_topk, .strided_outputs = true});
 const RegisterKernel<kernel::Sum> kSumKernel({.run = run_sum});
 
 }  // namespace

@@ -4,7 +4,7 @@
 #include <limits>
 
 #include "core/registry.h"
-#include "cpu/isa.h"
+#include "cpu/gemm/selection.h"
 #include "cpu/ops/pieces.h"
 
 namespace moemesh::cpu {
@@ -34,31 +34,33 @@ void gate_by_silu(const float* gate, const float* up, int64_t count, float* resu
 
 template <auto Combine>
 void run_binary(const Tensor& x, const Tensor& y, const Tensor& out) {
-  const Tensor whole_x = x.broadcast_to(out.shape());
-  const Tensor whole_y = y.broadcast_to(out.shape());
-  for_each_piece(out.shape(), out.ndim(), [&](const Piece& piece) {
-    const Tensor left = as_floats(piece.of(whole_x));
-    const Tensor right = as_floats(piece.of(whole_y));
-    write_floats(piece.of(out), [&](float* results) {
+  const Tensor whole_x = x.broadcast_to(out.dims());
+  const Tensor whole_y = y.broadcast_to(out.dims());
+  for_each_piece(out.dims(), out.ndim(), [&](const Piece& piece, Scratch::Frame& frame) {
+    const Tensor left = as_floats(frame, piece.of(whole_x));
+    const Tensor right = as_floats(frame, piece.of(whole_y));
+    write_floats(frame, piece.of(out), [&](float* results) {
       Combine(left.data<float>(), right.data<float>(), left.numel(), results);
     });
   });
 }
 
 void run_silu(const Tensor& x, const Tensor& out) {
-  for_each_piece(out.shape(), out.ndim(), [&](const Piece& piece) {
-    const Tensor values = as_floats(piece.of(x));
-    write_floats(piece.of(out), [&](float* results) {
+  for_each_piece(out.dims(), out.ndim(), [&](const Piece& piece, Scratch::Frame& frame) {
+    const Tensor values = as_floats(frame, piece.of(x));
+    write_floats(frame, piece.of(out), [&](float* results) {
       gate_by_silu(nullptr, values.data<float>(), values.numel(), results);
     });
   });
 }
 
-const RegisterKernel<kernel::Add> kAddKernel({.run = run_binary<combine_values<std::plus<>>>});
+const RegisterKernel<kernel::Add> kAddKernel({.run = run_binary<combine_values<std::plus<>>>,
+                                              .strided_outputs = true});
 const RegisterKernel<kernel::Multiply> kMultiplyKernel(
-    {.run = run_binary<combine_values<std::multiplies<>>>});
-const RegisterKernel<kernel::Swiglu> kSwigluKernel({.run = run_binary<gate_by_silu>});
-const RegisterKernel<kernel::Silu> kSiluKernel({.run = run_silu});
+    {.run = run_binary<combine_values<std::multiplies<>>>, .strided_outputs = true});
+const RegisterKernel<kernel::Swiglu> kSwigluKernel({.run = run_binary<gate_by_silu>,
+                                                    .strided_outputs = true});
+const RegisterKernel<kernel::Silu> kSiluKernel({.run = run_silu, .strided_outputs = true});
 
 }  // namespace
 }  // namespace moemesh::cpu

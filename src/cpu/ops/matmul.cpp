@@ -3,9 +3,9 @@
 
 #include "core/check.h"
 #include "core/registry.h"
-#include "cpu/linear.h"
+#include "core/views.h"
+#include "cpu/gemm/linear.h"
 #include "cpu/ops/pieces.h"
-#include "cpu/thread_pool.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -16,89 +16,109 @@ Tensor with_summed_dim_last(const Tensor& operand, bool is_last) {
   return is_last ? operand : operand.swap_dims(-2, -1);
 }
 
-/// A product's shape with the dims that vector operands leave out.
-Shape product_shape(Shape shape, const Tensor& x, const Tensor& y) {
-  if (y.ndim() == 1) shape.push_back(1);
-  if (x.ndim() == 1) shape.insert(shape.end() - 1, 1);
-  return shape;
+/// A product with the dims that vector operands leave out.
+Tensor as_matrices(Tensor product, const Tensor& x, const Tensor& y) {
+  if (y.ndim() == 1) product = product.unsqueeze(-1);
+  return x.ndim() == 1 ? product.unsqueeze(-2) : product;
 }
 
-Tensor without_list(const Tensor& matrix) { return matrix.is_list() ? matrix.clone() : matrix; }
+/// Where item `item` of a batch lies in the leading dims of `operand`, which broadcast to it.
+Dims index_in(const Tensor& operand, const Dims& batch, int64_t item) {
+  Dims index(operand.dims().begin(), operand.dims().end() - 2);
+  for (size_t back = 1; back <= index.size(); ++back) {
+    const int64_t size = batch[batch.size() - back];
+    index[index.size() - back] = index[index.size() - back] == 1 ? 0 : item % size;
+    item /= size;
+  }
+  return index;
+}
 
 /// out[..., M, N] = left[..., M, K] times the transpose of right[..., N, K]; leading dims
 /// broadcast.
-void batched_linear(const Tensor& left, const Tensor& right, const Tensor& out) {
+void batched_linear(Team& team, const Tensor& left, const Tensor& right, const Tensor& out) {
   if (out.numel() == 0) return;
-  if (left.size(-1) == 0) {
-    return out.copy_from(Tensor::zeros({}, out.dtype()).broadcast_to(out.shape()));
-  }
-  if (out.ndim() == 2) return linear(without_list(left), without_list(right), out);
-  if (right.ndim() == 2 && out.is_contiguous()) {
+  if (right.ndim() == 2 && right.is_list()) return batched_linear(team, left, joined(right), out);
+  if (right.ndim() == 2 && out.ndim() > 2 && out.is_contiguous()) {
     // One pass over the weight serves the whole batch.
     const int64_t rows = out.numel() / out.size(-1);
-    return batched_linear(left.reshaped({rows, left.size(-1)}), right,
-                          out.reshaped({rows, out.size(-1)}));
+    Scratch::Frame frame(team.scratch());
+    return linear(team, frame.reshaped(left, {rows, left.size(-1)}), Matrix(right),
+                  out.reshaped({rows, out.size(-1)}));
   }
-  parallel_for(out.size(0), [&](int64_t index) {
-    const auto item = [&](const Tensor& operand) {
-      if (operand.ndim() < out.ndim()) return operand;
-      return operand.select(0, operand.size(0) == 1 ? 0 : index);
+  const Dims batch(out.dims().begin(), out.dims().end() - 2);
+  const auto multiply_item = [&](int64_t item, Team& its_team) {
+    const auto matrix_of = [&](Tensor stack) {
+      for (const int64_t index : index_in(stack, batch, item)) stack = stack.select(0, index);
+      return stack;
     };
-    batched_linear(item(left), item(right), out.select(0, index));
-  });
+    const Dims index = index_in(right, batch, item);
+    linear(its_team, matrix_of(left), Matrix(right, {index.begin(), index.end()}), matrix_of(out));
+  };
+  // Small items are tasks. A large one is shared out, and hears interrupts between its own tasks.
+  constexpr double kMostProductsInTask = 64 << 20;
+  const int64_t items = checked_numel(batch);
+  const double products = static_cast<double>(out.size(-2) * out.size(-1)) * left.size(-1);
+  if (items >= team.size() && items > 1 && products <= kMostProductsInTask) {
+    return team.for_each(items, multiply_item);
+  }
+  for (int64_t item = 0; item < items; ++item) multiply_item(item, team);
 }
 
 /// As batched_linear, but also sums over the dims of `batch` along which `grad` was broadcast.
 /// Those dims join the summed one, so there is a single rounding and no product per item.
-void linear_summing_broadcasts(const Tensor& left, const Tensor& right, const Shape& batch,
-                               Tensor grad) {
+void linear_summing_broadcasts(Team& team, const Tensor& left, const Tensor& right,
+                               const Dims& batch, Tensor grad) {
   const auto batch_dims = static_cast<int>(batch.size());
   while (grad.ndim() < batch_dims + 2) grad = grad.unsqueeze(0);
-  std::vector<int64_t> kept;
-  std::vector<int64_t> summed;
+  Dims kept;
+  Dims summed;
   for (int dim = 0; dim < batch_dims; ++dim) {
     (grad.size(dim) == batch[dim] ? kept : summed).push_back(dim);
   }
-  if (summed.empty()) return batched_linear(left, right, grad);
+  if (summed.empty()) return batched_linear(team, left, right, grad);
 
-  std::vector<int64_t> order = kept;
+  Dims order = kept;
   order.push_back(batch_dims);
-  order.insert(order.end(), summed.begin(), summed.end());
+  for (const int64_t dim : summed) order.push_back(dim);
   order.push_back(batch_dims + 1);
+  Scratch::Frame frame(team.scratch());
   const auto fold = [&](const Tensor& operand) {
-    Shape shape = batch;
-    shape.insert(shape.end(), {operand.size(-2), operand.size(-1)});
+    Dims shape = batch;
+    for (const int dim : {-2, -1}) shape.push_back(operand.size(dim));
     const Tensor arranged = permuted(operand.broadcast_to(shape), order);
-    const auto first_summed = arranged.shape().begin() + std::ssize(kept) + 1;
-    Shape folded(arranged.shape().begin(), first_summed);
-    folded.push_back(checked_numel(Shape(first_summed, arranged.shape().end())));
-    return arranged.reshaped(folded);
+    const auto* first_summed = arranged.dims().begin() + std::ssize(kept) + 1;
+    Dims folded(arranged.dims().begin(), first_summed);
+    folded.push_back(checked_numel(Dims(first_summed, arranged.dims().end())));
+    return frame.reshaped(arranged, folded);
   };
-  for (auto dim = summed.rbegin(); dim != summed.rend(); ++dim) {
-    grad = grad.select(static_cast<int>(*dim), 0);
+  for (size_t index = summed.size(); index-- > 0;) {
+    grad = grad.select(static_cast<int>(summed[index]), 0);
   }
-  batched_linear(fold(left), fold(right), grad);
+  batched_linear(team, fold(left), fold(right), grad);
 }
 
 void run_matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y,
                 const Tensor& out) {
-  batched_linear(with_summed_dim_last(x, !transpose_x), with_summed_dim_last(y, transpose_y),
-                 out.reshaped(product_shape(out.shape(), x, y)));
+  Team team;
+  batched_linear(team, with_summed_dim_last(x, !transpose_x), with_summed_dim_last(y, transpose_y),
+                 as_matrices(out, x, y));
 }
 
 void run_matmul_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, bool transpose_x,
                      bool transpose_y, const Tensor& x_grad, const Tensor& y_grad) {
   const Tensor x_km = with_summed_dim_last(x, !transpose_x).swap_dims(-2, -1);
   const Tensor y_kn = with_summed_dim_last(y, transpose_y).swap_dims(-2, -1);
-  const Tensor grad_mn = out_grad.reshaped(product_shape(out_grad.shape(), x, y));
-  const Shape batch(grad_mn.shape().begin(), grad_mn.shape().end() - 2);
-  linear_summing_broadcasts(grad_mn, y_kn, batch, with_summed_dim_last(x_grad, !transpose_x));
-  linear_summing_broadcasts(grad_mn.swap_dims(-2, -1), x_km, batch,
+  const Tensor grad_mn = as_matrices(out_grad, x, y);
+  const Dims batch(grad_mn.dims().begin(), grad_mn.dims().end() - 2);
+  Team team;
+  linear_summing_broadcasts(team, grad_mn, y_kn, batch, with_summed_dim_last(x_grad, !transpose_x));
+  linear_summing_broadcasts(team, grad_mn.swap_dims(-2, -1), x_km, batch,
                             with_summed_dim_last(y_grad, transpose_y));
 }
 
-const RegisterKernel<kernel::Matmul> kMatmulKernel({.run = run_matmul});
-const RegisterKernel<kernel::MatmulGrad> kMatmulGradKernel({.run = run_matmul_grad});
+const RegisterKernel<kernel::Matmul> kMatmulKernel({.run = run_matmul, .strided_outputs = true});
+const RegisterKernel<kernel::MatmulGrad> kMatmulGradKernel({.run = run_matmul_grad,
+                                                            .strided_outputs = true});
 
 }  // namespace
 }  // namespace moemesh::cpu

@@ -54,6 +54,47 @@ TEST(Pending, WaitsWhenDroppedAndReleasesInputsOnThatThread) {
   EXPECT_EQ(released_on, std::this_thread::get_id());
 }
 
+TEST(Pending, KeepsTheContextThatItWasSubmittedIn) {
+  std::promise<void> go;
+  const Pending blocker = submit([&] {
+    go.get_future().wait();
+    return Tensor();
+  });
+  std::optional<ContextScope> scope(Context({.threads = 5}));
+  set_exact_activations(true);
+  const Pending later = submit([] {
+    return Tensor::empty({num_threads(), exact_activations(), batch_invariant()}, DType::Int8);
+  });
+  scope.reset();
+  set_exact_activations(false);
+  set_batch_invariant(true);
+  go.set_value();
+  EXPECT_EQ(later.result().shape(), (Shape{5, 1, 0}));
+  set_batch_invariant(false);
+}
+
+TEST(Pending, ACancelledCallStopsOrNeverStarts) {
+  std::promise<void> started;
+  const Pending endless = submit([&] {
+    started.set_value();
+    for (const Tensor x = Tensor::zeros({8}, DType::Float32);;) static_cast<void>(silu(x));
+    return Tensor();
+  });
+  bool ran = false;
+  const Pending queued = submit([&] {
+    ran = true;
+    return Tensor();
+  });
+  started.get_future().wait();
+  queued.cancel();
+  EXPECT_TRUE(queued.done());
+  endless.cancel();
+  EXPECT_THROW(static_cast<void>(endless.result()), Interrupted);
+  EXPECT_THROW(static_cast<void>(queued.result()), Interrupted);
+  static_cast<void>(submit([] { return Tensor(); }).result());
+  EXPECT_FALSE(ran);
+}
+
 TEST(Pending, ServesManySubmitters) {
   const auto submit_many = [] {
     const Tensor x = Tensor::zeros({4}, DType::Float32);

@@ -1,1 +1,2 @@
-moemesh_add_test(core tensor_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+moemesh_add_test(core ${sources})

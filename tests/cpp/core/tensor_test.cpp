@@ -95,5 +95,27 @@ TEST(Half, EveryFloat16RoundTripsAndMidpointsGoToEven) {
   EXPECT_TRUE(std::isnan(bfloat16_to_float(float_to_bfloat16(NAN))));
 }
 
+TEST(Tensor, ShapesAreStillVectorsAtAnyRank) {
+  static_assert(std::is_same_v<decltype(Tensor().shape()), const std::vector<int64_t>&>);
+  Tensor tensor = counting({2, 3});
+  const Shape& lent = tensor.shape();
+  for (int dim = 0; dim < 7; ++dim) tensor = tensor.unsqueeze(1);
+  EXPECT_EQ(lent, (Shape{2, 1, 1, 1, 1, 1, 1, 1, 3}));
+  while (tensor.ndim() > 1) tensor = tensor.select(-2, tensor.size(-2) - 1);
+  EXPECT_EQ(lent, Shape{3});
+  EXPECT_EQ(tensor.bytes(), static_cast<const std::byte*>(tensor.owner().get()) + 12);
+}
+
+TEST(Tensor, AFailedAllocationSaysWhatAndHowMuch) {
+  try {
+    Tensor::empty({int64_t{1} << 28, int64_t{1} << 28}, DType::Float16);
+    FAIL();
+  } catch (const std::bad_alloc& error) {
+    EXPECT_STREQ(error.what(),
+                 "out of memory: cannot allocate 144115188075855872 bytes (128.0 PiB) for float16 "
+                 "[268435456, 268435456] on cpu");
+  }
+}
+
 }  // namespace
 }  // namespace moemesh

@@ -1,2 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*.cpp)
 moemesh_add_test(cpu ${sources})
+
+add_subdirectory(gemm/kernels)

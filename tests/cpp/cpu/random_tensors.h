@@ -10,7 +10,7 @@
 #include "moemesh/tensor.h"
 #include "moemesh/weights.h"
 
-namespace moemesh::testing {
+namespace moemesh::test {
 
 inline Tensor random_floats(const Shape& shape, std::mt19937& random, float spread = 1) {
   Tensor tensor = Tensor::empty(shape, DType::Float32);
@@ -39,9 +39,17 @@ inline Tensor random_weights(const Shape& shape, DType format, std::mt19937& ran
   return weights.with_scales(exponents, block);
 }
 
+inline std::vector<DType> weight_formats() {
+  std::vector<DType> formats;
+  for (const Format& format : kFormats) {
+    if (is_weight_format(format.dtype)) formats.push_back(format.dtype);
+  }
+  return formats;
+}
+
 inline bool same_bits(const Tensor& left, const Tensor& right) {
   return left.shape() == right.shape() &&
          std::memcmp(left.contiguous().bytes(), right.contiguous().bytes(), left.nbytes()) == 0;
 }
 
-}  // namespace moemesh::testing
+}  // namespace moemesh::test

@@ -143,8 +143,8 @@ TEST(Sweep, Combine) {
 
 /// x, ids, gate, up and down, then the routing weights, then the three biases.
 Tensors expert_inputs(size_t count) {
-  Tensors all =
-      of_shapes({{5, 3}, {}, {2, 5, 3}, {2, 5, 3}, {2, 3, 5}, {5, 2}, {2, 5}, {2, 5}, {2, 3}});
+  Tensors all = of_shapes(
+      {{5, 3}, {}, {2, 5, 3}, {2, 5, 3}, {2, 3, 5}, {5, 2}, {2, 5}, {2, 5}, {2, 3}, {2}, {2}, {2}});
   all[1] = random_ids({5, 2}, 2, 5);
   all.resize(count);
   return all;
@@ -162,9 +162,22 @@ TEST(Sweep, Experts) {
   });
 }
 
-TEST(Sweep, ExpertsWithBiasesAndWeightedInput) {
-  sweep(expert_inputs(9), [](const Tensors& in) {
-    const ExpertOptions options{.gate_bias = in[6], .up_bias = in[7], .down_bias = in[8]};
+TEST(Sweep, GroupedMatmul) {
+  for (const Shape& x : {Shape{5, 3}, Shape{5, 2, 3}}) {
+    Tensors inputs = expert_inputs(3);
+    inputs[0] = sixteenths(x, 1, DType::Float32);
+    sweep(inputs, [](const Tensors& in) { return Tensors{grouped_matmul(in[0], in[1], in[2])}; });
+  }
+}
+
+TEST(Sweep, ExpertsWithBiasesScalesAndWeightedInput) {
+  sweep(expert_inputs(12), [](const Tensors& in) {
+    const ExpertOptions options{.gate_bias = in[6],
+                                .up_bias = in[7],
+                                .down_bias = in[8],
+                                .gate_scale = in[9],
+                                .up_scale = in[10],
+                                .down_scale = in[11]};
     return Tensors{moe_experts(in[0], in[1], in[5], in[2], in[3], in[4], options, true)};
   });
 }

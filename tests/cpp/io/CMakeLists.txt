@@ -4,5 +4,5 @@ target_link_libraries(test_samples PUBLIC moemesh_internal)
 
 add_subdirectory(${PROJECT_SOURCE_DIR}/tests/fuzz fuzz)
 
-moemesh_add_test(io readers_test.cpp damage_test.cpp)
+moemesh_add_test(io readers_test.cpp ../models/damage_test.cpp)
 target_link_libraries(test_io PRIVATE test_samples fuzz_targets)

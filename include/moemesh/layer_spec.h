@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "moemesh/checkpoint.h"
+#include "moemesh/export.h"
+#include "moemesh/op_options.h"
+#include "moemesh/tensor.h"
+#include "moemesh/weights.h"
+
+namespace moemesh {
+
+/// Everything that defines one MoE block. Tensors that a model lacks are left undefined.
+struct MOEMESH_API LayerSpec {
+  std::string family;  ///< One of model_families(), if a checkpoint gave the layer.
+  int layer = 0;       ///< The model's own number.
+
+  Tensor router;  ///< [E, H]
+  int64_t top_k = 1;
+  RoutingOptions routing;
+
+  ExpertWeights experts;
+  ExpertOptions expert_options;
+  bool weight_input = false;  ///< As in moe_experts.
+
+  /// The expert that every token uses, with a first dim of 1. It has the routed experts'
+  /// activation, and no biases or scales.
+  ExpertWeights shared;
+  /// [1, H]: the shared expert's output is multiplied by sigmoid(x times this).
+  Tensor shared_router;
+
+  /// [L, H] and [H, L]: projections around routed experts that work in a narrower space.
+  Tensor latent_in;
+  Tensor latent_out;
+
+  [[nodiscard]] int64_t hidden_size() const { return router.size(1); }
+  [[nodiscard]] int64_t num_experts() const { return router.size(0); }
+  [[nodiscard]] int64_t expert_width() const { return experts.up.size(1); }
+  /// The bytes of all the tensors.
+  [[nodiscard]] int64_t nbytes() const;
+};
+
+/// The names of the model families that describe_layer() knows.
+MOEMESH_API std::vector<std::string> model_families();
+
+/// The model's own numbers of its MoE layers. Throws for an unknown family.
+MOEMESH_API std::vector<int> moe_layers(const Checkpoint& checkpoint);
+
+/// One layer as views of the mapped files, checked against the config. Reads no weights.
+MOEMESH_API LayerSpec describe_layer(const Checkpoint& checkpoint, int layer);
+
+}  // namespace moemesh

@@ -1,0 +1,123 @@
+"""The ops of the C interface: their header, and the functions that hand over to C++."""
+
+from __future__ import annotations
+
+import re
+
+from . import cpp
+from .model import Api, Arg, Op, Type
+
+HEAD = """\
+/* Generated from the ops' YAML. Edit that, not this. Include moemesh/c_api.h to get these.
+ *
+ * Results go into the arrays that come last. They must have the result's shape and dtype, and may
+ * have any strides. */
+#ifndef MOEMESH_C_OPS_H
+#define MOEMESH_C_OPS_H
+
+#include "moemesh/c_api.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif"""
+
+TAIL = """\
+#ifdef __cplusplus
+}
+#endif
+
+#endif
+"""
+
+
+def _constant(kind: Type, value: str) -> str:
+    return "MOEMESH_" + re.sub("(?<=.)(?=[A-Z])", "_", kind.name).upper() + "_" + value.upper()
+
+
+def _enum(kind: Type) -> str:
+    return cpp.wrap("enum { ", (_constant(kind, value) for value in kind.values), " };")
+
+
+def _default(arg: Arg) -> str:
+    if arg.default is None:
+        return "NULL" if arg.type.is_tensor else "HUGE_VAL"
+    if isinstance(arg.default, str):
+        return _constant(arg.type, arg.default)
+    return str(int(arg.default) if isinstance(arg.default, bool) else arg.default)
+
+
+def _options_type(op: Op) -> str:
+    return f"moemesh_{op.name}_options"
+
+
+def _options(op: Op) -> str:
+    """Every field takes 8 bytes, so that no new one can hide in an older struct's padding."""
+    name = _options_type(op)
+    fields = [arg for arg in op.flat_args if arg.has_default]
+    lines = [f"typedef struct {name} {{", "  size_t size;"]
+    for field in fields:
+        none = " HUGE_VAL means none." if field.type.name == "float?" else ""
+        lines += [f"  /* {field.doc}{none} */", f"  {field.type.c} {field.name};"]
+    values = ["sizeof options", *map(_default, fields)]
+    return "\n".join(
+        [
+            *lines,
+            f"}} {name};",
+            "",
+            f"static inline {name} {name}_default(void) {{",
+            cpp.wrap(f"  const {name} options = {{", values, "};"),
+            "  return options;",
+            "}",
+        ]
+    )
+
+
+def _signature(op: Op, head: str, prefix: str, tail: str) -> str:
+    parameters = [
+        "moemesh_context* context",
+        *(f"{arg.type.c} {prefix}{arg.name}" for arg in op.flat_args if not arg.has_default),
+        f"const {_options_type(op)}* {prefix}options",
+        *(f"const moemesh_array* {prefix}{output.name}" for output in op.outputs),
+    ]
+    return cpp.wrap(f"{head}moemesh_status moemesh_{op.name}(", parameters, ")" + tail)
+
+
+def _declaration(op: Op) -> str:
+    items = [(arg.name, arg.doc) for arg in op.flat_args if not arg.has_default]
+    items += [(output.name, output.doc) for output in op.outputs]
+    doc = "\n".join([f"/* {op.doc}", *(f" *   {name}: {text}" for name, text in items), " */"])
+    return "\n".join([_options(op), "", doc, _signature(op, "MOEMESH_API ", "", ";")])
+
+
+def header(api: Api) -> str:
+    declarations = (_declaration(op) for op in api.ops if op.in_c)
+    return "\n\n".join([HEAD, *map(_enum, api.enums), *declarations, TAIL])
+
+
+def _function(op: Op) -> str:
+    def source(arg: Arg) -> str:
+        return f"given.{arg.name}" if arg.has_default else f"c_{arg.name}"
+
+    outs = [f'read.tensor("{output.name}", c_{output.name})' for output in op.outputs]
+    body = [
+        f'  const c_api::Arguments read("{op.name}");',
+        "  [[maybe_unused]] const auto given =",
+        f"      read.options(c_options, {_options_type(op)}_default());",
+        *cpp.read_arguments(op, source),
+        cpp.wrap(f"  const {cpp.result_type(op)} result = {{", outs, "};"),
+        cpp.wrap(f"  moemesh::{op.name}_out(result, ", cpp.names(op.args), ");"),
+    ]
+    return "\n".join(
+        [
+            _signature(op, 'extern "C" ', "c_", " {"),
+            "  return c_api::run_in(context, [&] {",
+            *("  " + line for block in body for line in block.split("\n")),
+            "  });",
+            "}",
+        ]
+    )
+
+
+def source(api: Api) -> str:
+    functions = (_function(op) for op in api.ops if op.in_c)
+    return cpp.source(['"c_api/boundary.h"', '"moemesh/ops.h"'], "moemesh", functions)

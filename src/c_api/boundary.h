@@ -1,0 +1,110 @@
+// What every C function goes through: its arguments become C++'s, and its exceptions a status.
+#pragma once
+
+#include <cstring>
+#include <optional>
+
+#include "core/check.h"
+#include "moemesh/c_api.h"
+#include "moemesh/context.h"
+#include "moemesh/tensor.h"
+
+struct moemesh_context {
+  moemesh::Context context;
+  int32_t (*should_stop)(void* user);
+  void* user;
+};
+
+struct moemesh_weights {
+  moemesh::Tensor tensor;
+  bool has_data = true;
+};
+
+namespace moemesh::c_api {
+
+/// The status of the exception that is being handled, whose message becomes the thread's last.
+moemesh_status status_of_current_exception() noexcept;
+
+/// Runs `body` in a context, or with the thread's own settings if that is null.
+template <class Body>
+moemesh_status run_in(const moemesh_context* context, const Body& body) noexcept {
+  try {
+    std::optional<ContextScope> scope;
+    std::optional<InterruptScope> interrupts;
+    if (context != nullptr) scope.emplace(context->context);
+    if (context != nullptr && context->should_stop != nullptr) {
+      interrupts.emplace([context] {
+        if (context->should_stop(context->user) != 0) throw Interrupted("should_stop said so");
+      });
+    }
+    body();
+    return MOEMESH_OK;
+  } catch (...) {
+    return status_of_current_exception();
+  }
+}
+
+template <class Body>
+moemesh_status run(const Body& body) noexcept {
+  return run_in(nullptr, body);
+}
+
+/// Converts one function's arguments. An error names the function and the argument.
+class Arguments {
+ public:
+  explicit Arguments(const char* function) : function_(function) {}
+
+  template <class T>
+  T& required(const char* name, T* pointer) const {
+    if (pointer == nullptr) fail("{}: {} is null", function_, name);
+    return *pointer;
+  }
+
+  /// Where a new handle goes. It is null until the function succeeds.
+  template <class Handle>
+  Handle*& result(const char* name, Handle** place) const {
+    return required(name, place) = nullptr;
+  }
+
+  /// The fields that the caller's version of the struct has, over the defaults.
+  template <class Options>
+  Options options(const Options* given, Options defaults) const {
+    if (given == nullptr) return defaults;
+    check_options_size(given->size, sizeof defaults);
+    std::memcpy(&defaults, given, given->size);
+    return defaults;
+  }
+
+  /// The array may lack its data.
+  [[nodiscard]] Tensor outline(const char* name, const moemesh_array* array) const;
+  [[nodiscard]] Tensor tensor(const char* name, const moemesh_array* array) const;
+  [[nodiscard]] const Tensor& tensor(const char* name, const moemesh_weights* weights) const;
+  template <class Handle>
+  [[nodiscard]] Tensor optional_tensor(const char* name, const Handle* handle) const {
+    return handle == nullptr ? Tensor() : tensor(name, handle);
+  }
+  [[nodiscard]] DType dtype(const char* name, moemesh_dtype number) const;
+  [[nodiscard]] bool boolean(const char* name, int64_t value) const {
+    return within(name, value, 0, 1) != 0;
+  }
+  static int64_t integer(const char* /*name*/, int64_t value) { return value; }
+  static float real(const char* /*name*/, double value) { return static_cast<float>(value); }
+  static std::optional<float> optional_real(const char* /*name*/, double value) {
+    return value == HUGE_VAL ? std::nullopt : std::optional(static_cast<float>(value));
+  }
+  template <class Enum>
+  [[nodiscard]] Enum choice(const char* name, int64_t value) const {
+    return static_cast<Enum>(within(name, value, 0, std::ssize(value_names(Enum{})) - 1));
+  }
+  [[nodiscard]] int64_t within(const char* name, int64_t value, int64_t least, int64_t most) const {
+    if (value >= least && value <= most) return value;
+    fail("{}: {} must be from {} to {}; got {}", function_, name, least, most, value);
+  }
+
+ private:
+  void check_options_size(size_t given, size_t known) const;
+
+  const char* function_;
+};
+
+}  // namespace moemesh::c_api

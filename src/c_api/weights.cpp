@@ -1,0 +1,120 @@
+// Weights from memory, packed, and back.
+#include "moemesh/weights.h"
+
+#include <vector>
+
+#include "c_api/boundary.h"
+#include "core/formats.h"
+
+namespace c_api = moemesh::c_api;
+
+namespace moemesh::c_api {
+namespace {
+
+template <class Byte, class Pointer>
+std::span<Byte> byte_range(const Arguments& read, const char* name, Pointer* data, int64_t count) {
+  if (read.within(name, count, 0, INT64_MAX) == 0) return {static_cast<Byte*>(data), 0};
+  return {&read.required(name, static_cast<Byte*>(data)), static_cast<size_t>(count)};
+}
+
+PackOptions pack_options(const Arguments& read, const moemesh_pack_options* options) {
+  const auto given = read.options(options, moemesh_pack_options_default());
+  return {.memory = byte_range<std::byte>(read, "memory", given.memory, given.memory_bytes)};
+}
+
+}  // namespace
+}  // namespace moemesh::c_api
+
+moemesh_status moemesh_weights_borrow(const moemesh_array* data,
+                                      const moemesh_borrow_options* options,
+                                      moemesh_weights** weights) {
+  return c_api::run([&] {
+    constexpr const char* kName = "moemesh_weights_borrow";
+    const c_api::Arguments read(kName);
+    moemesh_weights*& made = read.result("weights", weights);
+    const auto given = read.options(options, moemesh_borrow_options_default());
+    moemesh::Tensor view = read.outline("data", data);
+    if (!moemesh::is_weight_format(view.dtype())) {
+      moemesh::fail("{}: data must be floats or quantised; got {}", kName, moemesh::describe(view));
+    }
+    if (given.scales != nullptr ||
+        moemesh::format_of(view.dtype()).kind == moemesh::FormatKind::ScalesApart) {
+      view = view.with_scales(read.tensor("scales", given.scales),
+                              {given.rows_per_scale, given.columns_per_scale});
+    }
+    made = new moemesh_weights{view, data->data != nullptr || view.numel() == 0};
+  });
+}
+
+moemesh_status moemesh_weights_stack(const moemesh_weights* const* parts, int64_t count,
+                                     moemesh_weights** stack) {
+  return c_api::run([&] {
+    const c_api::Arguments read("moemesh_weights_stack");
+    moemesh_weights*& made = read.result("stack", stack);
+    std::vector<moemesh::Tensor> tensors;
+    for (int64_t index = 0; index < count; ++index) {
+      tensors.push_back(read.tensor("a part", (&read.required("parts", parts))[index]));
+    }
+    made = new moemesh_weights{moemesh::Tensor::from_list(std::move(tensors))};
+  });
+}
+
+moemesh_status moemesh_weights_slice(const moemesh_weights* weights, int32_t dim, int64_t begin,
+                                     int64_t end, moemesh_weights** slice) {
+  return c_api::run([&] {
+    const c_api::Arguments read("moemesh_weights_slice");
+    moemesh_weights*& made = read.result("slice", slice);
+    const moemesh_weights& whole = read.required("weights", weights);
+    made = new moemesh_weights{whole.tensor.slice(dim, begin, end), whole.has_data};
+  });
+}
+
+moemesh_status moemesh_weights_packed_bytes(const moemesh_weights* weights,
+                                            const moemesh_pack_options* options, int64_t* bytes) {
+  return c_api::run([&] {
+    const c_api::Arguments read("moemesh_weights_packed_bytes");
+    read.required("bytes", bytes) = moemesh::packed_bytes(read.required("weights", weights).tensor,
+                                                          c_api::pack_options(read, options));
+  });
+}
+
+moemesh_status moemesh_weights_pack(moemesh_context* context, const moemesh_weights* weights,
+                                    const moemesh_pack_options* options, moemesh_weights** packed) {
+  return c_api::run_in(context, [&] {
+    const c_api::Arguments read("moemesh_weights_pack");
+    moemesh_weights*& made = read.result("packed", packed);
+    made = new moemesh_weights{
+        moemesh::pack(read.tensor("weights", weights), c_api::pack_options(read, options))};
+  });
+}
+
+moemesh_status moemesh_weights_reserve(const moemesh_weights* like,
+                                       const moemesh_pack_options* options,
+                                       moemesh_weights** packed) {
+  return c_api::run([&] {
+    const c_api::Arguments read("moemesh_weights_reserve");
+    moemesh_weights*& made = read.result("packed", packed);
+    made = new moemesh_weights{moemesh::reserve_packed(read.required("like", like).tensor,
+                                                       c_api::pack_options(read, options))};
+  });
+}
+
+moemesh_status moemesh_weights_write(moemesh_context* context, moemesh_weights* packed,
+                                     int64_t offset, const void* bytes, int64_t count) {
+  return c_api::run_in(context, [&] {
+    const c_api::Arguments read("moemesh_weights_write");
+    moemesh::write_bytes(read.tensor("packed", packed), offset,
+                         c_api::byte_range<const std::byte>(read, "bytes", bytes, count));
+  });
+}
+
+moemesh_status moemesh_weights_read(moemesh_context* context, const moemesh_weights* packed,
+                                    int64_t offset, void* bytes, int64_t count) {
+  return c_api::run_in(context, [&] {
+    const c_api::Arguments read("moemesh_weights_read");
+    moemesh::read_bytes(read.tensor("packed", packed), offset,
+                        c_api::byte_range<std::byte>(read, "bytes", bytes, count));
+  });
+}
+
+void moemesh_weights_free(moemesh_weights* weights) { delete weights; }

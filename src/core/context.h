@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "moemesh/context.h"
+
+namespace moemesh {
+
+inline constexpr int kMostThreads = 1024;
+
+/// Something that a context keeps between calls, for a room that core knows nothing of.
+struct Resource {
+  virtual ~Resource() = default;
+};
+
+struct ResourceSlot {
+  ~ResourceSlot() { delete held.load(); }
+  std::atomic<Resource*> held{nullptr};
+};
+
+/// A call's sole use of what a slot holds. A call that finds the slot empty makes its own, and the
+/// slot keeps one afterwards, however many threads have called.
+template <class T>
+class Lease {
+ public:
+  explicit Lease(ResourceSlot& slot)
+      : slot_(slot), leased_(static_cast<T*>(slot.held.exchange(nullptr))) {
+    if (!leased_) leased_ = std::make_unique<T>();
+  }
+  Lease(const Lease&) = delete;
+  Lease& operator=(const Lease&) = delete;
+  ~Lease() { delete slot_.held.exchange(leased_.release()); }
+
+  T* operator->() const { return leased_.get(); }
+  T& operator*() const { return *leased_; }
+
+ private:
+  ResourceSlot& slot_;
+  std::unique_ptr<T> leased_;
+};
+
+/// A context's memory.
+struct Workspace {
+  ResourceSlot kernels;
+  ResourceSlot results;  ///< on their way to an `out` that a kernel cannot write
+};
+
+/// What a call that starts now on this thread has. The pointers are never null, but for `executor`.
+struct Settings {
+  int threads;
+  bool exact_activations;
+  bool batch_invariant;
+  const Executor* executor;
+  ResourceSlot* thread_pool;
+  Workspace* workspace;
+};
+
+Settings current_settings();
+
+/// The cores that affinity and cgroup quotas leave to this process.
+int usable_cores();
+
+/// Sets the threads of a call until the user chooses, so that ranks can share a host's cores.
+void set_default_num_threads(int count);
+
+/// The check of this thread's innermost InterruptScope, or null.
+const std::function<void()>* interrupt_check();
+
+inline void check_interrupt() {
+  if (const auto* check = interrupt_check()) (*check)();
+}
+
+}  // namespace moemesh

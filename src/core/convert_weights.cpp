@@ -1,0 +1,213 @@
+// The functions that change how weights are stored. The work is the CPU back end's.
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "core/check.h"
+#include "core/formats.h"
+#include "core/views.h"
+#include "core/weight_kernels.h"
+
+namespace moemesh {
+namespace {
+
+void require_host_weight(const char* function, const Tensor& weight, int least_dims) {
+  if (weight.is_distributed() || weight.ndim() < least_dims || !weight.defined() ||
+      !is_weight_format(weight.dtype()) || weight.device() != Device{}) {
+    fail(
+        "{}: w must be float or quantised weights of {} or more dims, in one piece on the CPU; got "
+        "{} on {}",
+        function, least_dims, describe(weight), device_name(weight.device()));
+  }
+}
+
+void copy_scales(const Tensor& source, const Tensor& target) {
+  if (!source.storage().scale_dtype) return;
+  if (!source.is_list()) return target.scales().copy_from(source.scales());
+  for (int64_t index = 0; index < source.size(0); ++index) {
+    copy_scales(source.select(0, index), target.select(0, index));
+  }
+}
+
+Tensor allocate_packed(const Tensor& weight, const PackOptions& options) {
+  const Storage storage = weight.storage().in(Layout::Packed);
+  const Dims& shape = weight.dims();
+  std::byte* memory = options.memory.data();
+  if (memory == nullptr) return Tensor::empty(shape, storage);
+  const int64_t needed = packed_bytes(weight, options);
+  if (std::ssize(options.memory) < needed) {
+    fail("pack: memory must hold the {} bytes of packed {}; got {}", needed, describe(weight),
+         options.memory.size());
+  }
+  if (overlaps(Tensor::view(memory, {needed}, DType::UInt8), weight)) {
+    fail("pack: memory must not overlap the weights");
+  }
+  Tensor values = Tensor::view(memory, shape, storage.dtype, {}, {}, {}, Layout::Packed);
+  if (!storage.scale_dtype) return values;
+  return values.with_scales(Tensor::view(memory + storage.value_bytes(shape),
+                                         storage.scales_shape(shape), *storage.scale_dtype),
+                            storage.scale_block);
+}
+
+/// Calls whole(packed rows, their place among the bytes) for the panels that lie within a range of
+/// the original bytes, and part(packed panel, bytes to skip, place, count) for those that it cuts.
+template <class Whole, class Part>
+void for_panels_in(const char* function, const Tensor& packed, int64_t offset, int64_t count,
+                   Whole whole, Part part) {
+  require_host_weight(function, packed, 2);
+  if (packed.layout() != Layout::Packed) {
+    fail("{}: w must be packed; got {}", function, describe(packed));
+  }
+  const Storage stored{packed.dtype()};
+  const int64_t total = stored.value_bytes(packed.dims());
+  if (offset < 0 || count > total - offset) {
+    fail("{}: {} bytes from {} lie outside the {} of {}", function, count, offset, total,
+         describe(packed));
+  }
+  const int64_t rows = packed.size(-2);
+  const int64_t row_bytes = stored.value_bytes({packed.size(-1)});
+  for (int64_t done = 0; done < count;) {
+    const int64_t row = (offset + done) / row_bytes;
+    const Tensor matrix = without_scales(matrix_at(packed, row / rows));
+    const int64_t first = row % rows / kPanelRows * kPanelRows;
+    const int64_t skipped = offset + done - (row - row % rows + first) * row_bytes;
+    const int64_t covered = first + (skipped == 0 ? (count - done) / row_bytes : 0);
+    const int64_t end = covered >= rows ? rows : covered / kPanelRows * kPanelRows;
+    if (end > first) {
+      whole(matrix.slice(0, first, end), done);
+      done += (end - first) * row_bytes;
+    } else {
+      const Tensor panel = matrix.slice(0, first, std::min(first + kPanelRows, rows));
+      const int64_t taken = std::min(count - done, panel.size(0) * row_bytes - skipped);
+      part(panel, skipped, done, taken);
+      done += taken;
+    }
+  }
+}
+
+Storage checkpoint_storage(DType format) {
+  if (format == DType::FP8_E4M3) return {format, Layout::Strided, DType::Float32, {128, 128}};
+  if (format == DType::MXFP4_HF) return {format, Layout::Strided, DType::UInt8, {1, 32}};
+  if (format == DType::INT4_CT) return {format, Layout::Strided, DType::BFloat16, {1, 32}};
+  return {format};
+}
+
+void check_quantize_arguments(const Tensor& array, DType format) {
+  const Format& target = format_of(format);
+  if (find_kernel<kernel::Quantize>({Backend::Cpu, Layout::Strided, format}) == nullptr) {
+    fail("quantize: format must be one that has an encoder; got {}", target.name);
+  }
+  const int least_dims = target.kind == FormatKind::ScalesApart ? 2 : 1;
+  if (array.ndim() < least_dims || array.is_distributed() || array.device() != Device{} ||
+      !(is_weight_format(array.dtype()) || array.dtype() == DType::Float64)) {
+    fail("quantize: array must be floats on the CPU with {} or more dims; got {}", least_dims,
+         describe(array));
+  }
+  if (array.size(-1) % target.block_values != 0) {
+    fail("quantize: the last dim of array must be a multiple of {} for {}; got {}",
+         target.block_values, target.name, describe(array));
+  }
+}
+
+}  // namespace
+
+int64_t packed_bytes(const Tensor& weight, const PackOptions& /*options*/) {
+  require_host_weight("packed_bytes", weight, 2);
+  const Storage storage = weight.storage().in(Layout::Packed);
+  storage.check(weight.dims());
+  return storage.value_bytes(weight.dims()) + storage.scale_bytes(weight.dims());
+}
+
+Tensor reserve_packed(const Tensor& weight, const PackOptions& options) {
+  require_host_weight("reserve_packed", weight, 2);
+  Tensor packed = allocate_packed(weight, options);
+  copy_scales(weight, packed);
+  return packed;
+}
+
+Tensor pack(const Tensor& weight, const PackOptions& options) {
+  require_host_weight("pack", weight, 2);
+  const bool is_packed = weight.layout() == Layout::Packed;
+  if (is_packed && options.memory.data() == nullptr) return weight;
+  Tensor packed = allocate_packed(weight, options);
+  if (is_packed) {
+    packed.copy_from(weight);
+    return packed;
+  }
+  copy_scales(weight, packed);
+  kernel::on<kernel::Pack>(Backend::Cpu)(weight, packed, options.on_read);
+  return packed;
+}
+
+Tensor unpack(const Tensor& weight) {
+  require_host_weight("unpack", weight, 1);
+  if (weight.layout() != Layout::Packed) return weight;
+  Tensor rows = Tensor::empty_like(weight, Layout::Strided);
+  copy_scales(weight, rows);
+  kernel::on<kernel::Unpack>(Backend::Cpu)(weight, rows);
+  return rows;
+}
+
+void write_bytes(const Tensor& packed, int64_t offset, std::span<const std::byte> bytes) {
+  const auto pack_into = [](const Tensor& rows, const Tensor& panels) {
+    kernel::on<kernel::Pack>(Backend::Cpu)(rows, panels, {});
+  };
+  for_panels_in(
+      "write_bytes", packed, offset, std::ssize(bytes),
+      [&](const Tensor& panels, int64_t place) {
+        pack_into(Tensor::view(&bytes[place], panels.dims(), panels.dtype()), panels);
+      },
+      [&](const Tensor& panel, int64_t skipped, int64_t place, int64_t count) {
+        const Tensor rows = unpack(panel);
+        std::memcpy(rows.bytes() + skipped, &bytes[place], count);
+        pack_into(rows, panel);
+      });
+}
+
+void read_bytes(const Tensor& packed, int64_t offset, std::span<std::byte> bytes) {
+  for_panels_in(
+      "read_bytes", packed, offset, std::ssize(bytes),
+      [&](const Tensor& panels, int64_t place) {
+        kernel::on<kernel::Unpack>(Backend::Cpu)(
+            panels, Tensor::view(&bytes[place], panels.dims(), panels.dtype()));
+      },
+      [&](const Tensor& panel, int64_t skipped, int64_t place, int64_t count) {
+        std::memcpy(&bytes[place], unpack(panel).bytes() + skipped, count);
+      });
+}
+
+Tensor dequantize(const Tensor& weight) {
+  require_host_weight("dequantize", weight, 1);
+  if (weight.ndim() == 1) return dequantize(weight.unsqueeze(0)).select(0, 0);
+  Tensor values = Tensor::empty(weight.dims(), DType::Float32);
+  kernel::on<kernel::Dequantize>(Backend::Cpu)(weight, values);
+  return values;
+}
+
+Tensor quantize(const Tensor& array, DType format) {
+  check_quantize_arguments(array, format);
+  if (array.ndim() == 1) return quantize(array.unsqueeze(0), format).select(0, 0);
+  Tensor result = Tensor::empty(array.dims(), checkpoint_storage(format));
+  if (array.numel() == 0) return result;
+  const auto encode = kernel::on<kernel::Quantize>(Backend::Cpu, format);
+  if (array.storage().is_plain()) {
+    encode(array, result);
+    return result;
+  }
+  // Weights in another format become floats a band at a time.
+  constexpr int64_t kBandValues = 4 << 20;
+  const int64_t rows = array.size(-2);
+  const int64_t band = round_up(ceil_div(kBandValues, array.size(-1)),
+                                std::lcm(array.granule(-2), result.scale_block().rows));
+  for (int64_t matrix = 0; matrix < matrix_count(array); ++matrix) {
+    for (int64_t top = 0; top < rows; top += band) {
+      const auto band_of = [&](const Tensor& stack) {
+        return matrix_at(stack, matrix).slice(0, top, std::min(top + band, rows));
+      };
+      encode(dequantize(band_of(array)), band_of(result));
+    }
+  }
+  return result;
+}
+
+}  // namespace moemesh

@@ -1,0 +1,83 @@
+#include "core/views.h"
+
+#include <algorithm>
+#include <cstdlib>
+
+#include "core/check.h"
+
+namespace moemesh {
+namespace {
+
+using Addresses = std::pair<intptr_t, intptr_t>;
+
+Addresses addresses_of(const Tensor& view) {
+  const auto first = reinterpret_cast<intptr_t>(view.bytes());
+  const auto [low, high] = spanned_bytes(view);
+  return {first + low, first + high};
+}
+
+bool is_empty(const Tensor& tensor) {
+  return !tensor.defined() || std::ranges::count(tensor.dims(), 0) != 0;
+}
+
+bool meets(const Addresses& span, const Tensor& other) {
+  if (is_empty(other)) return false;
+  if (other.is_list()) {
+    return std::ranges::any_of(other.parts(), [&](const auto& part) { return meets(span, part); });
+  }
+  const auto [begin, end] = addresses_of(other);
+  return (begin < span.second && span.first < end) || meets(span, other.scales());
+}
+
+}  // namespace
+
+std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor) {
+  const Dims cells = tensor.storage().cells(tensor.dims());
+  int64_t low = 0;
+  int64_t high = tensor.storage().cell_bytes();
+  for (size_t dim = 0; dim < cells.size(); ++dim) {
+    const int64_t stride = tensor.byte_strides()[dim];
+    (stride < 0 ? low : high) += (cells[dim] - 1) * stride;
+  }
+  return {low, high};
+}
+
+bool overlaps(const Tensor& view, const Tensor& other) {
+  return other.defined() && view.device() == other.device() && !is_empty(view) &&
+         meets(addresses_of(view), other);
+}
+
+// Each dim must step past all that the dims with shorter strides span.
+bool overlaps_itself(const Tensor& view) {
+  if (is_empty(view)) return false;
+  const Dims& sizes = view.dims();
+  const auto step = [&](size_t dim) { return std::abs(view.byte_strides()[dim]); };
+  for (size_t dim = 0; dim < sizes.size(); ++dim) {
+    int64_t inner_span = view.storage().cell_bytes();
+    for (size_t other = 0; other < sizes.size(); ++other) {
+      if (other != dim && step(other) <= step(dim)) inner_span += (sizes[other] - 1) * step(other);
+    }
+    if (sizes[dim] > 1 && step(dim) < inner_span) return true;
+  }
+  return false;
+}
+
+int64_t matrix_count(const Tensor& stack) {
+  return checked_numel({stack.dims().begin(), stack.dims().end() - 2});
+}
+
+Tensor matrix_at(Tensor stack, int64_t index) {
+  while (stack.ndim() > 2) {
+    const int64_t matrices = matrix_count(stack) / stack.size(0);
+    stack = stack.select(0, index / matrices);
+    index %= matrices;
+  }
+  return stack;
+}
+
+Tensor without_scales(const Tensor& view) {
+  return Tensor::view(view.bytes(), view.dims(), view.dtype(), view.byte_strides(), view.owner(),
+                      view.device(), view.layout());
+}
+
+}  // namespace moemesh

@@ -1,0 +1,30 @@
+// Questions about the memory that tensors view, and views that Tensor has no method for.
+#pragma once
+
+#include <cstdint>
+#include <utility>
+
+#include "moemesh/tensor.h"
+
+namespace moemesh {
+
+/// Where the bytes of a strided view that is not empty begin and end, counted from its first value.
+std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor);
+
+/// Whether the span of a strided view meets that of `other`, its scales or any of its parts.
+bool overlaps(const Tensor& view, const Tensor& other);
+
+/// Whether two places in a strided view may share a byte.
+bool overlaps_itself(const Tensor& view);
+
+/// These count through all the dims before the last two.
+int64_t matrix_count(const Tensor& stack);
+Tensor matrix_at(Tensor stack, int64_t index);
+
+/// The codes of a strided view alone, which can be cut where their scales cannot.
+Tensor without_scales(const Tensor& view);
+
+/// A list's parts as one array; anything else as it is.
+inline Tensor joined(const Tensor& tensor) { return tensor.is_list() ? tensor.clone() : tensor; }
+
+}  // namespace moemesh

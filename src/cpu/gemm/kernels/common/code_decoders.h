@@ -1,0 +1,331 @@
+#pragma once
+
+#include "cpu/gemm/kernels/common/columns.h"
+
+// Formats of integer codes. A block is made of units of 32 values, and a unit of 8 quads.
+//   codes(columns, unit, quad)       four neighbouring codes in the bytes of each lane
+//   scales(columns, scale, offset)   one scale, and perhaps an offset, for each kGroup values
+// A value is scale * (code - kZero), or scale * code + offset. In the second case kZero only
+// centres the codes, so that their sums fit int16.
+namespace moemesh::cpu {
+
+template <class S, DType Type>
+struct CodeDecoder : BlockOf<Type> {
+  static constexpr int kGroup = 32;
+  static constexpr bool kCheap = true;        // a quad takes at most three operations to decode
+  static constexpr bool kSharedBytes = true;  // quads q and q + 4 are nibbles of the same bytes
+  static constexpr bool kHasOffset = false;
+  static constexpr bool kFullBytes = false;   // codes need more than 6 bits
+  static constexpr bool kEvensFirst = false;  // a unit holds its even values, then its odd ones
+  // Fields of 1 or 2 bytes before and after the block's 32-bit words.
+  static constexpr int kHeadBytes = BlockOf<Type>::kRowBytes % 4;
+  static constexpr int kTailBytes = 0;
+
+  static constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
+  static constexpr int kFullByteZero = S::kByteDot == ByteDot::UnsignedBySigned ? 128 : 0;
+
+  /// From 16 bytes whose low nibbles are the first 16 values and whose high ones are the rest.
+  MOEMESH_INLINE static auto nibbles(Columns<S> columns, int64_t offset, int quad) {
+    return (columns.word(offset + 4 * (quad % 4)) >> (4 * (quad / 4))) & kLowNibbles;
+  }
+
+  /// The quad's bits of a 32-bit mask, each as 0 or 16 in its byte.
+  MOEMESH_INLINE static auto fifth_bits(typename S::Words mask, int quad) {
+    using Bytes = typename S::Bytes;
+    const auto source = S::repeat_quad(Vector<uint32_t, 4>{0, 0x04040404, 0x08080808, 0x0c0c0c0c});
+    const auto copies = S::shuffle_bytes(mask, source + 0x01010101U * (quad / 2));
+    const auto bit = as<Bytes>(splat<typename S::Words>(0x08040201U << (4 * (quad % 2))));
+    return as<typename S::Words>((as<Bytes>(copies) & bit) == bit ? splat<Bytes>(uint8_t{16})
+                                                                  : Bytes{});
+  }
+
+  /// Looks 4-bit indices up in a table of 16 levels, and adds Zero.
+  template <int Zero>
+  MOEMESH_INLINE static auto levels(Vector<int8_t, 16> table, typename S::Words indices) {
+    const auto shifted = as<Vector<uint8_t, 16>>(table) + uint8_t{Zero};
+    return S::shuffle_bytes(S::repeat_quad(as<Vector<uint32_t, 4>>(shifted)), indices);
+  }
+  MOEMESH_INLINE static auto iq4_levels(typename S::Words indices) {
+    return levels<kFullByteZero>(Vector<int8_t, 16>{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13,
+                                                    25, 38, 53, 69, 89, 113},
+                                 indices);
+  }
+  /// E2M1 values, doubled to make them integers.
+  MOEMESH_INLINE static auto fp4_levels(typename S::Words indices) {
+    return levels<12>(Vector<int8_t, 16>{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12},
+                      indices);
+  }
+};
+
+template <class S>
+struct Q8_0Decoder : CodeDecoder<S, DType::Q8_0> {
+  static constexpr bool kSharedBytes = false;
+  static constexpr bool kFullBytes = true;
+  static constexpr int kZero = Q8_0Decoder::kFullByteZero;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return columns.word(2 + 4 * quad) ^ (0x01010101U * kZero);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    *scale = columns.float16(0);
+  }
+};
+
+template <class S>
+struct Q4_0Decoder : CodeDecoder<S, DType::Q4_0> {
+  static constexpr int kZero = 8;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Q4_0Decoder::nibbles(columns, 2, quad);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    *scale = columns.float16(0);
+  }
+};
+
+template <class S>
+struct Q5_0Decoder : CodeDecoder<S, DType::Q5_0> {
+  static constexpr bool kCheap = false;
+  static constexpr int kZero = 16;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Q5_0Decoder::nibbles(columns, 6, quad) | Q5_0Decoder::fifth_bits(columns.word(2), quad);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    *scale = columns.float16(0);
+  }
+};
+
+/// Two float16 values that share a 32-bit column.
+template <class S>
+MOEMESH_INLINE typename S::Floats half_of(typename S::Words pair, int index) {
+  return S::from_float16(low_halves<S>(pair >> (16 * index)));
+}
+
+template <class S>
+struct Q4_1Decoder : CodeDecoder<S, DType::Q4_1> {
+  static constexpr int kZero = 0;
+  static constexpr bool kHasOffset = true;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Q4_1Decoder::nibbles(columns, 4, quad);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    *scale = half_of<S>(columns.word(0), 0);
+    *offset = half_of<S>(columns.word(0), 1);
+  }
+};
+
+template <class S>
+struct Q5_1Decoder : CodeDecoder<S, DType::Q5_1> {
+  static constexpr bool kCheap = false;
+  static constexpr int kZero = 16;
+  static constexpr bool kHasOffset = true;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Q5_1Decoder::nibbles(columns, 8, quad) | Q5_1Decoder::fifth_bits(columns.word(4), quad);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    *scale = half_of<S>(columns.word(0), 0);
+    *offset = half_of<S>(columns.word(0), 1);
+  }
+};
+
+/// q4_k and q5_k: eight 6-bit scales and minimums in 12 bytes, after their two float16 factors.
+template <class S, DType Type>
+struct KQuantDecoder : CodeDecoder<S, Type> {
+  static constexpr bool kSharedBytes = false;
+  static constexpr bool kHasOffset = true;
+  MOEMESH_INLINE static auto low_bits(Columns<S> columns, int offset, int unit, int quad) {
+    return (columns.word(offset + 32 * (unit / 2) + 4 * quad) >> (4 * (unit % 2))) &
+           KQuantDecoder::kLowNibbles;
+  }
+  MOEMESH_INLINE static void read_scales(Columns<S> columns, auto* scale, auto* offset,
+                                         float odd_factor) {
+    MOEMESH_UNROLL
+    for (int field = 0; field < 2; ++field) {
+      auto* out = field == 0 ? scale : offset;
+      const auto factor = half_of<S>(columns.word(0) ^ 0x80000000U, field);
+      const auto own = columns.word(4 + 4 * field);
+      const auto first_four = own & 0x3f3f3f3fU;
+      const auto last_four = ((columns.word(12) >> (4 * field)) & KQuantDecoder::kLowNibbles) |
+                             ((own >> 2) & 0x30303030U);
+      MOEMESH_UNROLL
+      for (int unit = 0; unit < 8; ++unit) {
+        out[unit] = (field == 0 && unit % 2 == 1 ? factor * odd_factor : factor) *
+                    to_floats<S>(unsigned_byte<S>(unit < 4 ? first_four : last_four, unit % 4));
+      }
+    }
+  }
+};
+
+template <class S>
+struct Q4_KDecoder : KQuantDecoder<S, DType::Q4_K> {
+  static constexpr int kZero = 0;
+  // Where any byte will do as a code, a high nibble stays put and its scale makes up for that.
+  static constexpr bool kUnshifted = S::kByteDot == ByteDot::UnsignedBySigned;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    if constexpr (!kUnshifted) return Q4_KDecoder::low_bits(columns, 16, unit, quad);
+    return columns.word(16 + 32 * (unit / 2) + 4 * quad) &
+           (Q4_KDecoder::kLowNibbles << (4 * (unit % 2)));
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    Q4_KDecoder::read_scales(columns, scale, offset, kUnshifted ? 1.0F / 16 : 1.0F);
+  }
+};
+
+template <class S>
+struct Q5_KDecoder : KQuantDecoder<S, DType::Q5_K> {
+  static constexpr bool kCheap = false;
+  static constexpr int kZero = 16;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    const auto high = ((columns.word(16 + 4 * quad) >> unit) << 4) & 0x10101010U;
+    return Q5_KDecoder::low_bits(columns, 48, unit, quad) | high;
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    Q5_KDecoder::read_scales(columns, scale, offset, 1.0F);
+  }
+};
+
+template <class S>
+struct Q3_KDecoder : CodeDecoder<S, DType::Q3_K> {
+  static constexpr bool kSharedBytes = false;
+  static constexpr bool kCheap = false;
+  static constexpr int kZero = 4;
+  static constexpr int kGroup = 16;
+  static constexpr int kHeadBytes = 0;
+  static constexpr int kTailBytes = 2;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    const auto low = columns.word(32 + 32 * (unit / 4) + 4 * quad) >> (2 * (unit % 4));
+    const auto high = (columns.word(4 * quad) >> unit) << 2;
+    return (low & 0x03030303U) | (high & 0x04040404U);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    const auto factor = columns.float16(108);
+    MOEMESH_UNROLL
+    for (int four = 0; four < 4; ++four) {
+      const auto low = columns.word(96 + 4 * (four % 2)) >> (4 * (four / 2));
+      const auto high = (columns.word(104) >> (2 * four)) << 4;
+      const auto stored = (low & Q3_KDecoder::kLowNibbles) | (high & 0x30303030U);
+      MOEMESH_UNROLL
+      for (int index = 0; index < 4; ++index) {
+        scale[4 * four + index] = factor * to_floats<S>(unsigned_byte<S>(stored, index) - 32U);
+      }
+    }
+  }
+};
+
+template <class S>
+struct Q6_KDecoder : CodeDecoder<S, DType::Q6_K> {
+  static constexpr bool kSharedBytes = false;
+  static constexpr bool kCheap = false;
+  static constexpr int kZero = 32;
+  static constexpr int kGroup = 16;
+  static constexpr int kHeadBytes = 0;
+  static constexpr int kTailBytes = 2;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    const int half = unit / 4;
+    const int part = unit % 4;
+    const auto low = columns.word(64 * half + 32 * (part % 2) + 4 * quad) >> (4 * (part / 2));
+    const auto high = columns.word(128 + 32 * half + 4 * quad);
+    const auto placed = part < 2 ? high << (4 - 2 * part) : high >> (2 * part - 4);
+    return (low & Q6_KDecoder::kLowNibbles) | (placed & 0x30303030U);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    const auto factor = columns.float16(208);
+    MOEMESH_UNROLL
+    for (int group = 0; group < 16; ++group) {
+      scale[group] =
+          factor * to_floats<S>(signed_byte<S>(columns.word(192 + group / 4 * 4), group % 4));
+    }
+  }
+};
+
+template <class S>
+struct Iq4NlDecoder : CodeDecoder<S, DType::IQ4_NL> {
+  static constexpr bool kFullBytes = true;
+  static constexpr int kZero = Iq4NlDecoder::kFullByteZero;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Iq4NlDecoder::iq4_levels(Iq4NlDecoder::nibbles(columns, 2, quad));
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    *scale = columns.float16(0);
+  }
+};
+
+template <class S>
+struct Iq4XsDecoder : CodeDecoder<S, DType::IQ4_XS> {
+  static constexpr bool kFullBytes = true;
+  static constexpr int kZero = Iq4XsDecoder::kFullByteZero;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    return Iq4XsDecoder::iq4_levels(Iq4XsDecoder::nibbles(columns, 8 + 16 * unit, quad));
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    const auto factor = half_of<S>(columns.word(0), 0);
+    MOEMESH_UNROLL
+    for (int unit = 0; unit < 8; ++unit) {
+      const auto low = (columns.word(4) >> (4 * unit)) & 0xfU;
+      const auto high = (columns.word(0) >> (12 + 2 * unit)) & 0x30U;
+      scale[unit] = factor * to_floats<S>((low | high) - 32U);
+    }
+  }
+};
+
+template <class S>
+struct Mxfp4Decoder : CodeDecoder<S, DType::MXFP4> {
+  static constexpr int kZero = 12;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Mxfp4Decoder::fp4_levels(Mxfp4Decoder::nibbles(columns, 1, quad));
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    // 2^(exponent - 128), which is subnormal for exponents 0 and 1.
+    const auto normal = as<typename S::Ints>((columns.byte(0) - 1U) << 23);
+    const auto subnormal = as<typename S::Ints>((columns.byte(0) + 1U) << 21);
+    *scale = as<typename S::Floats>(normal > subnormal ? normal : subnormal);
+  }
+};
+
+template <class S>
+struct Mxfp4HfDecoder : CodeDecoder<S, DType::MXFP4_HF> {
+  static constexpr int kZero = 12;
+  static constexpr bool kEvensFirst = true;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Mxfp4HfDecoder::fp4_levels(Mxfp4HfDecoder::nibbles(columns, 0, quad));
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    *scale = columns.scale_apart() * 0.5F;
+  }
+};
+
+template <class S>
+struct Int4CtDecoder : CodeDecoder<S, DType::INT4_CT> {
+  static constexpr int kZero = 8;
+  static constexpr bool kEvensFirst = true;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return Int4CtDecoder::nibbles(columns, 0, quad);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
+    *scale = columns.scale_apart();
+  }
+};
+
+/// The layout that all these formats widen to: a byte for each code, then float32 scales.
+template <class S, int Group, bool HasOffset, bool FullBytes>
+struct WidenedDecoder {
+  static constexpr bool kSharedBytes = false;
+  static constexpr int kValues = 32;
+  static constexpr int kGroup = Group;
+  static constexpr int kZero = 0;  // already part of the offset
+  static constexpr bool kHasOffset = HasOffset;
+  static constexpr bool kFullBytes = FullBytes;
+  static constexpr bool kScalesApart = false;
+  static constexpr int kOffsetAt = 32 + 4 * (32 / Group);
+  static constexpr int kRowBytes = kOffsetAt + (HasOffset ? 4 : 0);
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
+    return columns.word(4 * quad);
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    MOEMESH_UNROLL
+    for (int group = 0; group < 32 / Group; ++group) {
+      scale[group] = columns.float32(32 + 4 * group);
+    }
+    if constexpr (HasOffset) *offset = columns.float32(kOffsetAt);
+  }
+};
+
+}  // namespace moemesh::cpu

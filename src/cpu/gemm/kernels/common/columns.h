@@ -1,0 +1,55 @@
+#pragma once
+
+#include "cpu/gemm/kernels/common/vectors.h"
+
+namespace moemesh::cpu {
+
+/// Reads the fields of a block for S::kLanes rows of a panel at once.
+///
+/// A panel block is the transpose of its 32 rows' blocks: the field at byte `offset` of a row's
+/// block becomes a column of 32 such fields at byte 32 * offset. A decoder therefore uses the
+/// offsets of the format's own definition.
+template <class S>
+struct Columns {
+  const std::byte* block;
+  const float* scales;  // of the block, for formats with scales apart
+  int first_row;
+  int vector = 0;  // of rows after first_row, for a decoder that shares work between two
+
+  template <int FieldBytes>
+  [[nodiscard]] MOEMESH_INLINE const std::byte* at(int64_t offset) const {
+    return block + offset * kPanelRows + (first_row + vector * S::kLanes) * FieldBytes;
+  }
+  [[nodiscard]] MOEMESH_INLINE typename S::Words word(int64_t offset) const {
+    return load<typename S::Words>(at<4>(offset));
+  }
+  [[nodiscard]] MOEMESH_INLINE typename S::Floats float32(int64_t offset) const {
+    return load<typename S::Floats>(at<4>(offset));
+  }
+  [[nodiscard]] MOEMESH_INLINE typename S::Floats float16(int64_t offset) const {
+    return S::from_float16(load<typename S::Halves>(at<2>(offset)));
+  }
+  [[nodiscard]] MOEMESH_INLINE typename S::Words byte(int64_t offset) const {
+    return S::load_bytes(at<1>(offset));
+  }
+  [[nodiscard]] MOEMESH_INLINE typename S::Floats scale_apart() const {
+    return load<typename S::Floats>(scales + first_row + vector * S::kLanes);
+  }
+};
+
+/// The geometry of a format's panel block.
+template <DType Type>
+struct BlockOf {
+  static constexpr DType kFormat = Type;
+  static constexpr int kValues = panel_block_values(Type);
+  static constexpr int kRowBytes = panel_block_row_bytes(Type);
+  static constexpr bool kScalesApart = format_of(Type).kind == FormatKind::ScalesApart;
+};
+
+template <class S, class Decoder>
+MOEMESH_INLINE Columns<S> columns_of(const PanelPiece& piece, int64_t block, int first_row) {
+  return {piece.blocks + block * (Decoder::kRowBytes * kPanelRows),
+          Decoder::kScalesApart ? piece.scales + block * kPanelRows : nullptr, first_row};
+}
+
+}  // namespace moemesh::cpu

@@ -1,0 +1,113 @@
+#pragma once
+
+#include "cpu/gemm/kernels/common/reductions.h"
+
+namespace moemesh::cpu {
+
+/// Vector `index` of a unit of 32 activations, in the order that the weights' codes have.
+template <class S, bool EvensFirst>
+MOEMESH_INLINE typename S::Floats unit_vector(const float* unit, int index) {
+  using Floats = typename S::Floats;
+  if constexpr (EvensFirst) {
+    constexpr int kHalf = kDepthUnit / S::kLanes / 2;
+    const auto low = load<Floats>(unit + index % kHalf * 2 * S::kLanes);
+    const auto high = load<Floats>(unit + (index % kHalf * 2 + 1) * S::kLanes);
+    return index < kHalf ? shuffle<PickAlternate<0>>(low, high)
+                         : shuffle<PickAlternate<1>>(low, high);
+  } else {
+    return load<Floats>(unit + index * S::kLanes);
+  }
+}
+
+/// Rounds activations to int8 with one scale for each 32, for weights with the given traits.
+/// It takes S::kLanes units at a time, so that their scales and sums are vectors too.
+template <class S, int Zero, int Group, bool Int16Sums, bool EvensFirst>
+void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
+  using Floats = typename S::Floats;
+  using Ints = typename S::Ints;
+  using Words = typename S::Words;
+  constexpr int kLanes = S::kLanes;
+  constexpr int kVectors = kDepthUnit / kLanes;
+  constexpr int kGroups = kDepthUnit / Group;
+  const auto larger = [](Ints left, Ints right) { return left > right ? left : right; };
+  const auto add = [](Words left, Words right) { return left + right; };
+  // An int16 lane sums the first or the last two values of every quad, so those are summed apart.
+  const auto is_back = as<Ints>(S::repeat_quad(Vector<uint32_t, 4>{0, 0, 1, 1})) != 0;
+
+  for (int64_t first = 0; first < count; first += kLanes * kDepthUnit) {
+    const int64_t units =
+        count - first < kLanes * kDepthUnit ? (count - first) / kDepthUnit : kLanes;
+    auto* blocks = reinterpret_cast<Int8Block*>(prepared) + first / kDepthUnit;
+
+    // Magnitudes compare as integers, where NaN is the largest and so reaches the scale.
+    Ints largest[kLanes];
+    for (int unit = 0; unit < kLanes; ++unit) {
+      const float* source = values + first + (unit < units ? unit : 0) * kDepthUnit;
+      largest[unit] = Ints{};
+      MOEMESH_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        largest[unit] = larger(largest[unit], load<Ints>(source + v * kLanes) & 0x7fffffff);
+      }
+    }
+    const auto peak = as<Floats>(reduce_each<S, kLanes>(largest, larger));
+    // 127 / peak would overflow for the tiniest peaks, so those are raised first.
+    const Floats boost = peak < 0x1p-100F ? splat<Floats>(0x1p64F) : splat<Floats>(1.0F);
+    const Floats inverse = 127.0F / (peak > 0 ? peak * boost : boost);
+
+    Words code_sums[kGroups][kLanes];
+    for (int unit = 0; unit < kLanes; ++unit) {
+      Words sums[kGroups] = {};
+      MOEMESH_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        if (unit >= units) break;
+        const Floats scaled = unit_vector<S, EvensFirst>(values + first + unit * kDepthUnit, v) *
+                              boost[unit] * inverse[unit];
+        // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
+        const Words codes = signed_byte<S>(as<Words>(scaled + 0x1.8p23F), 0);
+        S::store_bytes(blocks[unit].codes + v * kLanes, codes);
+        sums[v * kLanes / Group] += codes;
+      }
+      MOEMESH_UNROLL
+      for (int group = 0; group < kGroups; ++group) {
+        code_sums[group][unit] = is_back ? sums[group] << 16 : sums[group];
+      }
+    }
+
+    Words total{};
+    Words bias[2] = {};
+    MOEMESH_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      const Words both = reduce_each<S, kLanes>(code_sums[group], add);
+      const auto front = as<Words>(as<Ints>(both << 16) >> 16);
+      const auto back = as<Words>(as<Ints>(both - front) >> 16);
+      constexpr auto kFactor = static_cast<uint32_t>(-Zero);
+      bias[group] =
+          Int16Sums ? (front * kFactor & 0xffffU) | back * kFactor << 16 : (front + back) * kFactor;
+      total += front + back;
+    }
+    const Floats scale = peak / 127.0F;
+    const Floats sum = scale * to_floats<S>(total);
+    for (int unit = 0; unit < units; ++unit) {
+      blocks[unit].scale = scale[unit];
+      blocks[unit].sum = sum[unit];
+      blocks[unit].bias[0] = static_cast<int32_t>(bias[0][unit]);
+      blocks[unit].bias[1] = static_cast<int32_t>(bias[1][unit]);
+    }
+  }
+}
+
+template <class S>
+bool shrink_int8(std::byte* prepared, int64_t count) {
+  auto* blocks = reinterpret_cast<Int8Block*>(prepared);
+  for (Int8Block* block = blocks; block != blocks + count / kDepthUnit; ++block) {
+    if (__builtin_isfinite(block->scale) == 0) return false;
+    // The sum may have overflowed, so it is taken again.
+    int total = 0;
+    for (const int8_t code : block->codes) total += code;
+    block->scale *= kShrinkFactor;
+    block->sum = block->scale * static_cast<float>(total);
+  }
+  return true;
+}
+
+}  // namespace moemesh::cpu

@@ -1,0 +1,61 @@
+#pragma once
+
+#include "cpu/gemm/float_rows.h"
+#include "cpu/gemm/product.h"
+
+namespace moemesh::cpu {
+
+/// What a call's workspace may hold. Longer inputs are worked through in rounds.
+inline constexpr int64_t kWorkspaceBytes = int64_t{160} << 20;
+
+/// The size of the fewest even rounds in which `tokens` fit the workspace.
+inline int64_t tokens_per_round(int64_t tokens, int64_t bytes_per_token) {
+  const int64_t most = std::max<int64_t>(kWorkspaceBytes / bytes_per_token, 1);
+  return tokens <= most ? tokens : ceil_div(tokens, ceil_div(tokens, most));
+}
+
+/// An odd number of cache lines, so that neighbouring rows do not compete for one cache set.
+constexpr int64_t spread_row_bytes(int64_t bytes) { return ((bytes + 63) / 64 | 1) * 64; }
+
+/// The floats from one row of outputs to the next.
+constexpr int64_t output_stride(int64_t count) { return spread_row_bytes(4 * padded(count)) / 4; }
+
+/// Rows of activations in the form that one kernel reads.
+struct PreparedRows {
+  PreparedRows(const GemmKernel& gemm, int64_t width)
+      : kernel(gemm), stride(spread_row_bytes(prepared_bytes(gemm.input, width))) {}
+
+  [[nodiscard]] std::byte* row(int64_t index) const { return data + index * stride; }
+
+  /// `cols` are whole units.
+  void write(int64_t index, Range cols, const float* values) const {
+    kernel.input.prepare(values, cols.size(),
+                         row(index) + prepared_bytes(kernel.input, cols.begin));
+  }
+
+  /// Rows `indices` become those of `source` that lie `source_offset` further on.
+  void fill(Team& team, Range indices, const FloatRows& source, int64_t source_offset) const {
+    Scratch::Frame frame(team.scratch());
+    auto* values = frame.take<float>(padded(source.cols()));
+    for (int64_t index = indices.begin; index < indices.end; ++index) {
+      source.read(source_offset + index, 0, source.cols(), values);
+      write(index, {0, padded(source.cols())}, values);
+    }
+  }
+
+  /// Multiplies the rows that `index_of` gives for each of `count` tokens.
+  template <class IndexOf>
+  void multiply_by(Team& team, const Matrix& weights, Range rows, int64_t count, IndexOf index_of,
+                   Sums out, const float* factors = nullptr) const {
+    Scratch::Frame frame(team.scratch());
+    const auto tokens = frame.span<const std::byte*>(count);
+    for (int64_t token = 0; token < count; ++token) tokens[token] = row(index_of(token));
+    multiply(team, {weights, kernel, rows, tokens, out, factors});
+  }
+
+  const GemmKernel& kernel;
+  int64_t stride;
+  std::byte* data = nullptr;
+};
+
+}  // namespace moemesh::cpu

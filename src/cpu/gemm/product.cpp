@@ -1,0 +1,256 @@
+#include "cpu/gemm/product.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "core/check.h"
+#include "cpu/gemm/float_rows.h"
+#include "cpu/gemm/selection.h"
+
+namespace moemesh::cpu {
+namespace {
+
+// A piece stays in the first-level cache while every tile of tokens passes over it.
+constexpr int64_t kPieceBytes = 32 << 10;
+// A piece that is read once only sets how far ahead the prefetch runs.
+constexpr int64_t kStreamedPieceBytes = 12 << 10;
+// Column-major weights are prefetched a band of columns at a time.
+constexpr int64_t kColumnBandBytes = 256 << 10;
+// The time of a stage, in tokens, which is its share of the prefetching.
+constexpr int64_t kRepackCost = 3;
+constexpr int64_t kWidenCost = 2;
+// Past this many tokens, repacking row-major floats pays for itself.
+constexpr int64_t kMostRowwiseTokens = 16;
+
+/// The activations of one band of columns should stay in the second-level cache.
+int64_t activation_budget() {
+  static const int64_t budget = [] {
+    int64_t cache = 0;
+#ifdef _SC_LEVEL2_CACHE_SIZE
+    cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
+#endif
+    return std::clamp<int64_t>(cache, 512 << 10, 2 << 20) / 3;
+  }();
+  return budget;
+}
+
+/// The size of the fewest equal parts of `total` that are multiples of `unit` and about `most`.
+int64_t even_part(int64_t total, int64_t most, int64_t unit) {
+  return round_up(ceil_div(total, ceil_div(total, std::max(most / unit, int64_t{1}) * unit)), unit);
+}
+
+enum class Route : uint8_t { Direct, Widened, Rowwise };
+
+/// Loops over bands of columns, then strips of rows, then pieces, then tiles of tokens. A strip is
+/// a panel, or the few rows of a rowwise tile.
+class ProductRun {
+ public:
+  ProductRun(Scratch& scratch, const Product& product, Route route)
+      : frame_(scratch),
+        product_(product),
+        weights_(product.weights),
+        route_(route),
+        tokens_(std::ssize(product.tokens)),
+        depth_(padded(weights_.cols)),
+        strip_rows_(route == Route::Rowwise ? kRowwiseRows : kPanelRows),
+        repacks_(!weights_.packed && route != Route::Rowwise),
+        tiles_(route == Route::Direct    ? product.kernel.direct
+               : route == Route::Widened ? product.kernel.widened
+                                         : product.kernel.rowwise),
+        cost_(tokens_ + (repacks_ ? kRepackCost : 0) + (route == Route::Widened ? kWidenCost : 0)) {
+    const GemmKernel& kernel = product.kernel;
+    const int64_t block = panel_block_values(weights_.format);
+    const int64_t block_bytes = route == Route::Widened
+                                    ? block / kDepthUnit * kernel.widened_unit_bytes
+                                    : panel_bytes(weights_.format, block);
+    int64_t band = activation_budget() / (tokens_ * kernel.input.unit_bytes) * kDepthUnit;
+    if (weights_.is_column_major()) {
+      band = std::min(band, kColumnBandBytes / (product.rows.size() * weights_.row_stride));
+    }
+    band_depth_ = even_part(depth_, band, block);
+    const int64_t piece_bytes =
+        tokens_ <= tiles_.most_tokens && !repacks_ ? kStreamedPieceBytes : kPieceBytes;
+    piece_depth_ = route == Route::Rowwise
+                       ? band_depth_
+                       : even_part(band_depth_, piece_bytes / block_bytes * block, block);
+    if (route == Route::Widened) {
+      widened_ = frame_.take(piece_depth_ / block * block_bytes);
+    }
+  }
+
+  void run() {
+    const Range rows = product_.rows;
+    fetch_first_stretch();
+    for (int64_t first = 0; first < depth_; first += band_depth_) {
+      const Range band = band_at(first);
+      if (weights_.is_column_major()) {
+        aim(rows, band_at(band.end), band.size() * (rows.size() / kPanelRows));
+      }
+      for (int64_t row = rows.begin; row < rows.end; row += strip_rows_) run_strip(row, band);
+    }
+  }
+
+ private:
+  [[nodiscard]] Range band_at(int64_t first) const {
+    return {first, std::min(first + band_depth_, depth_)};
+  }
+  [[nodiscard]] Range piece_at(int64_t first, Range band) const {
+    return {first, std::min(first + piece_depth_, band.end)};
+  }
+  [[nodiscard]] Range strip_at(int64_t row) const { return {row, row + strip_rows_}; }
+
+  /// Nothing has prefetched the start, and a kernel's own loads would fetch it at half the speed.
+  void fetch_first_stretch() {
+    const Range rows = weights_.is_column_major() ? product_.rows : strip_at(product_.rows.begin);
+    const Range depth = weights_.packed ? piece_at(0, band_at(0)) : band_at(0);
+    const int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
+    for (int64_t run = 0; run * cursor_.run_bytes < bytes; ++run) {
+      for (int64_t byte = 0; byte < cursor_.run_bytes; byte += 64) {
+        const uintptr_t line = cursor_.next + run * cursor_.run_stride + byte;
+        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(*-int-to-ptr)
+      }
+    }
+  }
+
+  /// Spreads the prefetch of a region over the next `columns` columns of work.
+  void aim(Range rows, Range depth, int64_t columns) {
+    const int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
+    bytes_per_work_ = static_cast<float>(bytes) / static_cast<float>(columns * cost_);
+  }
+  PrefetchShare share(int64_t columns, int64_t cost) {
+    return {&cursor_, static_cast<int64_t>(bytes_per_work_ * static_cast<float>(columns * cost))};
+  }
+
+  void run_strip(int64_t row, Range band) {
+    const bool last = row + strip_rows_ == product_.rows.end;
+    const Range next_strip = strip_at(last ? product_.rows.begin : row + strip_rows_);
+    const Range next_band = last ? band_at(band.end) : band;
+    if (next_band.size() > 0) weights_.prefetch_scales(next_strip.begin, next_band);
+    if (!weights_.packed && !weights_.is_column_major()) aim(next_strip, next_band, band.size());
+    for (int64_t first = band.begin; first < band.end; first += piece_depth_) {
+      const Range depth = piece_at(first, band);
+      if (weights_.packed && depth.end < band.end) {
+        aim(strip_at(row), piece_at(depth.end, band), depth.size());
+      } else if (weights_.packed) {
+        aim(next_strip, piece_at(next_band.begin, next_band), depth.size());
+      }
+      run_piece(row, depth);
+    }
+  }
+
+  void run_piece(int64_t row, Range depth) {
+    Scratch::Frame frame(frame_.scratch());
+    float* out = product_.out.data + (row - product_.rows.begin);
+    Tile tile{.weights = route_ == Route::Rowwise
+                             ? weights_.stored_rows(row, depth)
+                             : weights_.piece(frame, row, depth, share(depth.size(), kRepackCost)),
+              .tokens = product_.tokens.data(),
+              .token_offset = prepared_bytes(product_.kernel.input, depth.begin),
+              .out = out,
+              .out_stride = product_.out.stride,
+              .accumulate = depth.begin > 0,
+              .prefetch = {}};
+    if (route_ == Route::Widened) {
+      product_.kernel.widen(tile.weights, widened_, share(depth.size(), kWidenCost));
+      tile.weights.blocks = widened_;
+    }
+    for (int64_t done = 0; done < tokens_;) {
+      const int64_t count = next_tile_tokens(tokens_ - done);
+      tile.tokens = product_.tokens.data() + done;
+      tile.out = out + done * tile.out_stride;
+      tile.prefetch = share(depth.size(), count);
+      tiles_.by_tokens[count - 1](tile);
+      done += count;
+    }
+  }
+
+  /// Full tiles, except where that would leave a thin one for the end.
+  [[nodiscard]] int64_t next_tile_tokens(int64_t left) const {
+    if (left <= tiles_.most_tokens) return left;
+    return std::clamp<int64_t>(left - tiles_.least_tokens,
+                               (std::min<int64_t>(left, 2 * tiles_.most_tokens) + 1) / 2,
+                               tiles_.most_tokens);
+  }
+
+  Scratch::Frame frame_;
+  const Product& product_;
+  const Matrix& weights_;
+  Route route_;
+  int64_t tokens_;
+  int64_t depth_;
+  int64_t strip_rows_;
+  bool repacks_;
+  const TileSet& tiles_;
+  int64_t cost_;
+  int64_t band_depth_ = 0;
+  int64_t piece_depth_ = 0;
+  std::byte* widened_ = nullptr;
+  PrefetchCursor cursor_;
+  float bytes_per_work_ = 0;
+};
+
+/// The one choice that lets the rest of a batch change a token's bits.
+bool suits_rowwise(const Product& product, const Settings& settings) {
+  const Matrix& weights = product.weights;
+  return product.kernel.rowwise.most_tokens > 0 && !weights.packed && weights.is_row_major() &&
+         weights.cols % kDepthUnit == 0 && std::ssize(product.tokens) <= kMostRowwiseTokens &&
+         !settings.batch_invariant;
+}
+
+void run_routes(Team& team, const Product& product) {
+  Product rest = product;
+  if (suits_rowwise(product, team.settings())) {
+    Product whole_panels = product;
+    whole_panels.rows.end =
+        std::min(product.rows.end, product.weights.rows / kPanelRows * kPanelRows);
+    if (whole_panels.rows.size() > 0) {
+      ProductRun(team.scratch(), whole_panels, Route::Rowwise).run();
+    }
+    rest.rows.begin = whole_panels.rows.end;
+    rest.out = rest.out.from_column(whole_panels.rows.size());
+  }
+  const bool widens = product.kernel.widen != nullptr &&
+                      std::ssize(product.tokens) > product.kernel.most_direct_tokens;
+  if (rest.rows.size() == 0) return;
+  ProductRun(team.scratch(), rest, widens ? Route::Widened : Route::Direct).run();
+}
+
+/// Kernels sum codes before they scale them, and keep offsets apart, so their terms can overflow
+/// where no true product does. Such sums are taken again from activations that are far smaller.
+void mend_overflow(Team& team, const Product& product, size_t token) {
+  const ActivationForm& form = product.kernel.input;
+  const int64_t depth = padded(product.weights.cols);
+  Scratch::Frame frame(team.scratch());
+  std::byte* shrunk = frame.take(prepared_bytes(form, depth));
+  std::copy_n(product.tokens[token], prepared_bytes(form, depth), shrunk);
+  if (!form.shrink(shrunk, depth)) return;
+  const std::byte* const tokens[] = {shrunk};
+  const Sums small{frame.take<float>(product.rows.size()), 0};
+  run_routes(team, {product.weights, product.kernel, product.rows, tokens, small, nullptr});
+  const double factor = (product.factors != nullptr ? product.factors[token] : 1.0) / kShrinkFactor;
+  float* sums = product.out.row(static_cast<int64_t>(token));
+  for (int64_t row = 0; row < product.rows.size(); ++row) {
+    if (!std::isfinite(sums[row])) sums[row] = static_cast<float>(small.data[row] * factor);
+  }
+}
+
+}  // namespace
+
+void multiply(Team& team, const Product& product) {
+  const int64_t rows = product.rows.size();
+  const bool is_empty_sum = product.weights.cols == 0;
+  if (!is_empty_sum) run_routes(team, product);
+  for (size_t token = 0; token < product.tokens.size(); ++token) {
+    float* sums = product.out.row(static_cast<int64_t>(token));
+    if (is_empty_sum) {
+      std::fill_n(sums, rows, 0.0F);
+    } else if (!row_kernels().scale(product.factors != nullptr ? product.factors[token] : 1, rows,
+                                    sums)) {
+      mend_overflow(team, product, token);
+    }
+  }
+}
+
+}  // namespace moemesh::cpu

@@ -1,0 +1,39 @@
+#pragma once
+
+#include <span>
+
+#include "cpu/gemm/kernels/contract.h"
+#include "cpu/gemm/matrix.h"
+
+namespace moemesh::cpu {
+
+/// Rows of float32 sums, one for each token.
+struct Sums {
+  float* data;
+  int64_t stride;
+
+  [[nodiscard]] float* row(int64_t token) const { return data + token * stride; }
+  [[nodiscard]] Sums from_column(int64_t column) const { return {data + column, stride}; }
+};
+
+/// Some rows of one matrix times a batch of tokens: the work of one task, on one thread.
+struct Product {
+  const Matrix& weights;
+  const GemmKernel& kernel;
+  Range rows;                                ///< whole panels
+  std::span<const std::byte* const> tokens;  ///< as kernel.input wrote them
+  Sums out;                                  ///< from the first of `rows`
+  const float* factors;                      ///< one for each token's sums, or null
+};
+
+/// Cuts the product into pieces that fit the caches and runs the kernel's tiles over them. All the
+/// while it prefetches what comes next, as one steady stream, which memory serves fastest.
+/// A sum is finite if its value fits, even where the kernel's own terms do not.
+void multiply(Team& team, const Product& product);
+
+/// The bytes that `count` activations take in `form`.
+constexpr int64_t prepared_bytes(const ActivationForm& form, int64_t count) {
+  return (count + kDepthUnit - 1) / kDepthUnit * form.unit_bytes;
+}
+
+}  // namespace moemesh::cpu

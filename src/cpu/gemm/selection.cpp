@@ -1,0 +1,101 @@
+#include "cpu/gemm/selection.h"
+
+#include <algorithm>
+#include <array>
+
+#include "cpu/gemm/kernels/sets.h"
+#include "cpu/runtime/isa.h"
+#include "moemesh/runtime.h"
+
+namespace moemesh::cpu {
+namespace {
+
+struct NamedKernels {
+  std::string_view name;
+  const KernelSet* kernels;
+};
+
+constexpr std::array kKernelSets = {
+    NamedKernels{"generic", &kGenericKernels},
+#ifdef __x86_64__
+    NamedKernels{"avx2", &kAvx2Kernels},
+    NamedKernels{"avx_vnni", &kAvxVnniKernels},
+    NamedKernels{"avx512_bw", &kAvx512Kernels},
+    NamedKernels{"avx512_vnni", &kAvx512VnniKernels},
+    NamedKernels{"avx512_bf16", &kAvx512Bf16Kernels},
+#elif defined(__aarch64__)
+    NamedKernels{"neon_base", &kNeonKernels},
+    NamedKernels{"neon_dot", &kNeonDotKernels},
+    NamedKernels{"neon_i8mm", &kNeonI8mmKernels},
+#endif
+};
+
+struct Selection {
+  KernelSet kernels;
+  std::string_view best;
+  std::array<std::string_view, kFormats.size()> serving;
+
+  Selection() {
+    for (const InstructionSet& set : allowed_sets()) {
+      if (!set.supported()) continue;
+      best = set.name;
+      const KernelSet& offers = kernels_of_set(set.name);
+      if (offers.rows != nullptr) kernels.rows = offers.rows;
+      for (size_t index = 0; index < kFormats.size(); ++index) {
+        const FormatKernels& offered = offers.formats[index];
+        FormatKernels& chosen = kernels.formats[index];
+        if (offered.exact.input.prepare != nullptr) chosen = offered;
+        if (offered.int8.input.prepare != nullptr) chosen.int8 = offered.int8;
+        if (offered.bfloat16.input.prepare != nullptr) chosen.bfloat16 = offered.bfloat16;
+        if (offered.exact.input.prepare != nullptr || offered.int8.input.prepare != nullptr ||
+            offered.bfloat16.input.prepare != nullptr) {
+          serving.at(index) = set.name;
+        }
+      }
+    }
+  }
+};
+
+const Selection& selection() {
+  static const Selection chosen;
+  return chosen;
+}
+
+}  // namespace
+
+const KernelSet& kernels_of_set(std::string_view name) {
+  return *kKernelSets
+              .at(std::ranges::find(kKernelSets, name, &NamedKernels::name) - kKernelSets.begin())
+              .kernels;
+}
+
+const KernelSet& active_kernels() { return selection().kernels; }
+
+const GemmKernel& select_gemm(DType format, DType x_dtype, const Settings& settings) {
+  const FormatKernels& kernels = kernels_for(format);
+  if (settings.exact_activations) return kernels.exact;
+  if (kernels.int8.input.prepare != nullptr) return kernels.int8;
+  if (x_dtype == DType::BFloat16 && kernels.bfloat16.input.prepare != nullptr)
+    return kernels.bfloat16;
+  return kernels.exact;
+}
+
+}  // namespace moemesh::cpu
+
+namespace moemesh {
+
+CpuInfo cpu_info() {
+  CpuInfo info;
+  info.isa = cpu::selection().best;
+  for (const cpu::InstructionSet& set : cpu::instruction_sets()) {
+    if (set.supported()) info.supported.emplace_back(set.name);
+  }
+  for (const Format& format : kFormats) {
+    if (!is_weight_format(format.dtype)) continue;
+    const std::string_view isa = cpu::selection().serving.at(static_cast<size_t>(format.dtype));
+    info.kernels.push_back({format.dtype, std::string(isa)});
+  }
+  return info;
+}
+
+}  // namespace moemesh

@@ -1,0 +1,71 @@
+#include "cpu/gemm/tasks.h"
+
+#include <algorithm>
+
+#include "core/check.h"
+#include "core/formats.h"
+
+namespace moemesh::cpu {
+namespace {
+
+// Past this many tokens, reading the weights again costs under 1% of the arithmetic.
+constexpr int64_t kMostBatchTokens = 192;
+// A task's outputs stay in the second-level cache until they are used.
+constexpr int64_t kMostTaskOutputs = 32 << 10;
+// Reading a weight from memory takes about as long as multiplying it by this many tokens.
+constexpr int64_t kMemoryCost = 8;
+// A few microseconds, in the units of tokens times weights.
+constexpr int64_t kLeastTaskCost = 256 << 10;
+
+}  // namespace
+
+Batches::Batches(Scratch::Frame& frame, int64_t experts, int64_t tokens)
+    : most(std::min(experts, tokens) + tokens / kMostBatchTokens),
+      list(frame.take<Batch>(most), 0) {}
+
+void Batches::add(int64_t expert, Range tokens) {
+  const int64_t count = ceil_div(tokens.size(), kMostBatchTokens);
+  for (int64_t index = 0; index < count; ++index) {
+    list = {list.data(), list.size() + 1};
+    list.back() = {expert,
+                   {tokens.begin + index * tokens.size() / count,
+                    tokens.begin + (index + 1) * tokens.size() / count}};
+  }
+}
+
+std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64_t rows,
+                                int64_t depth, int threads) {
+  const std::span<const Batch> batches = all.list;
+  const int64_t panels = ceil_div(rows, kPanelRows);
+  const auto panel_cost = [depth](const Batch& batch) {
+    return std::max(batch.tokens.size(), kMemoryCost) * kPanelRows * std::max<int64_t>(depth, 1);
+  };
+  int64_t remaining = 0;
+  for (const Batch& batch : batches) remaining += panels * panel_cost(batch);
+  const int64_t least = std::max(kLeastTaskCost, remaining / (256 * int64_t{threads}));
+
+  Task* const tasks = frame.take<Task>(all.most * panels);
+  size_t count = 0;
+  for (size_t index = 0; index < batches.size(); ++index) {
+    const int64_t cost = panel_cost(batches[index]);
+    const int64_t most_panels = kMostTaskOutputs / kPanelRows / batches[index].tokens.size();
+    for (int64_t panel = 0; panel < panels;) {
+      const int64_t wanted = std::max(least, remaining / (2 * int64_t{threads}));
+      const int64_t left = panels - panel;
+      const int64_t parts = ceil_div(left, std::clamp<int64_t>(wanted / cost, 1, most_panels));
+      const int64_t taken = ceil_div(left, parts);
+      tasks[count++] = {static_cast<int64_t>(index),
+                        {panel * kPanelRows, (panel + taken) * kPanelRows}};
+      panel += taken;
+      remaining -= taken * cost;
+    }
+  }
+  return {tasks, count};
+}
+
+float* take_task_sums(Scratch::Frame& frame, int64_t count) {
+  // Gate and up, as many again to part a single token's, and the rows' padding.
+  return frame.take<float>(std::max(count, 5 * kMostTaskOutputs));
+}
+
+}  // namespace moemesh::cpu

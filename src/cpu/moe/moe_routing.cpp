@@ -1,0 +1,184 @@
+// The CPU kernel of moe_routing_topk.
+#include <algorithm>
+#include <cmath>
+#include <limits>
+#include <span>
+
+#include "core/registry.h"
+#include "core/views.h"
+#include "cpu/gemm/linear.h"
+
+namespace moemesh::cpu {
+namespace {
+
+constexpr double kWorstKey = -std::numeric_limits<double>::infinity();
+
+/// The best few of the candidates offered, best first. Among equals the earlier offer wins.
+class Leaders {
+ public:
+  Leaders(Scratch::Frame& frame, int64_t places)
+      : keys_(frame.span<double>(places)), ids_(frame.span<int64_t>(places)) {}
+
+  void clear() { filled_ = 0; }
+
+  void offer(int64_t id, double key) {
+    const int64_t places = std::ssize(keys_);
+    if (filled_ == places && !(key > keys_.back())) return;
+    if (std::isnan(key)) key = kWorstKey;
+    int64_t place = filled_ < places ? filled_++ : places - 1;
+    for (; place > 0 && key > keys_[place - 1]; --place) {
+      keys_[place] = keys_[place - 1];
+      ids_[place] = ids_[place - 1];
+    }
+    keys_[place] = key;
+    ids_[place] = id;
+  }
+
+  [[nodiscard]] std::span<const double> keys() const { return keys_; }
+  [[nodiscard]] std::span<const int64_t> ids() const { return ids_; }
+
+ private:
+  std::span<double> keys_;
+  std::span<int64_t> ids_;
+  int64_t filled_ = 0;
+};
+
+std::span<const float> bias_values(Scratch::Frame& frame, const Tensor& bias) {
+  if (!bias.defined()) return {};
+  const Tensor values = frame.tensor(bias.dims(), DType::Float32);
+  values.copy_from(bias);
+  return {values.data<float>(), static_cast<size_t>(values.numel())};
+}
+
+/// Turns one token's logits at a time into its choices. Scores are doubles, so that they neither
+/// saturate into false ties nor underflow where the logits still differ.
+class TokenRouter {
+ public:
+  TokenRouter(Scratch::Frame& frame, int64_t experts, int64_t top_k, const RoutingOptions& options)
+      : options_(options),
+        logit_bias_(bias_values(frame, options.logit_bias)),
+        select_bias_(bias_values(frame, options.select_bias)),
+        grouped_(options.top_groups < options.groups),
+        keys_(frame.span<double>(experts)),
+        kept_groups_(frame.span<int64_t>(options.top_groups)),
+        best_(frame, top_k),
+        best_groups_(frame, options.top_groups),
+        best_in_group_(
+            frame,
+            options.group_score == GroupScore::Top2 && experts / options.groups > 1 ? 2 : 1) {}
+
+  void route(float* logits, int32_t* ids, float* weights) {
+    for (size_t expert = 0; expert < logit_bias_.size(); ++expert)
+      logits[expert] += logit_bias_[expert];
+    // Every score rises with its logit, so only a bias or a sum of scores needs them all.
+    const bool ranks_scores =
+        !select_bias_.empty() || (grouped_ && options_.group_score == GroupScore::Top2);
+    if (options_.score == Score::Softmax) {
+      const bool total_cancels = options_.renormalize && options_.renormalize_epsilon == 0;
+      prepare_softmax(logits, ranks_scores || !total_cancels);
+    }
+    for (size_t expert = 0; expert < keys_.size(); ++expert) {
+      keys_[expert] = ranks_scores ? score(logits[expert]) : logits[expert];
+      if (!select_bias_.empty()) keys_[expert] += select_bias_[expert];
+    }
+    choose();
+
+    double total = options_.renormalize_epsilon;
+    const std::span<const int64_t> chosen = best_.ids();
+    for (size_t slot = 0; slot < chosen.size(); ++slot)
+      total += keys_[slot] = score(logits[chosen[slot]]);
+    const double divisor = options_.renormalize && total != 0 ? total : 1;
+    for (size_t slot = 0; slot < chosen.size(); ++slot) {
+      ids[slot] = static_cast<int32_t>(chosen[slot]);
+      weights[slot] = static_cast<float>(keys_[slot] / divisor * options_.scale);
+    }
+  }
+
+ private:
+  void prepare_softmax(const float* logits, bool needs_total) {
+    float largest = logits[0];
+    bool any_nan = false;
+    for (size_t expert = 0; expert < keys_.size(); ++expert) {
+      largest = std::max(largest, logits[expert]);
+      any_nan |= std::isnan(logits[expert]);
+    }
+    softmax_shift_ = any_nan ? std::numeric_limits<double>::quiet_NaN() : largest;
+    if (!needs_total) return;
+    double total = 0;
+    for (size_t expert = 0; expert < keys_.size(); ++expert)
+      total += std::exp(logits[expert] - softmax_shift_);
+    softmax_total_ = total;
+  }
+
+  [[nodiscard]] double score(double logit) const {
+    if (options_.score == Score::Softmax) return std::exp(logit - softmax_shift_) / softmax_total_;
+    if (options_.score == Score::Sigmoid) return 1 / (1 + std::exp(-logit));
+    return std::sqrt(std::max(logit, 0.0) + std::log1p(std::exp(-std::abs(logit))));
+  }
+
+  void offer(Leaders& leaders, Range experts) const {
+    for (int64_t expert = experts.begin; expert < experts.end; ++expert)
+      leaders.offer(expert, keys_[expert]);
+  }
+
+  void choose() {
+    best_.clear();
+    if (!grouped_) return offer(best_, {0, std::ssize(keys_)});
+    const int64_t size = std::ssize(keys_) / options_.groups;
+    best_groups_.clear();
+    for (int64_t group = 0; group < options_.groups; ++group) {
+      best_in_group_.clear();
+      offer(best_in_group_, {group * size, (group + 1) * size});
+      double key = 0;
+      for (const double part : best_in_group_.keys()) key += part;
+      best_groups_.offer(group, key);
+    }
+    std::ranges::copy(best_groups_.ids(), kept_groups_.begin());
+    std::sort(kept_groups_.begin(), kept_groups_.end());
+    for (const int64_t group : kept_groups_) offer(best_, {group * size, (group + 1) * size});
+  }
+
+  const RoutingOptions& options_;
+  std::span<const float> logit_bias_;
+  std::span<const float> select_bias_;
+  bool grouped_;
+  std::span<double> keys_;
+  std::span<int64_t> kept_groups_;
+  Leaders best_;
+  Leaders best_groups_;
+  Leaders best_in_group_;
+  double softmax_shift_ = 0;
+  double softmax_total_ = 1;
+};
+
+void routing_topk(const Tensor& x, const Tensor& router, int64_t top_k,
+                  const RoutingOptions& options, const Tensor& ids, const Tensor& weights) {
+  if (ids.numel() == 0) return;
+  constexpr int64_t kMostValuesPerRound = 8 << 20;
+  constexpr int64_t kValuesPerLogit = 16;
+  const Tensor whole_router = joined(router);
+  const int64_t tokens = x.size(0);
+  const int64_t experts = router.size(0);
+  const int64_t round = ceil_div(kMostValuesPerRound, std::max(4 * experts, x.size(1)));
+  Team team;
+  for (int64_t first = 0; first < tokens; first += round) {
+    const int64_t count = std::min(round, tokens - first);
+    Scratch::Frame frame(team.scratch());
+    const Tensor logits = frame.tensor({count, experts}, DType::Float32);
+    linear(team, x.slice(0, first, first + count), Matrix(whole_router), logits);
+    for_chunks(team, count, experts * kValuesPerLogit, [&](Range chunk, Team& alone) {
+      Scratch::Frame own(alone.scratch());
+      TokenRouter token_router(own, experts, top_k, options);
+      for (int64_t token = chunk.begin; token < chunk.end; ++token) {
+        const int64_t slots = (first + token) * top_k;
+        token_router.route(logits.data<float>() + token * experts, ids.data<int32_t>() + slots,
+                           weights.data<float>() + slots);
+      }
+    });
+  }
+}
+
+const RegisterKernel<kernel::MoeRoutingTopk> kRouting({.run = routing_topk});
+
+}  // namespace
+}  // namespace moemesh::cpu

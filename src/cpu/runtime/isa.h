@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+namespace moemesh::cpu {
+
+struct InstructionSet {
+  std::string_view name;
+  bool (*supported)();  ///< by both the CPU and the operating system
+};
+
+/// Every set in this build, from the oldest to the best.
+std::span<const InstructionSet> instruction_sets();
+
+/// The sets that MOEMESH_ISA allows: up to the last one that it names, alone or as a family.
+std::span<const InstructionSet> allowed_sets();
+
+}  // namespace moemesh::cpu

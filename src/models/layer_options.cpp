@@ -1,0 +1,180 @@
+#include "models/layer_options.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "io/messages.h"
+#include "models/layer_tensors.h"
+
+namespace moemesh {
+
+std::vector<std::string> model_families() {
+  std::vector<std::string> names;
+  names.reserve(io::kFamilies.size());
+  for (const io::Family& family : io::kFamilies) names.emplace_back(family.name);
+  return names;
+}
+
+namespace io {
+namespace {
+
+std::vector<std::string_view> names_of(const Family& family, bool gguf) {
+  std::vector<std::string_view> names(family.gguf.begin(), family.gguf.end());
+  if (!gguf) {
+    names = {family.name};
+    names.insert(names.end(), family.types.begin(), family.types.end());
+  }
+  std::erase(names, "");
+  return names;
+}
+
+bool has_select_bias(const ModelFiles& model) {
+  return std::ranges::any_of(LayerTensors::all_layers(model), [&](int layer) {
+    const LayerTensors tensors(model, layer);
+    return tensors.has(tensors.names().select_bias);
+  });
+}
+
+const Family* find_family(const ModelFiles& model, std::string_view type) {
+  const Family* found = nullptr;
+  for (const Family& family : kFamilies) {
+    if (std::ranges::count(names_of(family, model.is_gguf), type) == 0) continue;
+    // One GGUF architecture covers DeepSeek-V2 and V3, and only the later has a selection bias.
+    if (found == nullptr || has_select_bias(model)) found = &family;
+  }
+  return found;
+}
+
+float read_scale(const Config& config, const RoutingScale& scale) {
+  if (const auto value = config.number({scale.key})) return *value;
+  if (!scale.otherwise) fail_in(config.path(), "lacks '{}'", scale.key);
+  return *scale.otherwise;
+}
+
+/// DeepSeek-V2 keeps group counts in its config even when it does not use them.
+bool uses_groups(const Config& config, const Family& family) {
+  if (family.group_score != GroupScore::Max) return true;
+  const std::string method = config.text({"topk_method"}).value_or("greedy");
+  if (method != "greedy" && method != "group_limited_greedy") {
+    fail_in(config.path(), "has the topk_method {}; expected greedy or group_limited_greedy",
+            quote(method));
+  }
+  return method != "greedy";
+}
+
+void read_json_routing(const Config& config, const Family& family, RoutingOptions& routing) {
+  const auto asked = [&](bool otherwise) {
+    // transformers tests the value's truth, so null declines.
+    return config.flag({"norm_topk_prob"}).value_or(otherwise && !config.is_null("norm_topk_prob"));
+  };
+  const Renormalize rule = family.renormalize;
+  routing.renormalize = rule == Renormalize::Always ||
+                        (rule != Renormalize::Never && asked(rule == Renormalize::UnlessDeclined));
+  // ERNIE raises the sum to this floor. Adding it instead is the same only while it is tiny.
+  if (config.number({"moe_norm_min"}).value_or(0) > 1e-12F) {
+    fail_in(config.path(), "has a 'moe_norm_min' above 1e-12, which is not supported");
+  }
+  if (family.scale) routing.scale = read_scale(config, *family.scale);
+  if (family.groups && uses_groups(config, family)) {
+    routing.groups = config.count({"n_group"}).value_or(family.groups->count);
+    routing.top_groups = config.count({"topk_group"}).value_or(family.groups->kept);
+  }
+}
+
+/// GGUF writes 0 for a scale, a count or a function that the model does not have.
+void read_gguf_routing(const Config& config, const Family& family, RoutingOptions& routing) {
+  routing.renormalize = config.flag({"expert_weights_norm"})
+                            .value_or(family.renormalize != Renormalize::Never &&
+                                      family.renormalize != Renormalize::IfAsked);
+  if (const float scale = config.number({"expert_weights_scale"}).value_or(0); scale != 0) {
+    routing.scale = scale;
+  }
+  if (const int64_t groups = config.count({"expert_group_count"}).value_or(0); groups > 1) {
+    routing.groups = groups;
+    routing.top_groups = config.count({"expert_group_used_count"}).value_or(groups);
+  }
+  const int64_t function = config.count({"expert_gating_func"}).value_or(0);
+  if (function > 4) fail_in(config.path(), "has the unknown expert_gating_func {}", function);
+  const std::array scores = {family.score, Score::Softmax, Score::Sigmoid, Score::Softmax,
+                             Score::SqrtSoftplus};
+  routing.score = scores.at(static_cast<size_t>(function));
+  constexpr int64_t kSoftmaxOfChosen = 3;
+  if (function == kSoftmaxOfChosen) routing.renormalize = true;
+}
+
+void check_routing(const Config& config, const LayerSpec& spec) {
+  const RoutingOptions& routing = spec.routing;
+  const int64_t experts = spec.num_experts();
+  if (routing.groups < 1 || experts % routing.groups != 0 || routing.top_groups < 1 ||
+      routing.top_groups > routing.groups) {
+    fail_in(config.path(), "cannot keep {} of {} equal groups of {} experts", routing.top_groups,
+            routing.groups, experts);
+  }
+  const int64_t eligible = experts / routing.groups * routing.top_groups;
+  if (spec.top_k < 1 || spec.top_k > eligible) {
+    fail_in(config.path(), "asks for {} experts per token; expected 1 to {}", spec.top_k, eligible);
+  }
+  if (!std::isfinite(routing.scale)) fail_in(config.path(), "has an infinite routing scale");
+}
+
+ExpertOptions read_activation(const Config& config, const Family& family) {
+  if (family.open_ai_experts) {
+    const float alpha = config.number({"swiglu_alpha"}).value_or(1.702F);
+    const float limit = config.number({"swiglu_limit"}).value_or(7.0F);
+    if (!std::isfinite(alpha) || limit <= 0) {
+      fail_in(config.path(), "needs a finite 'swiglu_alpha' and a positive 'swiglu_limit'");
+    }
+    return {.alpha = alpha,
+            .clamp = std::isinf(limit) ? std::nullopt : std::optional(limit),
+            .up_offset = 1.0F};
+  }
+  const auto name = family.activation_key ? config.text({*family.activation_key}) : std::nullopt;
+  if (!name) return {.activation = family.activation};
+  if (name == "silu" || name == "swish") return {.activation = Activation::Silu};
+  if (name == "gelu_pytorch_tanh" || name == "gelu_new")
+    return {.activation = Activation::GeluTanh};
+  if (name == "relu2") return {.activation = Activation::Relu2};
+  fail_in(config.path(), "has the activation {}; expected silu, gelu_pytorch_tanh or relu2",
+          quote(*name));
+}
+
+}  // namespace
+
+const Family& family_of(const ModelFiles& model) {
+  if (!model.config.defined()) {
+    fail_in<FileError>(model.path, "config.json is missing; it must lie beside the weights");
+  }
+  const std::string type = model.model_type();
+  const Family* family = find_family(model, type);
+  if (family == nullptr && !model.is_gguf) {
+    family = find_family(model, model.text_config().text({"model_type"}).value_or(""));
+  }
+  if (family != nullptr) return *family;
+
+  std::string known;
+  for (const Family& row : kFamilies) {
+    for (const std::string_view name : names_of(row, model.is_gguf)) {
+      if (!known.ends_with(name)) append_item(known, name);
+    }
+  }
+  fail_in(model.config.path(), "{} {} is no known MoE family; those are {}",
+          model.is_gguf ? "architecture" : "model_type", quote(type), known);
+}
+
+void read_layer_options(const ModelFiles& model, const Family& family, const KeyNames& keys,
+                        LayerSpec& spec) {
+  const Config config = model.text_config();
+  const auto top_k = config.count(keys.top_k);
+  if (!top_k) fail_in(config.path(), "lacks '{}'", keys.top_k.front());
+  spec.top_k = *top_k;
+  spec.routing = {.score = family.score,
+                  .group_score = family.group_score,
+                  .renormalize_epsilon = family.renormalize_epsilon};
+  (model.is_gguf ? read_gguf_routing : read_json_routing)(config, family, spec.routing);
+  check_routing(config, spec);
+  spec.expert_options = read_activation(config, family);
+  spec.weight_input = family.weight_input;
+}
+
+}  // namespace io
+}  // namespace moemesh

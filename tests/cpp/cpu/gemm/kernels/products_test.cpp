@@ -1,0 +1,322 @@
+// Every member of every GemmKernel.
+#include <algorithm>
+#include <cmath>
+#include <deque>
+#include <numeric>
+#include <span>
+
+#include "cpu/gemm/kernels/test_weights.h"
+#include "cpu/gemm/kernels/tester.h"
+
+namespace moemesh::cpu {
+namespace {
+
+/// How a kernel may round its activations.
+enum class Rounding : uint8_t { None, Int8, BFloat16 };
+
+enum class Route : uint8_t { Direct, Widened, Rowwise };
+
+struct TokenRecipe {
+  double peak = 1;
+  bool all_at_peak = false;  ///< even tokens are +peak throughout, odd ones -peak
+  bool poisoned = false;     ///< token 1 holds a NaN, token 2 an infinity and token 3 only zeros
+};
+
+struct Case {
+  const char* name;
+  int blocks;
+  WeightRecipe weights = {};
+  TokenRecipe tokens = {};
+};
+
+/// Values stay clear of the midpoints between int8 levels, where either neighbour would be right.
+std::vector<float> make_token(int token, int64_t depth, const TokenRecipe& recipe, Dice& dice) {
+  std::vector<float> values(depth);
+  for (int64_t first = 0; first < depth; first += kDepthUnit) {
+    const double peak = recipe.peak * dice.between(0.25, 1);
+    for (int index = 0; index < kDepthUnit; ++index) {
+      const double level = dice.bits() % 253 - 126.0 + dice.between(-0.49, 0.49);
+      const double extreme = token % 2 == 0 ? peak : -peak;
+      values[first + index] = static_cast<float>(recipe.all_at_peak ? extreme : level * peak / 127);
+    }
+    if (recipe.all_at_peak) continue;
+    values[first + dice.bits() % kDepthUnit] = static_cast<float>(dice.sign() * peak);
+  }
+  if (recipe.poisoned && token == 1) values[dice.bits() % depth] = NAN;
+  if (recipe.poisoned && token == 2) values[dice.bits() % depth] = -INFINITY;
+  if (recipe.poisoned && token == 3) values.assign(depth, 0);
+  return values;
+}
+
+std::vector<double> as_rounded(const std::vector<float>& values, Rounding rounding) {
+  std::vector<double> seen(values.begin(), values.end());
+  if (rounding == Rounding::BFloat16) {
+    for (double& value : seen) value = definition::kBFloat16.round(value);
+  }
+  for (size_t first = 0; rounding == Rounding::Int8 && first < seen.size(); first += kDepthUnit) {
+    const std::span unit(&seen[first], kDepthUnit);
+    double step = 0;
+    for (const double value : unit) step = std::max(step, std::abs(value) / 127);
+    for (double& value : unit) value = step == 0 ? value : std::nearbyint(value / step) * step;
+  }
+  return seen;
+}
+
+/// One kernel with one panel and a full tile of tokens.
+class ProductTester {
+ public:
+  ProductTester(const GemmKernel& kernel, const TestWeights& weights, const TokenRecipe& recipe,
+                Edge edge)
+      : kernel_(kernel), weights_(weights), panel_(weights, edge), edge_(edge) {
+    Dice dice;
+    const int count = std::max(
+        {kernel.direct.most_tokens, kernel.widened.most_tokens, kernel.rowwise.most_tokens});
+    for (int token = 0; token < count; ++token) {
+      tokens_.push_back(make_token(token, weights.depth, recipe, dice));
+      prepared_.emplace_back(prepared_bytes(weights.depth), edge);
+      kernel.input.prepare(Guarded(tokens_.back(), edge).data<float>(), weights.depth,
+                           prepared_.back().data());
+    }
+  }
+
+  /// Each route's largest tile meets the definition, and its smaller tiles give the same bits.
+  /// The two routes through panels also agree with each other, however the depth is cut.
+  void check(Rounding rounding) const {
+    const int64_t block = panel_block_values(weights_.format);
+    const int64_t cut = weights_.depth > 2 * block ? block : 0;
+    const Route widest =
+        most_tokens(Route::Widened) > most_tokens(Route::Direct) ? Route::Widened : Route::Direct;
+    const std::vector<float> whole = run(widest, most_tokens(widest), 0);
+    ASSERT_TRUE(matches_definition(whole, rounding));
+    check_tiles(Route::Direct, cut, whole);
+    check_tiles(Route::Widened, cut, whole);
+    if (most_tokens(Route::Rowwise) == 0) return;
+    const std::vector<float> rowwise = run(Route::Rowwise, most_tokens(Route::Rowwise), cut);
+    ASSERT_TRUE(matches_definition(rowwise, rounding)) << "rowwise";
+    check_tiles(Route::Rowwise, cut, rowwise);
+  }
+
+  /// Shrinks the tokens, both as they are prepared and as the definition sees them.
+  void shrink() {
+    for (size_t token = 0; token < tokens_.size(); ++token) {
+      const auto is_finite = [](float value) { return std::isfinite(value); };
+      EXPECT_EQ(kernel_.input.shrink(prepared_[token].data(), weights_.depth),
+                std::ranges::all_of(tokens_[token], is_finite));
+      for (float& value : tokens_[token]) value *= 0x1p-64F;
+    }
+  }
+
+ private:
+  [[nodiscard]] const TileSet& tiles(Route route) const {
+    if (route == Route::Rowwise) return kernel_.rowwise;
+    return route == Route::Widened ? kernel_.widened : kernel_.direct;
+  }
+  [[nodiscard]] int most_tokens(Route route) const {
+    return route == Route::Widened && kernel_.widen == nullptr ? 0 : tiles(route).most_tokens;
+  }
+  [[nodiscard]] int64_t prepared_bytes(int64_t depth) const {
+    return depth / kDepthUnit * kernel_.input.unit_bytes;
+  }
+
+  void check_tiles(Route route, int64_t cut, const std::vector<float>& all) const {
+    constexpr const char* kNames[] = {"direct", "widened", "rowwise"};
+    for (int count = 1; count <= most_tokens(route); ++count) {
+      const std::vector<float> expected(all.begin(), all.begin() + count * kPanelRows);
+      ASSERT_TRUE(same_values(run(route, count, cut), expected))
+          << kNames[static_cast<int>(route)] << " tile of " << count << " tokens";
+    }
+  }
+
+  /// Covers the panel's rows in one piece of its depth.
+  void run_piece(Route route, TileFunction function, Tile tile, int64_t first) const {
+    if (route == Route::Direct) return function(tile);
+    if (route == Route::Widened) {
+      const Guarded wide(tile.weights.depth / kDepthUnit * kernel_.widened_unit_bytes, edge_);
+      kernel_.widen(tile.weights, wide.data(), tile.prefetch);
+      tile.weights.blocks = wide.data();
+      return function(tile);
+    }
+    const Guarded rows(weights_.rows_apart(1), edge_);
+    tile.weights.row_stride = weights_.row_bytes + 1;
+    for (int row = 0; row < kPanelRows; row += kRowwiseRows, tile.out += kRowwiseRows) {
+      tile.weights.blocks = rows.data() + row * tile.weights.row_stride +
+                            first * format_of(weights_.format).block_bytes;
+      function(tile);
+    }
+  }
+
+  /// Returns [count][kPanelRows]. If `cut` is not 0, a second piece starts at that column.
+  [[nodiscard]] std::vector<float> run(Route route, int count, int64_t cut) const {
+    constexpr int kGap = 3;
+    constexpr int kStride = kPanelRows + kGap;
+    const Guarded out(4 * (count * kStride - kGap), edge_);
+    const Guarded rows(count * sizeof(std::byte*), edge_);
+    for (int token = 0; token < count; ++token) {
+      rows.data<const std::byte*>()[token] = prepared_[token].data();
+    }
+    StrayPrefetch prefetch;
+    for (const auto& [first, end] : {std::pair{int64_t{0}, cut}, std::pair{cut, weights_.depth}}) {
+      if (first == end) continue;
+      const Tile tile{.weights = panel_.piece(first, end - first),
+                      .tokens = rows.data<const std::byte*>(),
+                      .token_offset = prepared_bytes(first),
+                      .out = out.data<float>(),
+                      .out_stride = kStride,
+                      .accumulate = first > 0,
+                      .prefetch = count % 2 == 0 ? PrefetchShare{} : prefetch.share()};
+      run_piece(route, tiles(route).by_tokens[count - 1], tile, first);
+    }
+    std::vector<float> sums;
+    for (int index = 0; index < count * kStride - kGap; ++index) {
+      if (index % kStride < kPanelRows) {
+        sums.push_back(out.data<float>()[index]);
+      } else if (out.data<uint32_t>()[index] != 0x01010101U * Guarded::kFill) {
+        ADD_FAILURE() << "a tile of " << count << " tokens wrote between its rows";
+      }
+    }
+    return sums;
+  }
+
+  [[nodiscard]] testing::AssertionResult matches_definition(const std::vector<float>& sums,
+                                                            Rounding rounding) const {
+    const int64_t depth = weights_.depth;
+    // A kernel may keep scale and offset apart, and may move up to 32 codes from one to the other.
+    std::vector<double> values;
+    std::vector<double> sizes;
+    for (const definition::Weight& weight : weights_.defined) {
+      const double codes = std::abs(weight.code) + (weight.offset != 0 ? 32 : 0);
+      values.push_back(weight.value());
+      sizes.push_back(std::abs(weight.scale) * codes + std::abs(weight.offset));
+    }
+    for (size_t token = 0; token < sums.size() / kPanelRows; ++token) {
+      const std::vector<double> seen = as_rounded(tokens_[token], rounding);
+      const double* x = seen.data();
+      for (int row = 0; row < kPanelRows; ++row) {
+        const double* value = &values[row * depth];
+        const double* size = &sizes[row * depth];
+        double expected = 0;
+        double total = 0;
+        double flushed = 0;
+        for (int64_t k = 0; k < depth; ++k) {
+          expected += value[k] * x[k];
+          total += size[k] * __builtin_fabs(x[k]);
+          flushed += 1 + size[k];
+        }
+        // One float32 rounding for each term and a few for the scales; subnormals may be lost.
+        const double bound = 0x1p-24 * static_cast<double>(depth + 8) * total + 0x1p-126 * flushed;
+        const double actual = sums[token * kPanelRows + row];
+        if (std::isfinite(expected) ? std::abs(actual - expected) <= bound
+                                    : !std::isfinite(actual)) {
+          continue;
+        }
+        return testing::AssertionFailure() << "token " << token << ", row " << row << " is "
+                                           << actual << ", not " << expected << " +- " << bound;
+      }
+    }
+    return testing::AssertionSuccess();
+  }
+
+  const GemmKernel& kernel_;
+  const TestWeights& weights_;
+  GuardedPanel panel_;
+  Edge edge_;
+  std::vector<std::vector<float>> tokens_;
+  std::deque<Guarded> prepared_;
+};
+
+/// Native FP8 products sum 32 codes of up to 448 before they scale. Past this, the driver steps in.
+constexpr double kMostUnscaledFp8Peak = 0x1p114;
+
+/// Cases take turns at the two edges of their buffers.
+void check_cases(const KernelSet& set, std::initializer_list<Case> cases, bool shrunk = false) {
+  for (const Format& format : kFormats) {
+    const FormatKernels& kernels = set.formats[static_cast<size_t>(format.dtype)];
+    if (!kernels.exact.input.prepare && !kernels.int8.input.prepare &&
+        !kernels.bfloat16.input.prepare)
+      continue;
+    Edge edge = Edge::Front;
+    for (const Case& each : cases) {
+      edge = edge == Edge::Front ? Edge::Back : Edge::Front;
+      if (each.weights.fill && !is_quantized(format.dtype)) continue;
+      const TestWeights weights(format.dtype, each.blocks * panel_block_values(format.dtype),
+                                each.weights);
+      const auto check = [&](const char* name, const GemmKernel& kernel, Rounding rounding) {
+        if (kernel.input.prepare == nullptr) return;
+        SCOPED_TRACE(testing::Message() << format.name << ", " << name << ", " << each.name);
+        TokenRecipe tokens = each.tokens;
+        if (format.dtype == DType::FP8_E4M3 && rounding == Rounding::BFloat16 && !shrunk) {
+          tokens.peak = std::min(tokens.peak, kMostUnscaledFp8Peak);
+        }
+        ProductTester tester(kernel, weights, tokens, edge);
+        if (shrunk) tester.shrink();
+        tester.check(rounding);
+      };
+      check("exact", kernels.exact, Rounding::None);
+      check("int8", kernels.int8, Rounding::Int8);
+      check("bfloat16", kernels.bfloat16, Rounding::BFloat16);
+    }
+  }
+}
+
+TEST_P(Kernels, TilesOfEverySizeMultiply) {
+  check_cases(*GetParam().kernels, {{"one block", 1}, {"two blocks", 2}, {"three blocks", 3}});
+}
+
+TEST_P(Kernels, ExtremeCodesOverflowNoSum) {
+  const TokenRecipe peaks{.all_at_peak = true};
+  check_cases(*GetParam().kernels, {{"bytes of 0x00", 1, {.fill = 0x00}, peaks},
+                                    {"bytes of 0xff", 1, {.fill = 0xff}, peaks},
+                                    {"bytes of 0x80", 1, {.fill = 0x80}, peaks},
+                                    {"bytes of 0x7f", 1, {.fill = 0x7f}, peaks},
+                                    {"bytes of 0x77", 1, {.fill = 0x77}, peaks}});
+}
+
+TEST_P(Kernels, HugeAndTinyValuesKeepTheirPrecision) {
+  check_cases(*GetParam().kernels, {{"huge", 1, {.scale = 65504}, {.peak = 0x1p80}},
+                                    {"largest tokens", 1, {.scale = 0x1p-22}, {.peak = 0x1p122}},
+                                    {"tiny", 1, {}, {.peak = 0x1p-105}},
+                                    {"subnormal", 1, {}, {.peak = 0x1p-135}}});
+}
+
+TEST_P(Kernels, NanAndInfinityStayInTheirTokenOrRow) {
+  check_cases(*GetParam().kernels, {{"NaN scale", 1, {.odd_scale = NAN}, {.poisoned = true}},
+                                    {"infinite scale", 1, {.odd_scale = INFINITY}}});
+}
+
+TEST_P(Kernels, ShrunkActivationsOverflowNothing) {
+  check_cases(*GetParam().kernels,
+              {{"largest tokens", 1, {.scale = 65504}, {.peak = 0x1p127, .all_at_peak = true}},
+               {"NaN", 1, {}, {.peak = 0x1p100, .poisoned = true}}},
+              true);
+}
+
+/// With operands of 1, each multiply-add of the first round adds 1 to some sum. So the sums say how
+/// many there were, whatever the kernel claims.
+template <class Lane>
+void check_spin(const GemmKernel& kernel, uint32_t ones) {
+  if (kernel.input.prepare == nullptr) return;
+  const auto spin = [&](int64_t rounds) {
+    std::vector<Lane> sums(kMostSpinBytes / sizeof(Lane));
+    const int64_t claimed = kernel.spin(rounds, ones, reinterpret_cast<std::byte*>(sums.data()));
+    return std::pair{claimed, std::accumulate(sums.begin(), sums.end(), 0.0)};
+  };
+  const double start = spin(0).second;
+  const int64_t counted = std::llround(spin(1).second - start);
+  EXPECT_GT(counted, 0);
+  EXPECT_EQ(spin(1).first, 2 * counted);
+  // A chain either adds ones, or multiplies by its own sum and so doubles.
+  EXPECT_EQ(spin(3).first, 6 * counted);
+  const int64_t after_three = std::llround(spin(3).second - start);
+  EXPECT_TRUE(after_three == 3 * counted || after_three == 7 * counted) << after_three;
+}
+
+TEST_P(Kernels, SpinDoesTheOperationsThatItClaims) {
+  for (const FormatKernels& format : GetParam().kernels->formats) {
+    check_spin<float>(format.exact, 0x3f800000);
+    check_spin<uint8_t>(format.int8, 0x01010101);
+    check_spin<float>(format.bfloat16, 0x3f803f80);
+  }
+}
+
+}  // namespace
+}  // namespace moemesh::cpu

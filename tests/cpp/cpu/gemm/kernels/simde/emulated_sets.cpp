@@ -1,0 +1,24 @@
+#include <string_view>
+
+#include "cpu/gemm/kernels/sets.h"
+
+namespace moemesh::cpu {
+
+/// The build defines the name of each set that it emulates as a macro for the emulated copy.
+const KernelSet* emulated_kernels([[maybe_unused]] std::string_view name) {
+#ifdef kAvxVnniKernels
+  if (name == "avx_vnni") return &kAvxVnniKernels;
+#endif
+#ifdef kAvx512Kernels
+  if (name == "avx512_bw") return &kAvx512Kernels;
+#endif
+#ifdef kAvx512VnniKernels
+  if (name == "avx512_vnni") return &kAvx512VnniKernels;
+#endif
+#ifdef kAvx512Bf16Kernels
+  if (name == "avx512_bf16") return &kAvx512Bf16Kernels;
+#endif
+  return nullptr;
+}
+
+}  // namespace moemesh::cpu

@@ -1,0 +1,86 @@
+#include "cpu/gemm/kernels/tester.h"
+
+#include <cmath>
+
+#include "cpu/gemm/selection.h"
+#include "cpu/runtime/isa.h"
+
+namespace moemesh::cpu {
+
+const KernelSet* emulated_kernels(std::string_view name);
+#ifndef MOEMESH_SIMDE
+const KernelSet* emulated_kernels(std::string_view) { return nullptr; }
+#endif
+
+namespace {
+
+std::vector<SetUnderTest> sets_under_test() {
+  std::vector<SetUnderTest> sets;
+  for (const InstructionSet& set : instruction_sets()) {
+    const std::string name(set.name);
+    const KernelSet* emulated = emulated_kernels(name);
+    if (emulated != nullptr) sets.push_back({name + "_simde", emulated});
+    if (set.supported()) sets.push_back({name, &kernels_of_set(name)});
+    if (!set.supported() && emulated == nullptr) sets.push_back({name, nullptr});
+  }
+  return sets;
+}
+
+INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::ValuesIn(sets_under_test()),
+                         testing::PrintToStringParamName());
+
+/// A new member of the table needs a test here before its count is raised.
+TEST(KernelTable, HasNoMemberThatTheTesterMisses) {
+  constexpr size_t kWord = sizeof(void*);
+  EXPECT_EQ(sizeof(GemmKernel), 7 * kWord + 3 * sizeof(TileSet));
+  EXPECT_EQ(sizeof(FormatKernels), 5 * kWord + 3 * sizeof(GemmKernel));
+  EXPECT_EQ(sizeof(RowKernels), 9 * kWord);
+  EXPECT_EQ(sizeof(KernelSet), kWord + kFormats.size() * sizeof(FormatKernels));
+}
+
+TEST_P(Kernels, OfferEverythingOrOnlyAddProducts) {
+  const bool full = GetParam().kernels->rows != nullptr;
+  int added = 0;
+  for (const Format& format : kFormats) {
+    SCOPED_TRACE(format.name);
+    const FormatKernels& kernels = kernels_of(format.dtype);
+    const bool offered = full && is_weight_format(format.dtype);
+    EXPECT_EQ(kernels.repack_rows != nullptr, offered);
+    EXPECT_EQ(kernels.repack_columns != nullptr, offered && format.block_values == 1);
+    EXPECT_EQ(kernels.to_float != nullptr, offered);
+    EXPECT_EQ(kernels.exact.input.prepare != nullptr, offered);
+    added +=
+        kernels.int8.input.prepare != nullptr || kernels.bfloat16.input.prepare != nullptr ? 1 : 0;
+  }
+  EXPECT_GT(added, 0);
+}
+
+}  // namespace
+
+void Kernels::SetUp() {
+  if (GetParam().kernels != nullptr) return;
+    // A run that could have reached every set must not pass without one.
+#ifdef MOEMESH_SIMDE
+  FAIL() << GetParam().name << " runs neither on this CPU nor through SIMDe";
+#else
+  GTEST_SKIP() << "this CPU lacks " << GetParam().name << "; see docs/instruction-sets.md";
+#endif
+}
+
+testing::AssertionResult same_values(const std::vector<float>& actual,
+                                     const std::vector<float>& expected, bool any_zero) {
+  if (actual.size() != expected.size()) return testing::AssertionFailure() << "the sizes differ";
+  if (actual.empty() || std::memcmp(actual.data(), expected.data(), 4 * actual.size()) == 0) {
+    return testing::AssertionSuccess();
+  }
+  for (size_t index = 0; index < actual.size(); ++index) {
+    const float left = actual[index];
+    const float right = expected[index];
+    if (left == right && (any_zero || std::signbit(left) == std::signbit(right))) continue;
+    if (std::isnan(left) && std::isnan(right)) continue;
+    return testing::AssertionFailure() << "value " << index << " is " << left << ", not " << right;
+  }
+  return testing::AssertionSuccess();
+}
+
+}  // namespace moemesh::cpu

@@ -1,0 +1,123 @@
+#include "cpu/gemm/linear.h"
+
+#include <gtest/gtest.h>
+
+#include "cpu/random_tensors.h"
+#include "moemesh/runtime.h"
+
+namespace moemesh::test {
+namespace {
+
+Tensor product_of(const Tensor& x, const Tensor& weight) {
+  Tensor out = Tensor::empty({x.size(0), weight.size(0)}, DType::Float32);
+  cpu::Team team;
+  cpu::linear(team, x, cpu::Matrix(weight), out);
+  return out;
+}
+
+/// The L2 distance from a float64 product with the weights' values, over the L2 norm of its terms.
+double product_error(const Tensor& out, const Tensor& x, const Tensor& values) {
+  const Tensor inputs = x.to(DType::Float32);
+  const auto* input = inputs.data<float>();
+  const auto* weight = values.data<float>();
+  const int64_t rows = values.size(0);
+  const int64_t depth = values.size(1);
+  double error = 0;
+  double norm = 0;
+  for (int64_t index = 0; index < out.numel(); ++index) {
+    double sum = 0;
+    for (int64_t k = 0; k < depth; ++k) {
+      const double term =
+          double{input[index / rows * depth + k]} * weight[index % rows * depth + k];
+      sum += term;
+      norm += term * term;
+    }
+    error += std::pow(sum - out.data<float>()[index], 2);
+  }
+  return std::sqrt(error / norm);
+}
+
+class Linear : public ::testing::TestWithParam<DType> {
+ protected:
+  void TearDown() override {
+    set_exact_activations(false);
+    set_batch_invariant(false);
+    set_num_threads(0);
+  }
+
+  const bool single_values_ = format_of(GetParam()).block_values == 1;
+  const int64_t depth_ = single_values_ ? 709 : 1280;
+  std::mt19937 random_{7};
+  const Tensor weight_ = random_weights({70, depth_}, GetParam(), random_);
+  const Tensor x_ = random_floats({13, depth_}, random_);
+};
+
+TEST_P(Linear, MatchesAFloat64Product) {
+  const Tensor values = is_float(GetParam()) ? weight_.to(DType::Float32) : dequantize(weight_);
+  EXPECT_LT(product_error(product_of(x_, weight_), x_, values), single_values_ ? 2e-6 : 8e-3);
+  const Tensor rounded = x_.to(DType::BFloat16);
+  EXPECT_LT(product_error(product_of(rounded, weight_), rounded, values),
+            single_values_ ? 2e-6 : 8e-3);
+  set_exact_activations(true);
+  EXPECT_LT(product_error(product_of(x_, weight_), x_, values), 2e-6);
+}
+
+TEST_P(Linear, NeitherLayoutNorBatchNorThreadsChangeABit) {
+  set_batch_invariant(true);
+  const Tensor packed = pack(weight_);
+  EXPECT_TRUE(same_bits(dequantize(packed), dequantize(weight_)));
+  for (const Tensor& x : {x_, x_.to(DType::BFloat16)}) {
+    const Tensor expected = product_of(x, weight_);
+    for (int count = 1; count <= 9; ++count) {
+      set_num_threads(1 + count % 3);
+      EXPECT_TRUE(same_bits(product_of(x.slice(0, 2, 2 + count), count % 2 == 0 ? weight_ : packed),
+                            expected.slice(0, 2, 2 + count)))
+          << count << " tokens";
+    }
+    if (is_float(GetParam())) {
+      EXPECT_TRUE(
+          same_bits(product_of(x, weight_.swap_dims(0, 1).clone().swap_dims(0, 1)), expected));
+    }
+  }
+}
+
+TEST_P(Linear, LongBatchesRunInBandsWithTheSameBits) {
+  const Tensor weight = random_weights({33, 4096}, GetParam(), random_);
+  const Tensor x = random_floats({1, 4096}, random_);
+  const Tensor expected = product_of(x, pack(weight)).broadcast_to({150, 33});
+  EXPECT_TRUE(same_bits(product_of(x.broadcast_to({150, 4096}), pack(weight)), expected));
+}
+
+TEST_P(Linear, FewTokensOnStoredRowsAreRightOnAnyNumberOfThreads) {
+  const Tensor weight = random_weights({70, 256}, GetParam(), random_);
+  const Tensor values = is_float(GetParam()) ? weight.to(DType::Float32) : dequantize(weight);
+  for (int count = 1; count <= 7; ++count) {
+    const Tensor x =
+        random_floats({count, 256}, random_).to(count % 2 == 0 ? DType::BFloat16 : DType::Float32);
+    set_num_threads(1);
+    const Tensor out = product_of(x, weight);
+    EXPECT_LT(product_error(out, x, values), single_values_ ? 2e-6 : 8e-3) << count << " tokens";
+    set_num_threads(3);
+    EXPECT_TRUE(same_bits(product_of(x, weight), out));
+  }
+}
+
+// Codes are summed before they are scaled, and offsets are kept apart: neither may overflow.
+TEST_P(Linear, HugeActivationsGiveTheSumsThatFit) {
+  const Tensor weight = quantize(random_floats({70, 256}, random_, 1e-3F), GetParam());
+  const Tensor values = dequantize(weight);
+  for (const DType dtype : {DType::Float32, DType::BFloat16}) {
+    const Tensor x = random_floats({13, 256}, random_, 1e38F);
+    std::fill_n(x.data<float>(), 256, 3e38F);
+    for (const int64_t count : {1, 13}) {
+      const Tensor tokens = x.slice(0, 0, count).to(dtype);
+      EXPECT_LT(product_error(product_of(tokens, weight), tokens, values), 8e-3) << count;
+    }
+  }
+}
+
+INSTANTIATE_TEST_SUITE_P(Formats, Linear, ::testing::ValuesIn(weight_formats()),
+                         [](const auto& info) { return std::string(dtype_name(info.param)); });
+
+}  // namespace
+}  // namespace moemesh::test
