@@ -109,7 +109,7 @@ def _function(op: Op) -> str:
     ]
     return "\n".join(
         [
-            _signature(op, 'extern "C" ', "c_", " {"),
+            _signature(op, 'extern "C" MOEMESH_API ', "c_", " {"),
             "  return c_api::run_in(context, [&] {",
             *("  " + line for block in body for line in block.split("\n")),
             "  });",

@@ -5,9 +5,11 @@
 #include <csignal>
 #include <exception>
 #include <future>
+#include <system_error>
 
 #include "core/context.h"
 #include "core/memory.h"
+#include "moemesh/error.h"
 
 namespace moemesh {
 namespace {
@@ -29,11 +31,20 @@ class BlockedSignals {
   sigset_t before_{};
 };
 
+int64_t default_stack_bytes() {
+  pthread_attr_t attributes;
+  size_t bytes = 0;
+  pthread_attr_init(&attributes);
+  pthread_attr_getstacksize(&attributes, &bytes);
+  pthread_attr_destroy(&attributes);
+  return static_cast<int64_t>(bytes);
+}
+
 }  // namespace
 
 // glibc allocates a loaded library's thread-local data at its first use, and ends the process if it
 // cannot. So room is set aside here, where failing is an exception, and freed for that first use.
-std::thread start_thread(std::function<void()> body) {
+std::thread start_thread(std::function<void()> body) try {
   constexpr int64_t kRoomBytes = 2 << 20;
   std::shared_ptr<std::byte> room = map_pages(kRoomBytes, "a new thread");
   std::promise<void> settled;
@@ -49,6 +60,9 @@ std::thread start_thread(std::function<void()> body) {
       });
   has_settled.wait();
   return thread;
+} catch (const std::system_error&) {
+  throw OutOfMemory(default_stack_bytes(),
+                    "a new thread's stack, or the limit on threads is reached");
 }
 
 }  // namespace moemesh

@@ -109,3 +109,8 @@ def experts(x, ids, weights, gate, up, down, weight_input=False, **options):
     if weight_input:
         return expert_ffn(x, ids, gate, up, down, input_weights=weights, **options).sum(1)
     return combine(expert_ffn(x, ids, gate, up, down, **options), ids, weights)
+
+
+def grouped_matmul(x, ids, w):
+    rows = f64(x) if np.ndim(x) == 3 else np.repeat(f64(x)[:, None], ids.shape[1], 1)
+    return np.einsum("tki,tkoi->tko", rows, f64(w)[ids]) * (ids >= 0)[..., None]

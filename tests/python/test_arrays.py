@@ -162,3 +162,39 @@ def test_trace_lists_dense_calls(rng):
     (event,) = inner.events
     assert (event["backend"], event["fallback"], event["reshards"]) == ("cpu", False, [])
     assert outer.bytes_sent == 0
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda a: mm.asarray(a[::-1]),
+        lambda a: mm.asarray([a]),
+        lambda a: mm.asarray(a, "ascend-sim"),
+    ],
+)
+def test_copy_false_shares_memory_or_raises(make):
+    array = np.arange(8, dtype=np.float32)
+    tensor = make(array)
+    with pytest.raises(BufferError, match="copy is False"):
+        tensor.__dlpack__(copy=False)
+    with pytest.raises(ValueError, match="copy is False"):
+        tensor.__array__(copy=False)
+    assert not np.shares_memory(np.from_dlpack(tensor), array)
+    assert np.shares_memory(np.from_dlpack(OnlyDlpack(mm.asarray(array), copy=False)), array)
+    assert np.shares_memory(mm.asarray(array).__array__(copy=False), array)
+    with pytest.raises(ValueError, match="copy is False"):
+        mm.asarray(array).__array__(np.float64, copy=False)
+
+
+def test_what_dlpack_cannot_say_is_refused():
+    frozen = mm.asarray(np.frombuffer(bytes(128), np.float32))
+    with pytest.raises(BufferError, match="read-only"):
+        frozen.__dlpack__()
+    assert not np.from_dlpack(frozen).flags.writeable
+    assert '"dltensor"' in repr(frozen.__dlpack__(copy=True))
+    with pytest.raises(BufferError, match="dl_device"):
+        frozen.__dlpack__(dl_device=(2, 0), copy=True)
+    with pytest.raises(ValueError, match="stream must be None"):
+        frozen.__dlpack__(stream=1, copy=True)
+    with pytest.raises(BufferError, match="use dequantize"):
+        mm.quantize(frozen, "q8_0").__dlpack__()

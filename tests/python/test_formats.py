@@ -62,6 +62,13 @@ def test_pack_grows_by_at_most_a_tenth(format, rng):
     assert mm.pack(weight).nbytes <= 1.1 * weight.nbytes
 
 
+@pytest.mark.parametrize("format", GGUF_FORMATS)
+def test_unpack_gives_back_the_bytes(format, rng):
+    raw = random_blocks(rng, format, (E, 40, H))
+    back = mm.unpack(mm.pack(mm.from_blocks(raw, format, (E, 40, H))))
+    assert (back.packed, back.raw().tobytes()) == (False, raw.tobytes())
+
+
 def weight_samples():
     rng = np.random.default_rng(7)
     shape = (64, 1024)

@@ -16,6 +16,8 @@ constexpr int64_t kMostTaskOutputs = 32 << 10;
 constexpr int64_t kMemoryCost = 8;
 // A few microseconds, in the units of tokens times weights.
 constexpr int64_t kLeastTaskCost = 256 << 10;
+// Some milliseconds, so that an interrupt is heard.
+constexpr int64_t kMostTaskCost = 512 << 20;
 
 }  // namespace
 
@@ -50,7 +52,8 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64
     const int64_t cost = panel_cost(batches[index]);
     const int64_t most_panels = kMostTaskOutputs / kPanelRows / batches[index].tokens.size();
     for (int64_t panel = 0; panel < panels;) {
-      const int64_t wanted = std::max(least, remaining / (2 * int64_t{threads}));
+      const int64_t wanted =
+          std::min(std::max(least, remaining / (2 * int64_t{threads})), kMostTaskCost);
       const int64_t left = panels - panel;
       const int64_t parts = ceil_div(left, std::clamp<int64_t>(wanted / cost, 1, most_panels));
       const int64_t taken = ceil_div(left, parts);

@@ -21,7 +21,7 @@ constexpr float kMark = 42;
 
 struct MockMemory : DeviceMemory {
   std::shared_ptr<std::byte> allocate(int /*index*/, int64_t bytes) override {
-    return allocate_host(bytes);
+    return allocate_host(bytes, "a mock device");
   }
   void upload(int /*index*/, std::byte* device, const std::byte* host, int64_t bytes) override {
     std::memcpy(device, host, static_cast<size_t>(bytes));

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <thread>
 
-#include "ascend/operands.h"
+#include "ascend/weight_layout.h"
 #include "moemesh/moemesh.h"
 
 namespace moemesh {
@@ -62,13 +62,13 @@ TEST_F(AscendBackend, TakesDevicePointersAndAStream) {
 TEST_F(AscendBackend, UsesFusedWeightsInPlace) {
   const ExpertWeights all_experts = split_expert_weights(fused_);
   const auto second = [](const Tensor& matrices) { return matrices.slice(0, 1, 2); };
-  EXPECT_EQ(ascend::fused_experts(all_experts.gate, all_experts.up, all_experts.down).bytes(),
+  EXPECT_EQ(ascend::fused_experts({all_experts.gate, all_experts.up, all_experts.down}).bytes(),
             fused_.bytes());
-  EXPECT_EQ(ascend::fused_experts(second(all_experts.gate), second(all_experts.up),
-                                  second(all_experts.down))
+  EXPECT_EQ(ascend::fused_experts(
+                {second(all_experts.gate), second(all_experts.up), second(all_experts.down)})
                 .bytes(),
             second(fused_).bytes());
-  EXPECT_NE(ascend::fused_experts(all_experts.gate, all_experts.gate, all_experts.down).bytes(),
+  EXPECT_NE(ascend::fused_experts({all_experts.gate, all_experts.gate, all_experts.down}).bytes(),
             fused_.bytes());
 }
 
