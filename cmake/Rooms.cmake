@@ -26,7 +26,7 @@ target_compile_features(moemesh PUBLIC cxx_std_20)
 target_include_directories(moemesh PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 if(NOT APPLE)
   set(exports ${CMAKE_CURRENT_LIST_DIR}/exports.map)
-  target_link_options(moemesh PRIVATE "LINKER:--version-script=${exports}")
+  target_link_options(moemesh PRIVATE "LINKER:--version-script=${exports},-Bsymbolic-functions")
   set_property(TARGET moemesh APPEND PROPERTY LINK_DEPENDS ${exports})
 endif()
 

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <initializer_list>
 #include <iterator>
+#include <memory>
+#include <utility>
 #include <vector>
 
 #include "moemesh/export.h"
@@ -26,27 +28,36 @@ class SmallVector {
   SmallVector(Iterator first, Iterator last) {
     for (; first != last; ++first) push_back(*first);
   }
+  SmallVector(const SmallVector& other) : items_(other.items_), count_(other.count_) {
+    if (other.spilled_) spill(other.begin(), count_);
+  }
+  SmallVector& operator=(const SmallVector& other) {
+    if (this == &other) return *this;
+    if (other.spilled_) spill(other.begin(), other.count_);
+    if (!other.spilled_) spilled_.reset();
+    items_ = other.items_;
+    count_ = other.count_;
+    return *this;
+  }
+  ~SmallVector() = default;
   operator std::vector<T>() const { return {begin(), end()}; }
 
-  [[nodiscard]] size_t size() const { return spilled_.empty() ? count_ : spilled_.size(); }
-  [[nodiscard]] bool empty() const { return size() == 0; }
-  [[nodiscard]] const T* begin() const { return spilled_.empty() ? items_.data() : &spilled_[0]; }
-  [[nodiscard]] T* begin() { return spilled_.empty() ? items_.data() : &spilled_[0]; }
-  [[nodiscard]] const T* end() const { return begin() + size(); }
-  [[nodiscard]] T* end() { return begin() + size(); }
+  [[nodiscard]] size_t size() const { return count_; }
+  [[nodiscard]] bool empty() const { return count_ == 0; }
+  [[nodiscard]] const T* begin() const { return spilled_ ? spilled_.get() : items_.data(); }
+  [[nodiscard]] T* begin() { return spilled_ ? spilled_.get() : items_.data(); }
+  [[nodiscard]] const T* end() const { return begin() + count_; }
+  [[nodiscard]] T* end() { return begin() + count_; }
   const T& operator[](size_t index) const { return begin()[index]; }
   T& operator[](size_t index) { return begin()[index]; }
   [[nodiscard]] const T& back() const { return end()[-1]; }
   [[nodiscard]] T& back() { return end()[-1]; }
 
-  void push_back(T item) {
-    if (spilled_.empty() && count_ < Inline) {
-      items_[count_++] = std::move(item);
-      return;
-    }
-    if (spilled_.empty()) spilled_.assign(items_.begin(), items_.end());
-    count_ = 0;
-    spilled_.push_back(std::move(item));
+  template <class Item = T>
+  void push_back(Item&& item) {
+    // The item may be one of these, so the old ones stay until it has been read.
+    const auto old = count_ >= Inline ? spill(begin(), count_) : nullptr;
+    begin()[count_++] = std::forward<Item>(item);
   }
   void insert_at(size_t index, T item) {
     push_back(std::move(item));
@@ -54,11 +65,7 @@ class SmallVector {
   }
   void erase_at(size_t index) {
     std::move(begin() + index + 1, end(), begin() + index);
-    if (spilled_.empty()) {
-      --count_;
-    } else {
-      spilled_.pop_back();
-    }
+    --count_;
   }
 
   friend bool operator==(const SmallVector& left, const SmallVector& right) {
@@ -66,9 +73,16 @@ class SmallVector {
   }
 
  private:
+  /// Copies items to the heap, with room for one more, and returns the heap's former ones.
+  [[gnu::noinline]] std::unique_ptr<T[]> spill(const T* items, size_t count) {
+    auto room = std::make_unique<T[]>(std::max(count + 1, Inline));
+    std::copy_n(items, count, room.get());
+    return std::exchange(spilled_, std::move(room));
+  }
+
   std::array<T, Inline> items_{};
   size_t count_ = 0;
-  std::vector<T> spilled_;  // all the items, once they do not fit
+  std::unique_ptr<T[]> spilled_;  // all the items, once they have not fitted
 };
 
 /// Sizes or strides. They convert to and from a Shape.
@@ -81,7 +95,9 @@ class MOEMESH_API LendableDims : public Dims {
  public:
   LendableDims() = default;
   LendableDims(const LendableDims& other) : Dims(other) {}
-  LendableDims& operator=(const LendableDims& other) { return *this = Dims(other); }
+  LendableDims& operator=(const LendableDims& other) {
+    return *this = static_cast<const Dims&>(other);
+  }
   LendableDims& operator=(const Dims& dims) {
     Dims::operator=(dims);
     if (Shape* lent = lent_.load(std::memory_order_relaxed)) lent->assign(begin(), end());

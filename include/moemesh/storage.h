@@ -42,9 +42,10 @@ struct MOEMESH_API Storage {
 
   /// Throws unless values of this shape can be stored so.
   void check(const Dims& shape) const;
+  /// How many cells one dim of `shape` has. This dim counts from the front.
+  [[nodiscard]] int64_t cells_along(const Dims& shape, size_t dim) const;
   [[nodiscard]] Dims cells(const Dims& shape) const;
   [[nodiscard]] Dims scales_shape(const Dims& shape) const;
-  [[nodiscard]] Dims row_major_strides(const Dims& shape) const;
   /// Without the separate scales.
   [[nodiscard]] int64_t value_bytes(const Dims& shape) const;
   [[nodiscard]] int64_t scale_bytes(const Dims& shape) const;

@@ -28,7 +28,8 @@ struct State;
 class MOEMESH_API Tensor {
  public:
   /// No tensor: an optional argument that is left out.
-  Tensor() = default;
+  // Not defaulted, which would have each `{}` clear all its bytes first.
+  Tensor() noexcept {}
 
   static Tensor empty(const Dims& shape, DType dtype, Device device = {});
   /// Room on the CPU for values, and for their separate scales if `storage` has any.
@@ -110,6 +111,8 @@ class MOEMESH_API Tensor {
   friend struct dist::Access;
 
   struct Memory {
+    Memory(std::byte* first, std::shared_ptr<const void> keeper) noexcept
+        : data(first), owner(std::move(keeper)) {}
     std::byte* data;
     std::shared_ptr<const void> owner;
     std::shared_ptr<const Tensor> scales;

@@ -21,8 +21,9 @@ def _function(op: Op) -> str:
             "}",
             "",
             cpp.wrap(f"{cpp.result_type(op)} {op.name}_out(", parameters, ") try {"),
-            cpp.wrap(f'  api::Call call("{op.name}", {{', inputs, "},"),
-            cpp.wrap("      {", outs if len(outs) > 1 else ['{"out", &out}'], "});"),
+            cpp.wrap("  const Tensor* const inputs[] = {", inputs, "};"),
+            cpp.wrap("  const api::Out outs[] = {", outs if outs[1:] else ['{"out", &out}'], "};"),
+            f'  api::Call call("{op.name}", inputs, outs);',
             cpp.wrap(
                 f"  if (call.is_distributed()) return api::sharded::{op.name}(call, ", args, ");"
             ),

@@ -16,7 +16,7 @@ from .model import BUILTIN_TYPES, Api, Arg, Function, Op, Output, Type
 
 # The generated functions have variables of these names.
 RESERVED_NAMES = {"call", "run", "specs", "outputs", "result", "read", "error"}
-RESERVED_NAMES |= {"dist", "given", "results", "context", "size"}
+RESERVED_NAMES |= {"dist", "given", "results", "context", "size", "inputs", "outs"}
 # Those that a person might take for a name; the compiler catches the rest.
 CPP_KEYWORDS = {"auto", "bool", "case", "const", "default", "double", "float", "int", "long", "new"}
 

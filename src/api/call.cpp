@@ -1,7 +1,5 @@
 #include "api/call.h"
 
-#include <algorithm>
-
 #include "core/check.h"
 #include "core/formats.h"
 #include "core/memory.h"
@@ -9,14 +7,13 @@
 
 namespace moemesh::api {
 
-Call::Call(std::string_view op, std::initializer_list<const Tensor*> inputs,
-           std::initializer_list<Out> outs)
+Call::Call(std::string_view op, std::span<const Tensor* const> inputs, std::span<const Out> outs)
     : op_(op),
       inputs_(inputs),
       outs_(outs),
       trace_(op),
-      key_{Backend::Cpu, Layout::Strided, (*inputs.begin())->dtype()},
-      result_device_((*inputs.begin())->device()) {
+      key_{Backend::Cpu, Layout::Strided, inputs[0]->dtype()},
+      result_device_(inputs[0]->device()) {
   for (const Tensor* input : inputs) {
     if (device_ == Device{}) device_ = input->device();
     if (input->layout() == Layout::Packed) key_.layout = Layout::Packed;
@@ -24,6 +21,7 @@ Call::Call(std::string_view op, std::initializer_list<const Tensor*> inputs,
     has_separate_scales_ |= format_of(input->dtype()).kind == FormatKind::ScalesApart;
   }
   key_.backend = device_.backend;
+  all_on_cpu_ = device_ == Device{};
   for (const auto& [name, out] : outs) {
     if (distributed_ && out->defined()) fail("{} cannot be given with a DistTensor input", name);
   }
@@ -43,11 +41,6 @@ void Call::fall_back(std::string reason) {
     event->fallback = true;
     event->fallback_reason = std::move(reason);
   }
-}
-
-bool Call::moves_inputs() const {
-  return std::ranges::any_of(
-      inputs_, [&](const Tensor* input) { return input->defined() && input->device() != device_; });
 }
 
 void Call::check_out(size_t index, const meta::Spec& spec) const {
@@ -82,8 +75,7 @@ bool Call::kernel_can_write(const Tensor& out) const {
     return out.is_contiguous() &&
            reinterpret_cast<uintptr_t>(out.bytes()) % out.storage().cell_bytes() == 0;
   };
-  return out.device() == device_ && (strided_outputs_ || is_dense()) &&
-         std::ranges::none_of(inputs_, [&](const Tensor* input) { return overlaps(out, *input); });
+  return out.device() == device_ && (strided_outputs_ || is_dense()) && !overlaps(out, inputs_);
 }
 
 Outputs Call::allocate(const meta::Specs& specs) {

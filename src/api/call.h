@@ -3,6 +3,7 @@
 #include <forward_list>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,7 +17,6 @@
 
 namespace moemesh::api {
 
-using Inputs = SmallVector<const Tensor*, 16>;
 using Outputs = SmallVector<Tensor, meta::kUsualOutputs>;
 
 /// Where the caller wants a result. No tensor leaves it to the library.
@@ -24,7 +24,6 @@ struct Out {
   std::string_view name;
   const Tensor* tensor;
 };
-using Outs = SmallVector<Out, meta::kUsualOutputs>;
 
 /// One call of an op on its way to a kernel. The generated functions take its steps in order:
 /// select, allocate, prepare, finish.
@@ -33,8 +32,8 @@ using Outs = SmallVector<Out, meta::kUsualOutputs>;
 /// to the device of the first input.
 class Call {
  public:
-  Call(std::string_view op, std::initializer_list<const Tensor*> inputs,
-       std::initializer_list<Out> outs);
+  /// `inputs` and `outs` must outlive the call.
+  Call(std::string_view op, std::span<const Tensor* const> inputs, std::span<const Out> outs);
 
   [[nodiscard]] std::string_view op() const { return op_; }
   [[nodiscard]] bool is_distributed() const { return distributed_; }
@@ -83,7 +82,7 @@ class Call {
   template <class Options>
   requires requires(Options& options) { tensor_fields(options); }
   const Options& prepare(const Options& options) {
-    if (!moves_inputs()) return options;
+    if (all_on_cpu_) return options;
     const auto moved = std::make_shared<Options>(options);
     for (Tensor* field : tensor_fields(*moved)) *field = prepare(*field);
     moved_options_.push_front(moved);
@@ -99,31 +98,33 @@ class Call {
   };
   /// The context's memory for results that the kernel cannot write in their place.
   struct Stage {
-    Stage() : lease(current_settings().workspace->results), frame(lease->scratch) {}
+    Stage()
+        : lease(current_settings().workspace->results, std::in_place_type<Staging>),
+          frame(lease.as<Staging>().scratch) {}
     ~Stage() {
       frame.reset();
-      lease->scratch.trim();
+      lease.as<Staging>().scratch.trim();
     }
 
-    Lease<Staging> lease;
+    Lease lease;
     std::optional<Scratch::Frame> frame;
   };
 
   /// Why the device cannot serve this call whatever its options are, or nothing.
   [[nodiscard]] std::string obstacle(bool has_kernel) const;
   void fall_back(std::string reason);
-  [[nodiscard]] bool moves_inputs() const;
   void check_out(size_t index, const meta::Spec& spec) const;
   [[nodiscard]] bool kernel_can_write(const Tensor& out) const;
 
   std::string_view op_;
-  Inputs inputs_;
-  Outs outs_;
+  std::span<const Tensor* const> inputs_;
+  std::span<const Out> outs_;
   tracing::Scope trace_;
   KernelKey key_;
   Device device_;
   Device result_device_;
   bool distributed_ = false;
+  bool all_on_cpu_ = true;
   bool has_separate_scales_ = false;
   bool strided_outputs_ = false;
   std::forward_list<Tensor> moved_inputs_;

@@ -26,7 +26,9 @@ int64_t checked_numel(const Dims& shape);
 
 /// For a `value` of 0 or more. No `unit` overflows it: a scale's span may be of any size.
 constexpr int64_t ceil_div(int64_t value, int64_t unit) {
-  return value == 0 ? 0 : (value - 1) / unit + 1;
+  // A small call makes dozens of these, and a division takes as long as twenty other steps.
+  if (value <= unit) return value > 0 ? 1 : 0;
+  return (value - 1) / unit + 1;
 }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <atomic>
-#include <memory>
+#include <utility>
 
 #include "moemesh/context.h"
 
@@ -21,23 +21,25 @@ struct ResourceSlot {
 
 /// A call's sole use of what a slot holds. A call that finds the slot empty makes its own, and the
 /// slot keeps one afterwards, however many threads have called.
-template <class T>
 class Lease {
  public:
-  explicit Lease(ResourceSlot& slot)
-      : slot_(slot), leased_(static_cast<T*>(slot.held.exchange(nullptr))) {
-    if (!leased_) leased_ = std::make_unique<T>();
+  template <class T>
+  Lease(ResourceSlot& slot, std::in_place_type_t<T> /*kind*/)
+      : slot_(slot), leased_(slot.held.exchange(nullptr)) {
+    if (leased_ == nullptr) leased_ = new T();
   }
   Lease(const Lease&) = delete;
   Lease& operator=(const Lease&) = delete;
-  ~Lease() { delete slot_.held.exchange(leased_.release()); }
+  ~Lease() { delete slot_.held.exchange(leased_); }
 
-  T* operator->() const { return leased_.get(); }
-  T& operator*() const { return *leased_; }
+  template <class T>
+  [[nodiscard]] T& as() const {
+    return *static_cast<T*>(leased_);
+  }
 
  private:
   ResourceSlot& slot_;
-  std::unique_ptr<T> leased_;
+  Resource* leased_;
 };
 
 /// A context's memory.

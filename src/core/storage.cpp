@@ -4,20 +4,6 @@
 #include "core/formats.h"
 
 namespace moemesh {
-namespace {
-
-/// How many units of `values_per(dim)` values each dim of `shape` takes.
-template <class ValuesPer>
-Dims count_units(Dims shape, ValuesPer values_per) {
-  for (int dim = -std::min(static_cast<int>(shape.size()), 2); dim < 0; ++dim) {
-    if (const int64_t unit = values_per(dim); unit > 1) {
-      shape.end()[dim] = ceil_div(shape.end()[dim], unit);
-    }
-  }
-  return shape;
-}
-
-}  // namespace
 
 bool Storage::is_plain() const { return layout == Layout::Strided && moemesh::is_plain(dtype); }
 
@@ -58,21 +44,22 @@ void Storage::check(const Dims& shape) const {
   checked_numel(padded);
 }
 
+int64_t Storage::cells_along(const Dims& shape, size_t dim) const {
+  const int64_t values = values_per_cell(static_cast<int>(dim - shape.size()));
+  return values == 1 ? shape[dim] : ceil_div(shape[dim], values);
+}
+
 Dims Storage::cells(const Dims& shape) const {
-  return count_units(shape, [this](int dim) { return values_per_cell(dim); });
+  Dims counts;
+  for (size_t dim = 0; dim < shape.size(); ++dim) counts.push_back(cells_along(shape, dim));
+  return counts;
 }
 
 Dims Storage::scales_shape(const Dims& shape) const {
-  return count_units(shape, [this](int dim) { return values_per_scale(dim); });
-}
-
-Dims Storage::row_major_strides(const Dims& shape) const {
-  Dims strides = cells(shape);
-  int64_t stride = cell_bytes();
-  for (int64_t* dim = strides.end(); dim-- != strides.begin();) {
-    stride *= std::exchange(*dim, stride);
-  }
-  return strides;
+  Dims counts = shape;
+  for (const int dim : {-2, -1})
+    counts.end()[dim] = ceil_div(shape.end()[dim], values_per_scale(dim));
+  return counts;
 }
 
 int64_t Storage::value_bytes(const Dims& shape) const {

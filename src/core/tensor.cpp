@@ -39,10 +39,17 @@ Tensor Tensor::view(const void* data, const Dims& shape, DType dtype, const Dims
   if (!byte_strides.empty() && byte_strides.size() != shape.size()) {
     fail("strides {} do not fit shape {}", shape_text(byte_strides), shape_text(shape));
   }
-  tensor.dims_ = shape;
-  tensor.strides_ = byte_strides.empty() ? tensor.storage_.row_major_strides(shape) : byte_strides;
+  int64_t stride = tensor.storage_.cell_bytes();
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
+    tensor.dims_.push_back(shape[dim]);
+    tensor.strides_.push_back(byte_strides.empty() ? 0 : byte_strides[dim]);
+  }
+  for (size_t dim = shape.size(); byte_strides.empty() && dim-- > 0;) {
+    tensor.strides_[dim] = stride;
+    stride *= tensor.storage_.cells_along(shape, dim);
+  }
   tensor.device_ = device;
-  tensor.place_ = Memory{static_cast<std::byte*>(const_cast<void*>(data)), std::move(owner), {}};
+  tensor.place_.emplace<Memory>(static_cast<std::byte*>(const_cast<void*>(data)), std::move(owner));
   return tensor;
 }
 
@@ -129,11 +136,11 @@ const std::shared_ptr<const void>& Tensor::owner() const {
 bool Tensor::is_contiguous() const {
   if (!std::holds_alternative<Memory>(place_) || layout() == Layout::Packed) return false;
   if (numel() == 0) return true;
-  const Dims cells = storage_.cells(dims_);
   int64_t expected = storage_.cell_bytes();
   for (int dim = ndim() - 1; dim >= 0; --dim) {
-    if (cells[dim] != 1 && strides_[dim] != expected) return false;
-    expected *= cells[dim];
+    const int64_t cells = storage_.cells_along(dims_, dim);
+    if (cells != 1 && strides_[dim] != expected) return false;
+    expected *= cells;
   }
   return true;
 }

@@ -26,25 +26,29 @@ bool meets(const Addresses& span, const Tensor& other) {
     return std::ranges::any_of(other.parts(), [&](const auto& part) { return meets(span, part); });
   }
   const auto [begin, end] = addresses_of(other);
-  return (begin < span.second && span.first < end) || meets(span, other.scales());
+  return (begin < span.second && span.first < end) ||
+         (other.storage().scale_dtype && meets(span, other.scales()));
 }
 
 }  // namespace
 
 std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor) {
-  const Dims cells = tensor.storage().cells(tensor.dims());
+  const Dims& shape = tensor.dims();
   int64_t low = 0;
   int64_t high = tensor.storage().cell_bytes();
-  for (size_t dim = 0; dim < cells.size(); ++dim) {
+  for (size_t dim = 0; dim < shape.size(); ++dim) {
     const int64_t stride = tensor.byte_strides()[dim];
-    (stride < 0 ? low : high) += (cells[dim] - 1) * stride;
+    (stride < 0 ? low : high) += (tensor.storage().cells_along(shape, dim) - 1) * stride;
   }
   return {low, high};
 }
 
-bool overlaps(const Tensor& view, const Tensor& other) {
-  return other.defined() && view.device() == other.device() && !is_empty(view) &&
-         meets(addresses_of(view), other);
+bool overlaps(const Tensor& view, std::span<const Tensor* const> others) {
+  if (is_empty(view)) return false;
+  const Addresses span = addresses_of(view);
+  return std::ranges::any_of(others, [&](const Tensor* other) {
+    return other->defined() && other->device() == view.device() && meets(span, *other);
+  });
 }
 
 // Each dim must step past all that the dims with shorter strides span.

@@ -1,7 +1,9 @@
 // Questions about the memory that tensors view, and views that Tensor has no method for.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <span>
 #include <utility>
 
 #include "moemesh/tensor.h"
@@ -11,8 +13,11 @@ namespace moemesh {
 /// Where the bytes of a strided view that is not empty begin and end, counted from its first value.
 std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor);
 
-/// Whether the span of a strided view meets that of `other`, its scales or any of its parts.
-bool overlaps(const Tensor& view, const Tensor& other);
+/// Whether the span of a strided view meets that of any other, its scales or its parts.
+bool overlaps(const Tensor& view, std::span<const Tensor* const> others);
+inline bool overlaps(const Tensor& view, const Tensor& other) {
+  return overlaps(view, std::array{&other});
+}
 
 /// Whether two places in a strided view may share a byte.
 bool overlaps_itself(const Tensor& view);

@@ -19,7 +19,7 @@ void multiply_batches(Team& team, const Batches& batches, int64_t depth, MatrixO
                       OutputOf output_of) {
   Scratch::Frame frame(team.scratch());
   const std::span<const Task> tasks = cut_tasks(frame, batches, out.cols(), depth, team.size());
-  team.for_each(std::ssize(tasks), [&](int64_t index, Team& alone) {
+  const auto run_task = [&](int64_t index, Team& alone) {
     const Range rows = tasks[index].rows;
     const auto [expert, places] = batches.list[tasks[index].batch];
     Scratch::Frame own(alone.scratch());
@@ -32,7 +32,8 @@ void multiply_batches(Team& team, const Batches& batches, int64_t depth, MatrixO
       out.write(output_of(places.begin + token), rows.begin,
                 std::min(rows.end, out.cols()) - rows.begin, sums.row(token));
     }
-  });
+  };
+  team.for_each(std::ssize(tasks), run_task, is_brief(batches, padded(out.cols()) * padded(depth)));
 }
 
 }  // namespace moemesh::cpu

@@ -60,29 +60,19 @@ class ProductRun {
                : route == Route::Widened ? product.kernel.widened
                                          : product.kernel.rowwise),
         cost_(tokens_ + (repacks_ ? kRepackCost : 0) + (route == Route::Widened ? kWidenCost : 0)) {
-    const GemmKernel& kernel = product.kernel;
     const int64_t block = panel_block_values(weights_.format);
     const int64_t block_bytes = route == Route::Widened
-                                    ? block / kDepthUnit * kernel.widened_unit_bytes
-                                    : panel_bytes(weights_.format, block);
-    int64_t band = activation_budget() / (tokens_ * kernel.input.unit_bytes) * kDepthUnit;
-    if (weights_.is_column_major()) {
-      band = std::min(band, kColumnBandBytes / (product.rows.size() * weights_.row_stride));
-    }
-    band_depth_ = even_part(depth_, band, block);
-    const int64_t piece_bytes =
-        tokens_ <= tiles_.most_tokens && !repacks_ ? kStreamedPieceBytes : kPieceBytes;
-    piece_depth_ = route == Route::Rowwise
-                       ? band_depth_
-                       : even_part(band_depth_, piece_bytes / block_bytes * block, block);
-    if (route == Route::Widened) {
-      widened_ = frame_.take(piece_depth_ / block * block_bytes);
-    }
+                                    ? block / kDepthUnit * product.kernel.widened_unit_bytes
+                                    : panel_block_row_bytes(weights_.format) * kPanelRows;
+    band_depth_ = piece_depth_ = depth_;
+    if (depth_ > block) cut_depth(block, block_bytes);
+    if (route == Route::Widened) widened_ = frame_.take(piece_depth_ / block * block_bytes);
   }
 
   void run() {
     const Range rows = product_.rows;
-    fetch_first_stretch();
+    // A single cell is read before any prefetch of it could arrive.
+    if (rows.size() > kPanelRows || depth_ > kDepthUnit) fetch_first_stretch();
     for (int64_t first = 0; first < depth_; first += band_depth_) {
       const Range band = band_at(first);
       if (weights_.is_column_major()) {
@@ -93,6 +83,19 @@ class ProductRun {
   }
 
  private:
+  void cut_depth(int64_t block, int64_t block_bytes) {
+    int64_t band = activation_budget() / (tokens_ * product_.kernel.input.unit_bytes) * kDepthUnit;
+    if (weights_.is_column_major()) {
+      band = std::min(band, kColumnBandBytes / (product_.rows.size() * weights_.row_stride));
+    }
+    band_depth_ = even_part(depth_, band, block);
+    const int64_t piece_bytes =
+        tokens_ <= tiles_.most_tokens && !repacks_ ? kStreamedPieceBytes : kPieceBytes;
+    piece_depth_ = route_ == Route::Rowwise
+                       ? band_depth_
+                       : even_part(band_depth_, piece_bytes / block_bytes * block, block);
+  }
+
   [[nodiscard]] Range band_at(int64_t first) const {
     return {first, std::min(first + band_depth_, depth_)};
   }
@@ -200,21 +203,20 @@ bool suits_rowwise(const Product& product, const Settings& settings) {
 }
 
 void run_routes(Team& team, const Product& product) {
-  Product rest = product;
-  if (suits_rowwise(product, team.settings())) {
-    Product whole_panels = product;
-    whole_panels.rows.end =
-        std::min(product.rows.end, product.weights.rows / kPanelRows * kPanelRows);
-    if (whole_panels.rows.size() > 0) {
-      ProductRun(team.scratch(), whole_panels, Route::Rowwise).run();
-    }
-    rest.rows.begin = whole_panels.rows.end;
-    rest.out = rest.out.from_column(whole_panels.rows.size());
-  }
   const bool widens = product.kernel.widen != nullptr &&
                       std::ssize(product.tokens) > product.kernel.most_direct_tokens;
-  if (rest.rows.size() == 0) return;
-  ProductRun(team.scratch(), rest, widens ? Route::Widened : Route::Direct).run();
+  const Route by_panels = widens ? Route::Widened : Route::Direct;
+  if (!suits_rowwise(product, team.settings())) {
+    return ProductRun(team.scratch(), product, by_panels).run();
+  }
+  Product whole_panels = product;
+  whole_panels.rows.end =
+      std::min(product.rows.end, product.weights.rows / kPanelRows * kPanelRows);
+  if (whole_panels.rows.size() > 0) ProductRun(team.scratch(), whole_panels, Route::Rowwise).run();
+  Product rest = product;
+  rest.rows.begin = whole_panels.rows.end;
+  rest.out = rest.out.from_column(whole_panels.rows.size());
+  if (rest.rows.size() > 0) ProductRun(team.scratch(), rest, by_panels).run();
 }
 
 /// Kernels sum codes before they scale them, and keep offsets apart, so their terms can overflow

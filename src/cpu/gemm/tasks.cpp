@@ -66,6 +66,15 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64
   return {tasks, count};
 }
 
+bool is_brief(const Batches& batches, int64_t weights) {
+  int64_t cost = 0;
+  for (const Batch& batch : batches.list) {
+    cost += std::max(batch.tokens.size(), kMemoryCost) * weights;
+    if (cost > kLeastTaskCost) return false;
+  }
+  return true;
+}
+
 float* take_task_sums(Scratch::Frame& frame, int64_t count) {
   // Gate and up, as many again to part a single token's, and the rows' padding.
   return frame.take<float>(std::max(count, 5 * kMostTaskOutputs));

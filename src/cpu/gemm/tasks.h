@@ -36,6 +36,9 @@ struct Task {
 std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& batches, int64_t rows,
                                 int64_t depth, int threads);
 
+/// Whether the batches, with `weights` values in each one's matrices, are too little to share out.
+bool is_brief(const Batches& batches, int64_t weights);
+
 /// Room for a task's sums, from a block that the largest task fits too.
 float* take_task_sums(Scratch::Frame& frame, int64_t count);
 

@@ -115,10 +115,13 @@ class ExpertsRun {
     const auto second = cut_tasks(frame, batches, hidden_size_, width_, team_.size());
     auto* unfinished = frame.take<std::atomic<int>>(batches.most);
     std::uninitialized_value_construct_n(unfinished, batches.list.size());
-    for (const Task& task : first) unfinished[task.batch].fetch_add(1, std::memory_order_relaxed);
+    for (const Task& task : first) {
+      std::atomic<int>& tasks = unfinished[task.batch];
+      tasks.store(tasks.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    }
 
     // Tasks start in order, so whatever a down task waits for is already running.
-    team_.for_each(std::ssize(first) + std::ssize(second), [&](int64_t index, Team& alone) {
+    const auto run_task = [&](int64_t index, Team& alone) {
       if (index < std::ssize(first)) {
         const Task& task = first[index];
         const auto count_down = [](std::atomic<int>* counter) { --*counter; };
@@ -130,7 +133,9 @@ class ExpertsRun {
         wait_until_zero(unfinished[task.batch]);
         project_down(alone, batches.list[task.batch], task.rows);
       }
-    });
+    };
+    team_.for_each(std::ssize(first) + std::ssize(second), run_task,
+                   is_brief(batches, (projections + 1) * padded(hidden_size_) * padded(width_)));
   }
 
   /// What multiplies each of a batch's projections, or null for nothing. The projections are

@@ -17,18 +17,20 @@ struct Team::Memory : Resource {
     Scratch scratch;
   };
 
-  void resize(int threads) {
-    if (std::ssize(lanes) == threads) return;
-    std::vector<Lane> resized(threads);
+  Memory& resized(int threads) {
+    if (std::ssize(lanes) == threads) return *this;
+    std::vector<Lane> fresh(threads);
     last_holders = std::vector<std::atomic<std::thread::id>>(threads);
-    for (size_t index = 0; index < std::min(resized.size(), lanes.size()); ++index) {
-      resized[index].scratch = std::move(lanes[index].scratch);
+    for (size_t index = 0; index < std::min(fresh.size(), lanes.size()); ++index) {
+      fresh[index].scratch = std::move(lanes[index].scratch);
     }
-    lanes = std::move(resized);
+    lanes = std::move(fresh);
     is_uneven = true;
+    return *this;
   }
 
-  /// A thread's last lane is still in its cache, so it tries that one first.
+  /// Lane 0 also serves the caller's unshared tasks. A thread's last lane is still in its cache, so
+  /// it tries that one first.
   Lane* claim() {
     const std::thread::id self = std::this_thread::get_id();
     const size_t own =
@@ -50,7 +52,7 @@ struct Team::Memory : Resource {
 
   /// Any lane may get any task of the next call, which then must not allocate.
   void even_out() {
-    if (!is_uneven) return;
+    if (!lanes[0].scratch.has_grown() && !is_uneven) return;
     for (Lane& lane : lanes) lane.scratch.trim();
     for (Lane& lane : lanes) lanes[0].scratch.grow_like(lane.scratch);
     for (Lane& lane : lanes) {
@@ -71,7 +73,8 @@ class Team::Job final : public SharedWork {
  public:
   Job(Team& team, int64_t count, const void* body, Function function)
       : settings_(team.settings_),
-        memory_(**team.memory_),
+        memory_(team.memory()),
+        check_(team.check_),
         count_(count),
         body_(body),
         function_(function) {}
@@ -113,11 +116,11 @@ class Team::Job final : public SharedWork {
  private:
   const Settings& settings_;
   Memory& memory_;
+  const std::function<void()>* check_;
   int64_t count_;
   const void* body_;
   Function function_;
   std::thread::id caller_ = std::this_thread::get_id();
-  const std::function<void()>* check_ = interrupt_check();
   std::optional<std::fenv_t> float_mode_;
   std::exception_ptr error_;
   std::atomic<bool> failed_{false};
@@ -126,45 +129,30 @@ class Team::Job final : public SharedWork {
 
 Team::Team()
     : settings_(current_settings()),
-      memory_(std::in_place, settings_.workspace->kernels),
-      scratch_((*memory_)->shared) {
-  (*memory_)->resize(size());
-}
+      memory_(std::in_place, settings_.workspace->kernels, std::in_place_type<Memory>),
+      scratch_(memory().shared),
+      own_lane_(memory().resized(size()).lanes[0].scratch),
+      check_(interrupt_check()) {}
 
-Team::Team(const Settings& settings, Scratch& scratch) : settings_(settings), scratch_(scratch) {
-  settings_.threads = 1;
-}
+Team::Memory& Team::memory() const { return memory_->as<Memory>(); }
 
-Team::~Team() {
-  if (!memory_) return;
+void Team::tidy() {
   scratch_.trim();
   try {
-    (*memory_)->even_out();
+    memory().even_out();
   } catch (const std::bad_alloc&) {
     // A lane that lacks memory asks again when it needs it.
   }
 }
 
-void Team::run(int64_t count, const void* body, Function function) {
-  if (!memory_) {
-    for (int64_t task = 0; task < count; ++task) function(body, task, *this);
-    return;
-  }
+void Team::share(int64_t count, const void* body, Function function) {
   Job job(*this, count, body, function);
-  if (count > 1 && size() > 1) {
+  if (size() > 1) {
     job.share_float_mode();
     share_out(job, static_cast<int>(std::min<int64_t>(size(), count)), settings_);
   }
   job.work(SharedWork::kAll);
   job.rethrow();
-}
-
-Chunks::Chunks(int64_t count, int64_t values, int threads) : count_(count) {
-  constexpr int64_t kLeastValues = 16 << 10;
-  constexpr int64_t kMostValues = 16 << 20;
-  const int64_t total = count * values;
-  size_ = std::min(
-      {count, std::max(4 * int64_t{threads}, total / kMostValues), 1 + total / kLeastValues});
 }
 
 }  // namespace moemesh::cpu

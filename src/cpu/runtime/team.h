@@ -1,6 +1,6 @@
 #pragma once
 
-#include <atomic>
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 
@@ -14,7 +14,9 @@ class Team {
  public:
   /// For a call in this thread's context.
   Team();
-  ~Team();
+  ~Team() {
+    if (memory_) tidy();
+  }
 
   [[nodiscard]] int size() const { return settings_.threads; }
   [[nodiscard]] const Settings& settings() const { return settings_; }
@@ -23,12 +25,18 @@ class Team {
 
   /// Runs body(task, its team) for every task in [0, count). Tasks start in order, and a thread
   /// ends one before it starts another. So a task may wait for an earlier one, however few threads
-  /// come. The first exception stops the rest and is rethrown here.
+  /// come. The first exception stops the rest and is rethrown here. A job that `is_brief` takes
+  /// less time than handing it over would, and stays on the caller's thread.
   template <class Body>
-  void for_each(int64_t count, const Body& body) {
-    run(count, &body, [](const void* erased, int64_t task, Team& alone) {
-      (*static_cast<const Body*>(erased))(task, alone);
-    });
+  void for_each(int64_t count, const Body& body, bool is_brief = false) {
+    if (count > 1 && !is_brief && memory_) {
+      return share(count, &body, [](const void* erased, int64_t task, Team& alone) {
+        (*static_cast<const Body*>(erased))(task, alone);
+      });
+    }
+    if (check_ != nullptr) (*check_)();
+    Team alone(settings_, own_lane_);
+    for (int64_t task = 0; task < count; ++task) body(task, alone);
   }
 
  private:
@@ -36,24 +44,39 @@ class Team {
   struct Memory;
   class Job;
 
-  Team(const Settings& settings, Scratch& scratch);
-  void run(int64_t count, const void* body, Function function);
+  Team(const Settings& settings, Scratch& scratch)
+      : settings_(settings), scratch_(scratch), own_lane_(scratch) {
+    settings_.threads = 1;
+  }
+  void share(int64_t count, const void* body, Function function);
+  void tidy();
+  [[nodiscard]] Memory& memory() const;
 
   Settings settings_;
-  std::optional<Lease<Memory>> memory_;  // none in a task's team
+  std::optional<Lease> memory_;  // none in a task's team
   Scratch& scratch_;
+  Scratch& own_lane_;  // for the tasks that are not shared
+  const std::function<void()>* check_ = nullptr;
 };
 
 /// Cuts `count` items that each touch `values` values into ranges worth waking a thread for, and
 /// short enough for an interrupt to be heard between them.
 class Chunks {
  public:
-  Chunks(int64_t count, int64_t values, int threads);
+  Chunks(int64_t count, int64_t values, int threads)
+      : count_(count),
+        size_(std::min({count, std::max(4 * int64_t{threads}, count * values / kMostValues),
+                        1 + count * values / kLeastValues})) {}
 
   [[nodiscard]] int64_t size() const { return size_; }
-  [[nodiscard]] int64_t begin(int64_t index) const { return index * count_ / size_; }
+  [[nodiscard]] int64_t begin(int64_t index) const {
+    return size_ == 1 ? index * count_ : index * count_ / size_;
+  }
 
  private:
+  static constexpr int64_t kLeastValues = 16 << 10;
+  static constexpr int64_t kMostValues = 16 << 20;
+
   int64_t count_;
   int64_t size_;
 };
