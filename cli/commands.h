@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -68,10 +69,19 @@ struct ExplainOptions {
   bool json = false;
 };
 
+struct LlamaOptions {
+  std::string source;
+  std::string pack;
+  std::string program;
+  std::span<char*> arguments;
+};
+
 int run(const RunOptions& options);
 int bench(const BenchOptions& options);
 int inspect(const InspectOptions& options);
 int explain(const ExplainOptions& options);
 int info(bool json);
+/// Returns only by throwing.
+int llama(const LlamaOptions& options);
 
 }  // namespace moemesh::cli

@@ -3,6 +3,7 @@
 #include <moemesh/moemesh.h>
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 #include <charconv>
 #include <climits>
 #include <cmath>
@@ -166,6 +167,30 @@ void add_explain(CLI::App& app, ExplainOptions& options, int& status) {
       ->needs(op);
 }
 
+CLI::App& add_llama(CLI::App& app, LlamaOptions& options) {
+  CLI::App& command = *app.add_subcommand("llama", "Run a llama.cpp program on moemesh's kernels");
+  command.add_option("--source", options.source,
+                     "That llama.cpp's source tree; default: the one that its build folder names");
+  command.add_option("--pack", options.pack, "Whether to pack the weights; default: auto")
+      ->check(CLI::IsMember({"auto", "off", "compact", "fast"}));
+  command.add_option("PROGRAM", options.program, "Such as llama-server, and then its arguments")
+      ->required();
+  command.callback([&options] { llama(options); });
+  return command;
+}
+
+/// How many of the words are ours. Those after `moemesh llama`'s PROGRAM never meet the parser.
+int count_own_words(const CLI::App& llama, std::span<char*> words) {
+  const int count = static_cast<int>(words.size());
+  if (count < 2 || words[1] != llama.get_name()) return count;
+  int program = 2;
+  while (program < count && words[program][0] == '-') {
+    const CLI::Option* option = llama.get_option_no_throw(words[program]);
+    program += option != nullptr && option->get_expected_min() > 0 ? 2 : 1;
+  }
+  return std::min(program + 1, count);
+}
+
 int parse_and_run(int argc, char** argv) {
   CLI::App app("The Mixture-of-Experts layer on CPUs, Ascend and MPI ranks", "moemesh");
   app.set_version_flag("--version", version());
@@ -176,7 +201,10 @@ int parse_and_run(int argc, char** argv) {
   BenchOptions bench_options;
   InspectOptions inspect_options;
   ExplainOptions explain_options;
+  LlamaOptions llama_options;
   bool info_json = false;
+  const int own_words = count_own_words(add_llama(app, llama_options), {argv, argv + argc});
+  llama_options.arguments = {argv + own_words, argv + argc};
   add_run(app, run_options, status);
   add_bench(app, bench_options, status);
   add_inspect(app, inspect_options, status);
@@ -186,7 +214,7 @@ int parse_and_run(int argc, char** argv) {
   for (CLI::App* command : app.get_subcommands(/*filter=*/nullptr)) refuse_empty_values(*command);
 
   try {
-    app.parse(argc, argv);
+    app.parse(own_words, argv);
   } catch (const CLI::Success& request) {
     return app.exit(request);
   } catch (const CLI::ParseError& error) {

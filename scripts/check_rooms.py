@@ -75,7 +75,7 @@ def is_allowed(source: Path, target: Path) -> bool:
 
 def complaints(root: Path) -> Iterator[str]:
     for folder in ("src", "include", "ascend", *FRONT_ENDS):
-        for file in sorted((root / folder).rglob("*")):
+        for file in sorted(filter(Path.is_file, (root / folder).rglob("*"))):
             source = file.relative_to(root)
             if file.suffix not in (".h", ".c", ".cpp", ".inc") or "build" in source.parts[1]:
                 continue

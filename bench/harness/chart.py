@@ -1,4 +1,4 @@
-"""The README's chart: tokens per second of each contender, at decode and at prefill."""
+"""The manual's charts: tokens per second of each contender, for one layer and for whole models."""
 
 from pathlib import Path
 
@@ -8,6 +8,31 @@ from matplotlib.figure import Figure
 from .tables import TITLES, Run, present
 
 COLOURS = {"packed": "#0969da", "ik": "#e0823d", "ggml": "#8c959f", "transformers": "#c9b458"}
+MODEL_COLOURS = (COLOURS["packed"], COLOURS["ggml"], COLOURS["ik"])
+# Text stays text, and ids are fixed, so that the file is small and a rerun changes little.
+matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "moemesh", "font.size": 9})
+
+
+def save(figure: Figure, path: Path) -> None:
+    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+
+
+def draw_models(speeds: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
+    """`speeds` is by phase, model and contender. Each model has a row, with a scale of its own."""
+    models = list(next(iter(speeds.values())))
+    figure = Figure(figsize=(9, 1.25 * len(models)), layout="constrained")
+    for row, model in enumerate(models):
+        for column, (phase, by_model) in enumerate(speeds.items()):
+            axes = figure.add_subplot(len(models), len(speeds), row * len(speeds) + column + 1)
+            bars = axes.barh([*by_model[model]], [*by_model[model].values()], color=MODEL_COLOURS)
+            axes.bar_label(bars, fmt="%.0f", padding=3)
+            axes.set_title(f"{model}: {phase}, tokens/s", loc="left", fontsize=9, weight="bold")
+            axes.invert_yaxis()
+            axes.margins(x=0.12)
+            axes.set_xticks([])
+            axes.tick_params(left=False, labelleft=column == 0)
+            axes.spines[["top", "right", "bottom"]].set_visible(False)
+    save(figure, path)
 
 
 def draw(run: Run, shape: str, path: Path) -> None:
@@ -15,8 +40,6 @@ def draw(run: Run, shape: str, path: Path) -> None:
     names = [name for name in present(rows) if name in COLOURS]
     counts = sorted({row["tokens"] for row in rows})
     counts = sorted({counts[0], counts[-1]})
-    # Text stays text, and ids are fixed, so that the file is small and a rerun changes little.
-    matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "moemesh", "font.size": 9})
     figure = Figure(figsize=(10, 3.3), layout="constrained")
     width = 0.84 / len(names)
     for index, tokens in enumerate(counts):
@@ -39,4 +62,4 @@ def draw(run: Run, shape: str, path: Path) -> None:
         axes.set_axisbelow(True)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
     figure.suptitle(f"One {shape} MoE layer: {run['cpu']}, {run['isa']}, {run['threads']} threads")
-    figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
+    save(figure, path)

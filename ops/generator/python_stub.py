@@ -9,11 +9,9 @@ from .model import Api, Arg, Op
 IMPORTS = """\
 # Generated from ops/*.yaml. Edit those, not this.
 from collections.abc import Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal
 
 from .core import Array, ArrayOrList, Pending
-
-_Out = TypeVar("_Out", bound=Array)
 """
 
 
@@ -24,30 +22,18 @@ def parameter(arg: Arg) -> str:
     return f"{arg.name}: {arg.type.python}" + (f" = {default}" if arg.has_default else "")
 
 
-def _signature(op: Op, submits: bool, out: str | None, result: str | None = None) -> str:
-    # A result's class depends on all the inputs: one DistTensor among them makes it a DistTensor.
-    usual = "Any" if len(op.outputs) == 1 else f"tuple[{', '.join('Any' for _ in op.outputs)}]"
-    parameters = ", ".join([*map(parameter, op.flat_args), *(["*", f"out: {out}"] if out else [])])
-    if submits:
-        return f"def submit_{op.name}({parameters}) -> Pending"
-    return f"def {op.name}({parameters}) -> {result or usual}"
-
-
 def _out_type(op: Op) -> str:
     arrays = ", ".join("Array | None" for _ in op.outputs)
     return arrays if len(op.outputs) == 1 else f"tuple[{arrays}] | None"
 
 
 def signature(op: Op, submits: bool = False) -> str:
-    return _signature(op, submits, f"{_out_type(op)} = None")
-
-
-def _overloads(op: Op, submits: bool) -> list[str]:
-    """A single result that goes into `out` is that array, and so has its type."""
-    if submits or len(op.outputs) > 1:
-        return [signature(op, submits)]
-    forms = [(None, None), ("_Out", "_Out"), ("None", None)]
-    return [f"@overload\n{_signature(op, submits, out, result)}" for out, result in forms]
+    # A result's class depends on all the inputs: one DistTensor among them makes it a DistTensor.
+    result = "Any" if len(op.outputs) == 1 else f"tuple[{', '.join('Any' for _ in op.outputs)}]"
+    parameters = ", ".join([*map(parameter, op.flat_args), "*", f"out: {_out_type(op)} = None"])
+    if submits:
+        return f"def submit_{op.name}({parameters}) -> Pending"
+    return f"def {op.name}({parameters}) -> {result}"
 
 
 def docstring(op: Op, submits: bool = False) -> str:
@@ -66,8 +52,7 @@ def variants(api: Api) -> list[tuple[Op, bool]]:
 
 def source(api: Api) -> str:
     functions = (
-        head + ":\n" + textwrap.indent(f'"""{docstring(*variant)}\n"""\n', "    ")
+        signature(*variant) + ":\n" + textwrap.indent(f'"""{docstring(*variant)}\n"""\n', "    ")
         for variant in variants(api)
-        for head in _overloads(*variant)
     )
     return "\n".join([IMPORTS, *functions])

@@ -16,6 +16,8 @@ namespace {
 
 // Untouched pages cost nothing, and generous blocks serve other routing or a few more tokens too.
 constexpr int64_t kLeastBlockBytes = 64 << 10;
+// How many buffers a task holds at once depends on its number of tokens, and so on the routing.
+constexpr size_t kLeastBlocks = 16;
 constexpr int64_t kBlockStepBytes = 1 << 20;
 constexpr int64_t kMostKeptBytes = int64_t{256} << 20;
 
@@ -40,6 +42,7 @@ Tensor Scratch::Frame::reshaped(const Tensor& source, const Dims& shape) {
 }
 
 std::byte* Scratch::take(int64_t bytes) {
+  while (blocks_.size() < kLeastBlocks) grow(blocks_.size(), kLeastBlockBytes);
   if (in_use_ == blocks_.size() || bytes > blocks_[in_use_].bytes) grow(in_use_, generous(bytes));
   const Block& block = blocks_[in_use_++];
 #ifdef __SANITIZE_ADDRESS__

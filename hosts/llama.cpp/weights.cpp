@@ -1,0 +1,107 @@
+#include "weights.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <cstdlib>
+#include <stdexcept>
+#include <string>
+
+namespace moemesh::llama {
+namespace {
+
+std::atomic<int64_t> bytes_packed{0};
+
+OwnedWeights borrow(const ggml_tensor& tensor) {
+  moemesh_array array{};
+  array.data = tensor.data;
+  array.dtype = format_of(tensor.type).value();
+  for (int dim = tensor.ne[2] > 1 ? 2 : 1; dim >= 0; --dim)
+    array.shape[array.ndim++] = tensor.ne[dim];
+  moemesh_weights* weights = nullptr;
+  check(moemesh_weights_borrow(&array, nullptr, &weights));
+  return OwnedWeights(weights);
+}
+
+/// The one place where packing() chooses the layout. Every format has only the compact one.
+moemesh_pack_options pack_options() { return moemesh_pack_options_default(); }
+
+}  // namespace
+
+Packing packing() {
+  static const Packing chosen = [] {
+    const char* value = std::getenv("MOEMESH_PACK");
+    const std::string name = value == nullptr ? "auto" : value;
+    if (name == "auto") return Packing::Auto;
+    if (name == "off") return Packing::Off;
+    if (name == "compact") return Packing::Compact;
+    if (name == "fast") return Packing::Fast;
+    throw std::runtime_error("MOEMESH_PACK must be auto, off, compact or fast; got '" + name + "'");
+  }();
+  return chosen;
+}
+
+bool can_be_weights(const ggml_tensor& tensor) {
+  return tensor.op == GGML_OP_NONE && tensor.view_src == nullptr && tensor.ne[3] == 1 &&
+         format_of(tensor.type) && ggml_is_contiguous(&tensor) && !ggml_is_empty(&tensor);
+}
+
+int64_t Packed::bytes_for(const ggml_tensor& tensor) {
+  const moemesh_pack_options options = pack_options();
+  int64_t bytes = 0;
+  check(moemesh_weights_packed_bytes(borrow(tensor).get(), &options, &bytes));
+  return bytes;
+}
+
+Packed::Packed(const ggml_tensor& tensor)
+    : bytes_(bytes_for(tensor)), original_bytes_(ggml_nbytes(&tensor)) {
+  const moemesh_pack_options options = pack_options();
+  const OwnedWeights original = borrow(tensor);
+  moemesh_weights* packed = nullptr;
+  check(tensor.data == nullptr ? moemesh_weights_reserve(original.get(), &options, &packed)
+                               : moemesh_weights_pack(nullptr, original.get(), &options, &packed));
+  weights_.reset(packed);
+  bytes_packed += bytes_;
+}
+
+Packed::~Packed() { bytes_packed -= bytes_; }
+
+void Packed::write(size_t offset, const void* bytes, size_t count) noexcept {
+  const auto write = [&] {
+    check(moemesh_weights_write(nullptr, weights_.get(), offset, bytes, count));
+  };
+  if (!succeeds("cannot pack weights", write)) is_damaged_ = true;
+}
+
+void Packed::read(size_t offset, void* bytes, size_t count) noexcept {
+  const auto read = [&] { check(moemesh_weights_read(nullptr, weights(), offset, bytes, count)); };
+  if (!succeeds("cannot unpack weights", read)) is_damaged_ = true;
+}
+
+void Packed::fill(uint8_t byte) noexcept {
+  std::array<uint8_t, size_t{64} << 10> bytes;
+  bytes.fill(byte);
+  for (size_t offset = 0; offset < original_bytes_; offset += bytes.size()) {
+    write(offset, bytes.data(), std::min(bytes.size(), original_bytes_ - offset));
+  }
+}
+
+const moemesh_weights* Packed::weights() const {
+  if (is_damaged_) throw std::runtime_error("an earlier copy of these weights failed");
+  return weights_.get();
+}
+
+int64_t Packed::total_bytes() { return bytes_packed; }
+
+Weights::Weights(const ggml_tensor& tensor, const Packed* packed)
+    : owned_(packed == nullptr ? borrow(tensor) : nullptr),
+      weights_(packed == nullptr ? owned_.get() : packed->weights()) {}
+
+void Weights::keep_rows(int64_t begin, int64_t end) {
+  moemesh_weights* rows = nullptr;
+  check(moemesh_weights_slice(weights_, /*dim=*/1, begin, end, &rows));
+  owned_.reset(rows);
+  weights_ = rows;
+}
+
+}  // namespace moemesh::llama

@@ -1,0 +1,168 @@
+// A program on llama.cpp's public API, which knows nothing of moemesh. For each model it writes the
+// logits of fixed tokens to MODEL.TAG, as float32 [context, 2, token, word]: first from one batch,
+// then token by token.
+//
+//   driver [NAME=VALUE...] TAG MODEL...
+#include <ggml-backend-impl.h>
+#include <ggml-rpc.h>
+#include <llama-cpp.h>
+#include <malloc.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <fstream>
+#include <future>
+#include <map>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+namespace {
+
+constexpr int kLargeBatch = 32;
+
+std::map<std::string, std::string> options = {
+    {"tokens", "12"},
+    {"threads", "1"},
+    {"contexts", "1"},  // side by side, each on a thread of its own
+    {"loads", "1"},     // prints the memory that is in use after each
+    {"mode", "mmap"},
+    {"repack", "1"},
+    {"lora", ""},
+    {"watch", ""},    // a callback prints the norm of src[1] of the nodes whose names begin so
+    {"rpc", ""},      // all but the experts go to this server
+    {"offload", ""},  // the server asks for large batches, by the rule of ggml's GPU back ends
+    {"advice", ""},   // prints each request to read ahead
+};
+
+int number(const char* name) { return std::stoi(options.at(name)); }
+bool has(const char* name) { return !options.at(name).empty(); }
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::runtime_error(what);
+}
+
+bool watch(ggml_tensor* node, bool is_asking, void*) {
+  if (is_asking) return std::string(node->name).starts_with(options.at("watch"));
+  std::vector<float> values(ggml_nelements(node->src[1]));
+  ggml_backend_tensor_get(node->src[1], values.data(), 0, values.size() * sizeof(float));
+  double squares = 0;
+  for (const float value : values) squares += value * value;
+  std::printf("watched %g\n", std::sqrt(squares));
+  return true;
+}
+
+void add_rpc_device() {
+  ggml_backend_reg_t server = ggml_backend_rpc_add_server(options.at("rpc").c_str());
+  require(server != nullptr, "cannot reach the server");
+  if (has("offload")) {
+    ggml_backend_reg_dev_get(server, 0)->iface.offload_op = [](ggml_backend_dev_t,
+                                                               const ggml_tensor* node) {
+      return node->op == GGML_OP_MUL_MAT_ID && node->ne[2] >= kLargeBatch;
+    };
+  }
+  ggml_backend_register(server);
+}
+
+void decode(llama_context* context, int begin, int end, std::vector<float>& logits) {
+  const int words = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
+  llama_batch_ext* batch = llama_batch_ext_init(context);
+  for (int position = begin; position < end; ++position) {
+    const int index = llama_batch_ext_add_token(batch, 0, (37 * position + 11) % words);
+    llama_batch_ext_set_pos(batch, index, &position);
+    llama_batch_ext_set_output_logits(batch, index, true);
+  }
+  const int status = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
+  llama_batch_ext_free(batch);
+  require(status == 0, "cannot decode");
+  for (int index = 0; index < end - begin; ++index) {
+    const float* row = llama_get_logits_ith(context, index);
+    require(row != nullptr, "no logits");
+    logits.insert(logits.end(), row, row + words);
+  }
+}
+
+std::vector<float> run_context(llama_model* model, llama_adapter_lora* lora) {
+  llama_context_params settings = llama_context_default_params();
+  settings.n_ctx = 256;
+  settings.n_batch = settings.n_ubatch = 64;
+  settings.n_threads = settings.n_threads_batch = number("threads");
+  if (has("watch")) settings.cb_eval = watch;
+  const llama_context_ptr context(llama_init_from_model(model, settings));
+  require(context != nullptr, "cannot make a context");
+  float strength = 1;
+  if (lora != nullptr) llama_set_adapters_lora(context.get(), &lora, 1, &strength);
+
+  std::vector<float> logits;
+  decode(context.get(), 0, number("tokens"), logits);
+  llama_memory_clear(llama_get_memory(context.get()), true);
+  for (int token = 0; token < number("tokens"); ++token) {
+    decode(context.get(), token, token + 1, logits);
+  }
+  return logits;
+}
+
+void run_model(const std::string& path, const std::string& output) {
+  const llama_model_tensor_buft_override experts_on_cpu[] = {
+      {"_exps", ggml_backend_cpu_buffer_type()}, {nullptr, nullptr}};
+  llama_model_params settings = llama_model_default_params();
+  settings.load_mode = llama_load_mode_from_str(options.at("mode").c_str());
+  settings.use_extra_bufts = number("repack") != 0;
+  if (has("rpc")) settings.tensor_buft_overrides = experts_on_cpu;
+  const llama_model_ptr model(llama_model_load_from_file(path.c_str(), settings));
+  require(model != nullptr, "cannot load the model");
+  llama_adapter_lora* lora =
+      has("lora") ? llama_adapter_lora_init(model.get(), options.at("lora").c_str()) : nullptr;
+  require(lora != nullptr || !has("lora"), "cannot load the adapter");
+
+  std::vector<std::future<std::vector<float>>> runs(number("contexts"));
+  for (auto& run : runs) run = std::async(std::launch::async, run_context, model.get(), lora);
+  std::ofstream file(output, std::ios::binary);
+  for (auto& run : runs) {
+    const std::vector<float> logits = run.get();
+    file.write(reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float));
+  }
+}
+
+/// What malloc has handed out, and the resident pages, which include other mappings.
+void print_memory() {
+  malloc_trim(0);
+  size_t pages = 0;
+  std::ifstream("/proc/self/statm") >> pages >> pages;
+  const struct mallinfo2 heap = mallinfo2();
+  std::printf("memory %zu %zu\n", heap.uordblks + heap.hblkhd, pages * getpagesize());
+}
+
+void log_message(ggml_log_level, const char* text, void*) { std::fputs(text, stderr); }
+
+}  // namespace
+
+extern "C" int madvise(void* address, size_t bytes, int advice) noexcept {
+  if (advice == MADV_WILLNEED && has("advice")) std::printf("advice %p %zu\n", address, bytes);
+  return static_cast<int>(syscall(SYS_madvise, address, bytes, advice));
+}
+
+int main(int argc, char** argv) try {
+  int word = 1;
+  for (; word < argc && std::strchr(argv[word], '=') != nullptr; ++word) {
+    const char* equals = std::strchr(argv[word], '=');
+    options.at(std::string(argv[word], equals - argv[word])) = equals + 1;
+  }
+  llama_log_set(log_message, nullptr);
+  llama_backend_init();
+  if (has("rpc")) add_rpc_device();
+  for (int model = word + 1; model < argc; ++model) {
+    for (int load = 0; load < number("loads"); ++load) {
+      run_model(argv[model], std::string(argv[model]) + "." + argv[word]);
+      print_memory();
+    }
+  }
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "driver: %s\n", error.what());
+  return 1;
+}

@@ -1,0 +1,100 @@
+"""Runs llama.cpp's programs with and without moemesh, and reads what they say."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from installed import COMMAND, run
+
+BUILD = Path(os.environ.get("MOEMESH_TEST_LLAMA_BUILD", "missing"))
+BIN = BUILD / "bin"
+SOURCE = BUILD.parent / "source" / "vendor" / "llama.cpp"
+LAUNCH = (COMMAND, "llama")
+# Both sides round activations to 8 bits, each in its own way, at every product.
+TOLERANCE = 0.05
+
+
+def compile_program(name, folder):
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-pthread", "-rdynamic"]
+    flags += [f"-isystem{SOURCE / part}" for part in ("include", "ggml/include", "ggml/src")]
+    libraries = [f"-L{BIN}", f"-Wl,-rpath,{BIN}", "-lllama", "-lggml", "-lggml-base", "-lggml-rpc"]
+    run("c++", *flags, Path(__file__).parent / f"{name}.cpp", *libraries, "-o", folder / name)
+    return folder / name
+
+
+def taken_over(stderr):
+    """The last report's counts, such as {"fused expert layer": 2, "dense product": 9}."""
+    line = re.findall(r"^moemesh: took over (.*)$", stderr, re.M)[-1]
+    counts = re.findall(r"(\d+) ([a-z ]+?)s?(?:,|;|$)", line)
+    return {noun: int(count) for count, noun in counts}
+
+
+def weights(stderr):
+    """The last report's MiB, such as {"packed": 7.3}."""
+    line = re.findall(r"^moemesh: weights: (.*)$", stderr, re.M)[-1]
+    return {state: float(size) for size, state in re.findall(r"(\S+) MiB (packed|in place)", line)}
+
+
+def error(logits, expected):
+    """The relative L2 error of the typical token. Where two experts nearly tie, a rounding can
+    swap them, and change one token's logits altogether. So a quarter may do worse."""
+    assert logits.shape == expected.shape and np.isfinite(logits).all()
+    errors = np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+    return np.quantile(errors, 0.75, axis=-1).max()
+
+
+@dataclass
+class Run:
+    logits: list[np.ndarray]
+    stdout: str
+    stderr: str
+
+
+@dataclass
+class Driver:
+    program: Path
+
+    def __call__(self, launcher, *models, env=None, tokens=12, contexts=1, **options):
+        options |= {"tokens": tokens, "contexts": contexts}
+        words = [f"{name}={value}" for name, value in options.items()]
+        environment = os.environ | (env or {})
+        result = run(*launcher, self.program, *words, "logits", *models, env=environment)
+        logits = []
+        for path in (Path(f"{model}.logits") for model in models):
+            logits.append(np.fromfile(path, np.float32).reshape(contexts, 2, tokens, -1))
+            path.unlink()
+        return Run(logits, result.stdout, result.stderr)
+
+
+@contextlib.contextmanager
+def serving(*command, log):
+    """Starts a server on a free loopback port, and yields its process and that port."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
+    with log.open("w") as output, subprocess.Popen(words, stdout=output, stderr=output) as server:
+
+        def listens():
+            assert server.poll() is None, log.read_text()
+            with socket.socket() as client:
+                return client.connect_ex(("127.0.0.1", port)) == 0
+
+        try:
+            wait_until(listens)
+            yield server, port
+        finally:
+            server.kill()
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)

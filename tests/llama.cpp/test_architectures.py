@@ -1,0 +1,107 @@
+"""Every MoE architecture that llama.cpp can make a tiny model of, against its own logits."""
+
+import shutil
+
+import gguf
+import numpy as np
+import pytest
+
+from gguf_files import rewrite
+from hosted import BIN, LAUNCH, error, taken_over, weights
+from installed import run
+
+FUSED, PARTLY_FUSED, PRODUCTS = "fused expert layer", "partly fused expert layer", "expert product"
+ALL_FUSED = """
+afmoe arctic bailingmoe bailingmoe2 beam clover_moe cohere2moe dbrx deepseek deepseek2 deepseek32
+deepseek4 deepseek41 dots1 dots3note ernie4_5-moe exaone-moe flint glm-dsa glm4moe glm5-next
+gpt-oss granite granitemoe grok grovemoe hunyuan-moe hy_v3 hy_v4 kimi-linear kolibri1 laguna
+lfm2moe llada-moe llama llama4 maion-coder maple mellum metis16 mimo2 minicpm minimax-01 minimax-m2
+minimax-m3 mistral-large4 mistral3 mistral4 olmoe phimoe qwen2moe qwen35moe qwen3moe qwen3next
+qwen3vlmoe qwen4exp rnd1 xing4_0 zonos3
+"""
+KINDS = {name: {FUSED} for name in ALL_FUSED.split()} | {
+    "k2-horizon": {FUSED, PRODUCTS},  # Its attention has experts too.
+    # Other nodes stand between the experts and their sum.
+    "muse-spark": {PARTLY_FUSED},
+    "zaya1": {FUSED, PARTLY_FUSED},
+    # The library lacks their activations.
+    **{name: {PRODUCTS} for name in ("bailingmoe3", "inkling2", "kimi-k3", "kimi-k31")},
+    "smallthinker": {PRODUCTS},
+    # Their graphs use no experts.
+    **{name: set() for name in ("ernie4_5", "paddleocr", "refact")},
+}
+MIXES = ["Q4_K_M", "Q8_0", "Q5_K_M", "Q4_0", "Q6_K", "MXFP4_MOE"]
+# These random models amplify the two sides' different rounding of activations, up to 0.09.
+QUANTISED_TOLERANCE = 0.12
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("architectures")
+    run(BIN / "test-llama-archs", "--seed", 1, "--out", folder)
+    yield {path.name.removesuffix("-moe.gguf"): path for path in folder.glob("*-moe.gguf")}
+    shutil.rmtree(folder)
+
+
+def test_all_are_listed(models):
+    assert models.keys() == KINDS.keys()
+
+
+def with_scales(name, data):
+    """Scales and norms are drawn around 0, which would leave the experts no say in the logits. The
+    router's bias favours its last choice, which in zaya1 is to skip them."""
+    if "exp_probs_b" in name:
+        return data[::-1]
+    is_factor = name.endswith("scale") or (name.endswith("norm.weight") and data.ndim == 1)
+    return 1 + 2 * data if is_factor and data.dtype == np.float32 else data
+
+
+def without_scales(name, data):
+    return None if "_exps." in name and name.endswith("scale") else with_scales(name, data)
+
+
+def with_swapped_experts(name, data):
+    return np.roll(data, 1, axis=0) if "down_exps.weight" in name else with_scales(name, data)
+
+
+@pytest.fixture
+def variants(tmp_path):
+    def write(model, *changes):
+        reader = gguf.GGUFReader(model)
+        return [rewrite(reader, tmp_path / change.__name__, change) for change in changes]
+
+    yield write
+    shutil.rmtree(tmp_path)
+
+
+def assert_took_over(name, stderr):
+    assert taken_over(stderr).keys() - {"dense product"} == KINDS[name]
+
+
+@pytest.mark.parametrize("name", sorted(KINDS))
+def test_quantised(driver, models, variants, name, tmp_path):
+    is_large = models[name].stat().st_size > 12e6  # The k-quants are slow to make.
+    mix = "Q8_0" if is_large else MIXES[sorted(KINDS).index(name) % len(MIXES)]
+    quantised = tmp_path / "quantised.gguf"
+    run(BIN / "llama-quantize", "--tensor-type", "ple_norm=f32", models[name], quantised, mix, 1)
+    files = variants(quantised, with_scales, without_scales)
+    # ggml's own repacking changes kimi-k3's logits altogether.
+    expected = driver((), *files, repack=0).logits
+
+    for pack, mode in (("compact", "mmap"), ("compact", "none"), ("off", "mmap")):
+        result = driver((*LAUNCH, "--pack", pack), *files, mode=mode)
+        for logits, theirs in zip(result.logits, expected, strict=True):
+            assert error(logits, theirs) < QUANTISED_TOLERANCE, (pack, mode)
+        assert result.stderr.count("moemesh: took over") == 1  # The same for both files.
+        assert_took_over(name, result.stderr)
+        assert ("in place" if pack == "off" else "packed") in weights(result.stderr)
+
+
+@pytest.mark.parametrize("name", sorted(name for name in KINDS if KINDS[name]))
+def test_float32(driver, models, variants, name):
+    """Rounded activations can hide a small mistake. Here the experts' share must stand out."""
+    files = variants(models[name], with_scales, with_swapped_experts)
+    expected, swapped = driver((), *files, tokens=4).logits
+    result = driver(LAUNCH, files[0], tokens=4)
+    assert error(result.logits[0], expected) < min(2e-3, error(swapped, expected) / 20)
+    assert_took_over(name, result.stderr)

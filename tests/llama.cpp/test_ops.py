@@ -1,0 +1,65 @@
+"""Single ops and single layers, beside ggml's CPU back end."""
+
+import re
+
+import pytest
+
+from hosted import BIN, LAUNCH, compile_program, taken_over
+from installed import run
+
+FUSED = {"fused expert layer": 1}
+PARTLY_FUSED = {"partly fused expert layer": 1}
+FORMS = {
+    "swiglu": FUSED,
+    "geglu": FUSED,
+    "oai bias": FUSED,
+    "clamp scale": FUSED,
+    "relu2 scale bias": FUSED,
+    "silu": FUSED,
+    "gelu": FUSED,
+    "halves scale bias": FUSED,
+    "odd-width": FUSED,
+    "one-slot": FUSED,
+    "skipped-slot bias": FUSED,
+    "weight-input scale bias": FUSED,
+    "weight-input one-slot scale": FUSED,
+    "norm bias": PARTLY_FUSED,
+    "partial-sum scale": PARTLY_FUSED,
+    "reglu scale bias": {"expert product": 3},
+    "reglu weight-input": {"expert product": 3},
+    "second-reader": {"expert product": 3},
+    "inner-output": {"expert product": 3},
+    "halves odd-width": {"expert product": 2},
+    "halves up-first": {"expert product": 2},
+}
+# The others take minutes to fill and to compare.
+SMALL_CASES = {
+    "MUL_MAT": r",m=\d{1,3},n=\d{1,2},k=\d{1,3},",
+    "MUL_MAT_ID": r",m=\d{1,2},|n_mats=4,n_used=2,b=.,m=\d{3},",
+}
+
+
+@pytest.fixture(scope="module")
+def graphs(tmp_path_factory):
+    return compile_program("graphs", tmp_path_factory.mktemp("graphs"))
+
+
+@pytest.mark.parametrize("pack", ["compact", "off"])
+@pytest.mark.parametrize("form", FORMS)
+def test_layers(graphs, form, pack):
+    result = run(*LAUNCH, "--pack", pack, graphs, *form.split())
+    assert float(result.stdout) < 2e-3  # ggml rounds the activations to float16.
+    assert taken_over(result.stderr) == FORMS[form]
+
+
+def test_a_failed_call_is_a_failed_graph(graphs):
+    assert "moemesh: cannot compute: " in run(*LAUNCH, graphs, "bad-id", status=1).stderr
+
+
+@pytest.mark.parametrize("pack", ["compact", "off"])
+@pytest.mark.parametrize("op", ["MUL_MAT", "MUL_MAT_ID"])
+def test_backend_ops(op, pack):
+    cases = ["-b", "moemesh", "-o", op, "-p", SMALL_CASES[op]]
+    result = run(*LAUNCH, "--pack", pack, BIN / "test-backend-ops", *cases)
+    passed = re.findall(rf"{op}\(type_a=(\w+),.*OK", result.stdout)
+    assert {"f16", "bf16", "q8_0", "q4_0", "q4_K", "q6_K", "iq4_xs", "mxfp4"} <= set(passed)
