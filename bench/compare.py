@@ -20,7 +20,7 @@ from pathlib import Path
 
 from harness import contenders, measure, tables
 from harness.contenders import CONTENDERS, BenchError, Settings
-from harness.problem import FLOAT_FORMATS, FORMATS, SHAPES, Problem
+from harness.problem import CODEBOOK_FORMATS, FLOAT_FORMATS, FORMATS, SHAPES, Problem
 
 
 def some_of(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -90,9 +90,8 @@ def compare(
         outliers=case["input"] == "outliers",
         input_count=max(1024, 3 * max(options.tokens)),
     )
-    names = [
-        n for n in options.contenders if n != "transformers" or problem.format in FLOAT_FORMATS
-    ]
+    only_for = {"transformers": FLOAT_FORMATS, "fast": CODEBOOK_FORMATS}
+    names = [n for n in options.contenders if problem.format in only_for.get(n, FORMATS)]
     rows: list[tables.Row] = []
     limits: dict[str, float] = {}
     start, foreign = time.monotonic(), measure.foreign_cpu_seconds()

@@ -7,4 +7,4 @@ add_dependencies(moemesh_cli moemesh_preload)
 
 # Optimising the argument parser and the reports would take longer than building the kernels.
 target_compile_options(moemesh_cli PRIVATE $<$<CONFIG:Release>:-O1>)
-set_source_files_properties(reference.cpp synthetic.cpp PROPERTIES COMPILE_OPTIONS -O2)
+set_source_files_properties(random_codes.cpp reference.cpp synthetic.cpp PROPERTIES COMPILE_OPTIONS -O2)

@@ -185,7 +185,7 @@ int bench(const BenchOptions& options) {
     print_json({{"device", options.layer.device},
                 {"isa", cpu_info().isa},
                 {"threads", num_threads()},
-                {"packed", !options.layer.no_pack},
+                {"packed", options.layer.pack != "off"},
                 {"results", results}});
   }
   return 0;

@@ -24,7 +24,8 @@ double promised_error(const LayerSpec& spec, DType x_dtype) {
   for (const Tensor& weight :
        {spec.experts.gate, spec.experts.up, spec.experts.down, spec.shared.gate, spec.shared.up,
         spec.shared.down, spec.latent_in, spec.latent_out}) {
-    const bool meets_int8 = !is_float_format(weight.dtype()) && weight.dtype() != DType::FP8_E4M3;
+    const bool is_fp8 = weight.dtype() == DType::FP8_E4M3 || weight.dtype() == DType::F8_E4M3;
+    const bool meets_int8 = !is_float_format(weight.dtype()) && !is_fp8;
     // Rounding to int8 costs 1 to 2% on Gaussian input, and twice that with outlying channels.
     if (meets_int8 && !exact_activations()) return 5e-2;
   }

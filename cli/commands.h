@@ -27,7 +27,7 @@ struct LayerOptions {
   std::string plan = "auto";
   uint64_t seed = 0;
   int threads = 0;
-  bool no_pack = false;
+  std::string pack = "compact";
   bool exact = false;
   bool batch_invariant = false;
 };

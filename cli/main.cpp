@@ -88,6 +88,13 @@ void add_layer_choice(CLI::App& command, LayerOptions& options, CLI::Option* for
                    "Make each token's result independent of its batch");
 }
 
+CLI::Option* add_pack_option(CLI::App& command, std::string& choice, const std::string& usual) {
+  return command
+      .add_option("--pack", choice,
+                  "The weights' layout; off reads them in place. Default: " + usual)
+      ->check(CLI::IsMember({"auto", "off", "compact", "fast"}));
+}
+
 void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* format) {
   add_layer_choice(command, options, format);
   command.add_option("--device", options.device,
@@ -96,7 +103,11 @@ void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* fo
       ->transform(whole_number(0, INT_MAX));
   command.add_option("--seed", options.seed, "Of the random weights and inputs")
       ->transform(whole_number(0, UINT64_MAX));
-  command.add_flag("--no-pack", options.no_pack, "Read the weights in place");
+  auto* pack = add_pack_option(command, options.pack, "compact");
+  command
+      .add_flag_callback(
+          "--no-pack", [&options] { options.pack = "off"; }, "The same as --pack off")
+      ->excludes(pack);
   command.add_flag("--exact", options.exact, "Never round activations to int8 or bfloat16");
 }
 
@@ -171,8 +182,7 @@ CLI::App& add_llama(CLI::App& app, LlamaOptions& options) {
   CLI::App& command = *app.add_subcommand("llama", "Run a llama.cpp program on moemesh's kernels");
   command.add_option("--source", options.source,
                      "That llama.cpp's source tree; default: the one that its build folder names");
-  command.add_option("--pack", options.pack, "Whether to pack the weights; default: auto")
-      ->check(CLI::IsMember({"auto", "off", "compact", "fast"}));
+  add_pack_option(command, options.pack, "auto");
   command.add_option("PROGRAM", options.program, "Such as llama-server, and then its arguments")
       ->required();
   command.callback([&options] { llama(options); });

@@ -38,14 +38,16 @@ double dot(const float* weights, const Vector& x) {
   return sums[0] + sums[1] + sums[2] + sums[3];
 }
 
-/// weight [out, in] times each of the batch, plus the bias if there is one.
-Batch project(const Tensor& weight, const Batch& batch, const Tensor& bias = {}) {
+/// weight [out, in] times each of the batch, times the scale and plus the bias if there are such.
+Batch project(const Tensor& weight, const Batch& batch, const Tensor& bias = {},
+              const Tensor& scale = {}) {
+  const double factor = scale.defined() ? to_vector(scale).front() : 1;
   const Tensor values = dequantize(weight).contiguous();
   Batch result(batch.size(), bias.defined() ? to_vector(bias) : Vector(weight.size(0)));
   for (int64_t row = 0; row < weight.size(0); ++row) {
     const float* weights = values.data<float>() + row * weight.size(1);
     for (size_t item = 0; item < batch.size(); ++item)
-      result[item][row] += dot(weights, batch[item]);
+      result[item][row] += factor * dot(weights, batch[item]);
   }
   return result;
 }
@@ -140,10 +142,15 @@ double activate(double value, const ExpertOptions& options) {
 Batch run_expert(const ExpertWeights& weights, int64_t expert, const ExpertOptions& options,
                  const Batch& x) {
   const double limit = options.clamp.value_or(std::numeric_limits<float>::infinity());
-  Batch inner = project(slice_of(weights.up, expert), x, slice_of(options.up_bias, expert));
-  const Batch gates = weights.gate.defined() ? project(slice_of(weights.gate, expert), x,
-                                                       slice_of(options.gate_bias, expert))
-                                             : Batch();
+  const auto apply = [&](const Tensor& stack, const Batch& input, const Tensor& biases,
+                         const Tensor& scales) {
+    return project(slice_of(stack, expert), input, slice_of(biases, expert),
+                   slice_of(scales, expert));
+  };
+  Batch inner = apply(weights.up, x, options.up_bias, options.up_scale);
+  const Batch gates = weights.gate.defined()
+                          ? apply(weights.gate, x, options.gate_bias, options.gate_scale)
+                          : Batch();
   for (size_t item = 0; item < x.size(); ++item) {
     for (size_t at = 0; at < inner[item].size(); ++at) {
       const double up = std::clamp(inner[item][at], -limit, limit) + options.up_offset;
@@ -151,7 +158,7 @@ Batch run_expert(const ExpertWeights& weights, int64_t expert, const ExpertOptio
                                       : activate(std::min(gates[item][at], limit), options) * up;
     }
   }
-  return project(slice_of(weights.down, expert), inner, slice_of(options.down_bias, expert));
+  return apply(weights.down, inner, options.down_bias, options.down_scale);
 }
 
 Batch routed_experts(const LayerSpec& spec, const Batch& x,
@@ -178,6 +185,9 @@ Batch routed_experts(const LayerSpec& spec, const Batch& x,
 void add_shared_expert(const LayerSpec& spec, const Batch& x, Batch& y) {
   ExpertOptions options = spec.expert_options;
   options.gate_bias = options.up_bias = options.down_bias = {};
+  options.gate_scale = spec.shared_gate_scale;
+  options.up_scale = spec.shared_up_scale;
+  options.down_scale = spec.shared_down_scale;
   const Batch outputs = run_expert(spec.shared, 0, options, x);
   const Batch logits = spec.shared_router.defined() ? project(spec.shared_router, x) : Batch();
   for (size_t token = 0; token < x.size(); ++token) {

@@ -124,7 +124,7 @@ int run(const RunOptions& options) {
                    {"device", options.layer.device},
                    {"isa", cpu_info().isa},
                    {"threads", num_threads()},
-                   {"packed", !options.layer.no_pack},
+                   {"packed", options.layer.pack != "off"},
                    {"fallbacks", fallbacks(trace)},
                    {"load_ms", load_ms},
                    {"ms", ms}};

@@ -12,6 +12,7 @@
 
 #include "commands.h"
 #include "progress.h"
+#include "random_codes.h"
 
 namespace moemesh::cli {
 namespace {
@@ -46,7 +47,7 @@ void draw_rows(const char* name, const Tensor& pool, const Tensor& drawn, Random
   }
 }
 
-Tensor random_weight(const char* name, const Shape& shape, DType format, Random& random) {
+Tensor rounded_gaussians(const char* name, const Shape& shape, DType format, Random& random) {
   Tensor weight = Tensor::empty(shape, format);
   const Shape pool_shape = {std::min(shape[0] * shape[1], kPoolRows), shape[2]};
   const float deviation = 1 / std::sqrt(static_cast<float>(shape[2]));
@@ -58,6 +59,16 @@ Tensor random_weight(const char* name, const Shape& shape, DType format, Random&
       {shape[0], (shape[1] - 1) / block.rows + 1, pool.scales().size(1)}, pool.scales().dtype());
   draw_rows(name, pool.scales(), scales, random);
   return weight.with_scales(scales, block);
+}
+
+/// With a scale for each expert, where the values alone are not of the right size.
+std::pair<Tensor, Tensor> random_weight(const char* name, const Shape& shape, DType format,
+                                        Random& random) {
+  if (has_encoder(format)) return {rounded_gaussians(name, shape, format, random), {}};
+  const Tensor weight = random_codes(shape, format, random);
+  const float scale = 1 / (root_mean_square(dequantize(weight.select(0, 0))) *
+                           std::sqrt(static_cast<float>(shape[2])));
+  return {weight, Tensor::view(&scale, {}, DType::Float32).broadcast_to({shape[0]}).clone()};
 }
 
 }  // namespace
@@ -89,9 +100,10 @@ LayerSpec random_layer(const LayerShape& shape, DType format, uint64_t seed) {
   LayerSpec spec;
   spec.family = "random";
   spec.top_k = shape.top_k;
-  spec.experts.gate = random_weight("gate", inward, format, random);
-  spec.experts.up = random_weight("up", inward, format, random);
-  spec.experts.down =
+  ExpertOptions& options = spec.expert_options;
+  std::tie(spec.experts.gate, options.gate_scale) = random_weight("gate", inward, format, random);
+  std::tie(spec.experts.up, options.up_scale) = random_weight("up", inward, format, random);
+  std::tie(spec.experts.down, options.down_scale) =
       random_weight("down", {shape.experts, shape.hidden, shape.width}, format, random);
   spec.router = gaussian({shape.experts, shape.hidden},
                          1 / std::sqrt(static_cast<float>(shape.hidden)), random);

@@ -11,17 +11,35 @@
 namespace moemesh::cli {
 namespace {
 
-void check_format(const std::string& name, const LayerShape& shape) {
-  const DType format = checking("--format", [&] { return parse_dtype(name); });
-  const std::vector<KernelChoice> kernels = cpu_info().kernels;
-  if (std::none_of(kernels.begin(), kernels.end(),
-                   [&](const KernelChoice& kernel) { return kernel.format == format; })) {
-    throw UsageError(fmt::format("--format: {} is no weight format; see `moemesh info`", name));
+/// By its name, since "int8" parses as plain integers.
+DType weight_format(const std::string& name) {
+  const DType parsed = checking("--format", [&] { return parse_dtype(name); });
+  for (const KernelChoice& kernel : cpu_info().kernels) {
+    if (dtype_name(kernel.format) == dtype_name(parsed)) return kernel.format;
   }
+  throw UsageError(fmt::format("--format: {} is no weight format; see `moemesh info`", name));
+}
+
+void check_format(const std::string& name, const LayerShape& shape) {
+  const DType format = weight_format(name);
   checking("--shape", [&] {
     Tensor::view(nullptr, {shape.experts, shape.width, shape.hidden}, format);
     Tensor::view(nullptr, {shape.experts, shape.hidden, shape.width}, format);
   });
+}
+
+void note_fast_layout(const ExpertWeights& experts) {
+  double held = 0;
+  double compact = 0;
+  for (const Tensor& weight : {experts.gate, experts.up, experts.down}) {
+    if (weight.layout() != Layout::Fast) continue;
+    held += static_cast<double>(weight.nbytes());
+    compact += static_cast<double>(weight.storage().in(Layout::Packed).value_bytes(weight.dims()));
+  }
+  if (held == 0) return;
+  fmt::print(stderr,
+             "moemesh: the fast layout takes {:.1f} MiB where --pack compact takes {:.1f}\n",
+             held / (1 << 20), compact / (1 << 20));
 }
 
 }  // namespace
@@ -40,7 +58,7 @@ void apply_options(const LayerOptions& options, const std::vector<std::string>& 
 
 LayerSpec choose_layer(const LayerOptions& options, const std::string& format) {
   if (options.shape.empty()) return model_layer(Checkpoint::open(options.model), options.layer);
-  return random_layer(parse_shape(options.shape), parse_dtype(format), options.seed);
+  return random_layer(parse_shape(options.shape), weight_format(format), options.seed);
 }
 
 LayerSpec model_layer(const Checkpoint& checkpoint, std::optional<int> number) {
@@ -52,14 +70,18 @@ LayerSpec model_layer(const Checkpoint& checkpoint, std::optional<int> number) {
 MoeLayer load_layer(const LayerSpec& spec, const LayerOptions& options) {
   Progress progress("loading the layer");
   LoadOptions load;
-  load.pack = !options.no_pack;
+  load.pack = options.pack != "off";
+  if (options.pack == "fast") load.layout = Layout::Fast;
+  if (options.pack == "auto") load.layout.reset();
   load.device = parse_device(options.device);
   load.mesh = mesh_of(options);
   load.plan = options.plan;
   if (reports(options)) {
     load.progress = [&progress](int64_t done, int64_t total) { progress.update(done, total); };
   }
-  return MoeLayer(spec, load);
+  MoeLayer layer(spec, load);
+  if (reports(options)) note_fast_layout(layer.spec().experts);
+  return layer;
 }
 
 DType input_dtype(const LayerOptions& options, const LayerSpec& spec) {
@@ -73,7 +95,7 @@ DType input_dtype(const LayerOptions& options, const LayerSpec& spec) {
 std::string placement_text(const LayerOptions& options) {
   if (parse_device(options.device).backend != Backend::Cpu) return options.device;
   return fmt::format("cpu ({}), {} thread{}, {}", cpu_info().isa, num_threads(),
-                     num_threads() == 1 ? "" : "s", options.no_pack ? "in place" : "packed");
+                     num_threads() == 1 ? "" : "s", options.pack == "off" ? "in place" : "packed");
 }
 
 }  // namespace moemesh::cli

@@ -33,6 +33,7 @@ struct Problem {
   int top_k = 0;
   int threads = 0;
   bool repack = false;
+  bool fast_layout = false;
   std::vector<float> router;
   PooledWeight gate;
   PooledWeight up;

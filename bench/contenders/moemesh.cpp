@@ -64,7 +64,8 @@ class Moemesh : public Contender {
   Tensor prepared(const Tensor& weight) {
     if (!problem_.repack) return weight;
     const auto start = std::chrono::steady_clock::now();
-    Tensor packed = moemesh::pack(weight);
+    const auto layout = problem_.fast_layout ? moemesh::Layout::Fast : moemesh::Layout::Packed;
+    Tensor packed = moemesh::pack(weight, {.layout = layout});
     pack_time_ += std::chrono::steady_clock::now() - start;
     packed_bytes_ += static_cast<double>(weight.nbytes());
     return packed;

@@ -104,10 +104,11 @@ std::shared_ptr<void> PooledWeight::expand() const {
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 4) throw std::runtime_error("expected FOLDER THREADS repack|in-place");
+    if (argc != 4) throw std::runtime_error("expected FOLDER THREADS repack|fast|in-place");
     bench::Problem problem = bench::read_problem(argv[1]);
     problem.threads = std::stoi(argv[2]);
-    problem.repack = std::string(argv[3]) == "repack";
+    problem.repack = std::string(argv[3]) != "in-place";
+    problem.fast_layout = std::string(argv[3]) == "fast";
     bench::serve(argv[1], problem);
     return 0;
   } catch (const std::exception& error) {

@@ -15,14 +15,15 @@ from numpy.typing import NDArray
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "bench" / "contenders"
 
-# Each name's program, and whether it repacks the weights.
+# Each name's program, and the layout of its weights.
 CONTENDERS = {
-    "packed": ("moemesh", True),
-    "in-place": ("moemesh", False),
-    "ggml": ("ggml", True),
-    "ik": ("ik", True),
-    "ik-in-place": ("ik", False),
-    "transformers": ("transformers", False),
+    "packed": ("moemesh", "repack"),
+    "fast": ("moemesh", "fast"),
+    "in-place": ("moemesh", "in-place"),
+    "ggml": ("ggml", "repack"),
+    "ik": ("ik", "repack"),
+    "ik-in-place": ("ik", "in-place"),
+    "transformers": ("transformers", "in-place"),
 }
 
 # What a peer must be built with at each instruction set, where /proc/cpuinfo has the flag.
@@ -128,9 +129,9 @@ def _die_with_parent() -> None:
 class Contender:
     def __init__(self, name: str, folder: Path, settings: Settings) -> None:
         self.name = name
-        self.program, repack = CONTENDERS[name]
+        self.program, layout = CONTENDERS[name]
         self._folder = folder
-        arguments = [str(folder), str(settings.threads), "repack" if repack else "in-place"]
+        arguments = [str(folder), str(settings.threads), layout]
         self._process = subprocess.Popen(
             settings.commands[self.program] + arguments,
             env=_environment(self.program, settings),

@@ -32,8 +32,12 @@ SCALE_FIELDS: dict[str, tuple[int, float | None]] = {
     "q6_k": (208, None),
     "iq4_nl": (0, None),
     "iq4_xs": (0, None),
+    "q2_k": (80, 1.5),
+    **dict.fromkeys(("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_s"), (0, None)),
 }
-FORMATS = (*FLOAT_FORMATS, *SCALE_FIELDS, "mxfp4")
+FORMATS = (*FLOAT_FORMATS, *SCALE_FIELDS, "iq1_m", "mxfp4")
+# Those that the fast layout changes.
+CODEBOOK_FORMATS = tuple(name for name in FORMATS if name.startswith(("iq1", "iq2", "iq3")))
 # A closer race for the last expert could end differently in a contender's own precision.
 LEAST_LOGIT_GAP = 0.02
 
@@ -61,10 +65,20 @@ def round_to_bfloat16(values: Floats) -> Floats:
     return decode(gguf.quantize(values, gguf.GGMLQuantizationType.BF16), "bf16")
 
 
+def set_scales(blocks: Bytes, format_name: str, scales: Floats) -> None:
+    if format_name == "iq1_m":  # a nibble of the scale tops each of its last four 16-bit words
+        nibbles = scales.astype(np.float16).view(np.uint16)[:, None] >> np.arange(0, 16, 4) & 15
+        blocks[:, 49::2] = blocks[:, 49::2] & 15 | nibbles << 4
+        return
+    offset, centre = SCALE_FIELDS[format_name]
+    factors = [1.0] if centre is None else [1.0, centre]
+    blocks[:, offset : offset + 2 * len(factors)].view(np.float16)[:] = np.outer(scales, factors)
+
+
 def random_rows(format_name: str, cols: int, rng: np.random.Generator) -> Bytes:
     """Valid rows whose values have a deviation near 1 / sqrt(cols)."""
     kind = gguf.GGMLQuantizationType[format_name.upper()]
-    if format_name not in SCALE_FIELDS:
+    if format_name in (*FLOAT_FORMATS, "mxfp4"):
         values = rng.standard_normal((POOL_ROWS, cols), np.float32) / np.float32(cols**0.5)
         return gguf.quantize(values, kind).view(np.uint8)
 
@@ -76,12 +90,11 @@ def random_rows(format_name: str, cols: int, rng: np.random.Generator) -> Bytes:
         blocks[:, 12:16] = (blocks[:, 12:16] & 15) * 17
     if format_name == "q8_0":  # no encoder writes -128, and the peers rely on that
         blocks[blocks == 128] = 0
-    offset, centre = SCALE_FIELDS[format_name]
-    factors = [1.0] if centre is None else [1.0, centre]
-    fields = blocks[:, offset : offset + 2 * len(factors)].view(np.float16)
-    scales = np.outer(rng.uniform(0.7, 1.3, len(blocks)), factors)
-    fields[:] = scales
-    fields[:] = scales / (decode(blocks[:1024], format_name).std() * cols**0.5)
+    if format_name == "q2_k":
+        blocks[:, :16] = (blocks[:, :16] & 15) * 17
+    scales = rng.uniform(0.7, 1.3, len(blocks))
+    set_scales(blocks, format_name, scales)
+    set_scales(blocks, format_name, scales / (decode(blocks[:1024], format_name).std() * cols**0.5))
     return blocks.reshape(POOL_ROWS, -1)
 
 

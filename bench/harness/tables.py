@@ -13,6 +13,7 @@ FLOAT_FORMATS = ("f32", "f16", "bf16")
 MOST_FOREIGN_CORES = 0.1
 TITLES = {
     "packed": "moemesh",
+    "fast": "moemesh, fast layout",
     "in-place": "moemesh in place",
     "ik": "ik_llama.cpp",
     "ik-in-place": "ik_llama.cpp in place",
@@ -49,6 +50,7 @@ def bandwidth_share(row: Row) -> float:
     return float(row["bandwidth_ms"] / row["results"]["packed"]["ms"])
 
 
+GGUF_PEERS = ("ik", "ik-in-place", "ggml")
 TIMES, PERCENT = "{:.2f}x", "{:.0%}"
 SUMMARY: list[tuple[str, Figure, Callable[[list[float]], float], str]] = [
     ("packed, over ik_llama.cpp", speedup("packed", "ik"), geometric_mean, TIMES),
@@ -58,6 +60,10 @@ SUMMARY: list[tuple[str, Figure, Callable[[list[float]], float], str]] = [
         speedup("packed", "ik", "ik-in-place"),
         geometric_mean,
         TIMES,
+    ),
+    *(
+        (f"{name}, over the fastest peer", speedup(name, *GGUF_PEERS), geometric_mean, TIMES)
+        for name in ("packed", "fast")
     ),
     ("packed, over ggml", speedup("packed", "ggml"), geometric_mean, TIMES),
     ("packed, over transformers", speedup("packed", "transformers"), geometric_mean, TIMES),

@@ -23,7 +23,9 @@ std::atomic<bool> lacked_room{false};
 /// A buffer's context.
 struct Contents {
   void* base;
-  std::list<Packed> packed;
+  std::list<Packed> packed = {};
+  /// Of the files that were mapped when the buffer was made.
+  int64_t model_bytes = 0;
 };
 
 Contents& contents_of(ggml_backend_buffer_t buffer) {
@@ -39,10 +41,12 @@ bool is_worth_packing(const ggml_tensor& tensor) {
 
 /// A mapped file can be paged out and its packed form cannot. So `auto` leaves a quarter of the
 /// memory for the context, which comes later, and for the pages of what is not packed.
-bool has_room_for(const ggml_tensor& tensor) {
+bool has_room_for(int64_t bytes) {
   if (packing() != Packing::Auto) return true;
   const int64_t packed = Packed::total_bytes();
-  return packed + Packed::bytes_for(tensor) <= (packed + available_bytes()) / 4 * 3;
+  int64_t available = 0;
+  check(moemesh_available_memory(&available));
+  return packed + bytes <= (packed + available) / 4 * 3;
 }
 
 ggml_backend_buffer_type make_type(const char* name, bool is_host) {
@@ -81,11 +85,13 @@ ggml_backend_buffer_t make_buffer(ggml_backend_buffer_type_t type, ggml_backend_
 ggml_status pack_mapped_tensor(ggml_backend_buffer_t buffer, ggml_tensor* tensor) {
   succeeds("a tensor stays in its file", [&] {
     if (!is_worth_packing(*tensor)) return;
-    if (!has_room_for(*tensor)) {
+    const int64_t layout =
+        Packed::layout_for(*tensor, contents_of(buffer).model_bytes, Packed::total_bytes());
+    if (!has_room_for(Packed::bytes_for(*tensor, layout))) {
       lacked_room = true;
       return;
     }
-    tensor->extra = &contents_of(buffer).packed.emplace_back(*tensor);
+    tensor->extra = &contents_of(buffer).packed.emplace_back(*tensor, layout);
     release_pages(tensor->data, ggml_nbytes(tensor));
   });
   return GGML_STATUS_SUCCESS;
@@ -99,7 +105,10 @@ ggml_backend_buffer_t make_mapped_buffer(void* memory, size_t bytes) {
                         size_t count) {
     std::memcpy(out, static_cast<const char*>(tensor->data) + offset, count);
   };
-  return make_buffer(mapped_type(), calls, std::make_unique<Contents>(Contents{memory, {}}), bytes);
+  return make_buffer(
+      mapped_type(), calls,
+      std::make_unique<Contents>(Contents{.base = memory, .model_bytes = mapped_file_bytes()}),
+      bytes);
 }
 
 Packed& packed_under(const ggml_tensor& tensor) {
@@ -110,11 +119,12 @@ ggml_backend_buffer_t make_packed_buffer(std::span<ggml_tensor* const> tensors) 
   // ggml wants an address for each tensor, although nothing is there. No process can map these.
   constexpr uintptr_t kNoAddress = uintptr_t{1} << 62;
   auto* const base = reinterpret_cast<char*>(kNoAddress);  // NOLINT(performance-no-int-to-ptr)
-  auto contents = std::make_unique<Contents>(Contents{base, {}});
+  auto contents = std::make_unique<Contents>(Contents{base});
   size_t bytes = 0;
-  for (ggml_tensor* tensor : tensors) {
-    contents->packed.emplace_back(*tensor);
-    bytes += ggml_nbytes(tensor);
+  for (const ggml_tensor* tensor : tensors) bytes += ggml_nbytes(tensor);
+  for (const ggml_tensor* tensor : tensors) {
+    contents->packed.emplace_back(*tensor,
+                                  Packed::layout_for(*tensor, static_cast<int64_t>(bytes), 0));
   }
 
   ggml_backend_buffer_i calls{};

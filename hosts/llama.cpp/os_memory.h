@@ -6,13 +6,12 @@
 
 namespace moemesh::llama {
 
-/// What the process can still take without swapping, within every cgroup that it is in. Cached
-/// files count as available.
-int64_t available_bytes();
-
 /// Whether the range is a shared, read-only mapping. Nobody can then change it through us, and
 /// release_pages() loses nothing.
 bool is_mapped_file(const void* begin, size_t bytes);
+
+/// Of all such mappings. llama.cpp maps every part of a split model before it hands over the first.
+int64_t mapped_file_bytes();
 
 /// Takes a mapped file's pages out of the process. They come back when they are read.
 void release_pages(const void* begin, size_t bytes);

@@ -62,7 +62,9 @@ void Report::count_product(const ggml_tensor& node) {
 
 void Report::count_weights(const ggml_tensor* weights) {
   if (weights == nullptr || !counted_.insert(weights).second) return;
-  (packed_form(*weights) != nullptr ? packed_bytes_ : in_place_bytes_) += ggml_nbytes(weights);
+  const Packed* packed = packed_form(*weights);
+  (packed != nullptr ? packed_bytes_ : in_place_bytes_) += ggml_nbytes(weights);
+  if (packed != nullptr) extra_bytes_ += packed->extra_bytes();
 }
 
 void Report::print() {
@@ -74,6 +76,7 @@ void Report::print() {
   append_count(work, dense_products_, "dense product");
   std::string weights;
   append_bytes(weights, packed_bytes_, "packed");
+  append_bytes(weights, extra_bytes_, "more for the fast layout (--pack compact saves that)");
   append_bytes(weights, in_place_bytes_, "in place");
 
   if (work.empty()) {

@@ -29,6 +29,7 @@ class Report {
   int expert_products_ = 0;
   int dense_products_ = 0;
   size_t packed_bytes_ = 0;
+  size_t extra_bytes_ = 0;
   size_t in_place_bytes_ = 0;
   std::unordered_set<const ggml_tensor*> counted_;
 };

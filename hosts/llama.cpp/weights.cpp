@@ -23,8 +23,11 @@ OwnedWeights borrow(const ggml_tensor& tensor) {
   return OwnedWeights(weights);
 }
 
-/// The one place where packing() chooses the layout. Every format has only the compact one.
-moemesh_pack_options pack_options() { return moemesh_pack_options_default(); }
+moemesh_pack_options pack_options(int64_t layout) {
+  moemesh_pack_options options = moemesh_pack_options_default();
+  options.layout = layout;
+  return options;
+}
 
 }  // namespace
 
@@ -46,16 +49,25 @@ bool can_be_weights(const ggml_tensor& tensor) {
          format_of(tensor.type) && ggml_is_contiguous(&tensor) && !ggml_is_empty(&tensor);
 }
 
-int64_t Packed::bytes_for(const ggml_tensor& tensor) {
-  const moemesh_pack_options options = pack_options();
+int64_t Packed::layout_for(const ggml_tensor& tensor, int64_t model_bytes, int64_t held_bytes) {
+  int64_t layout = packing() == Packing::Fast ? MOEMESH_LAYOUT_FAST : MOEMESH_LAYOUT_COMPACT;
+  if (packing() != Packing::Auto) return layout;
+  check(moemesh_weights_affordable_layout(borrow(tensor).get(), model_bytes, held_bytes, &layout));
+  return layout;
+}
+
+int64_t Packed::bytes_for(const ggml_tensor& tensor, int64_t layout) {
+  const moemesh_pack_options options = pack_options(layout);
   int64_t bytes = 0;
   check(moemesh_weights_packed_bytes(borrow(tensor).get(), &options, &bytes));
   return bytes;
 }
 
-Packed::Packed(const ggml_tensor& tensor)
-    : bytes_(bytes_for(tensor)), original_bytes_(ggml_nbytes(&tensor)) {
-  const moemesh_pack_options options = pack_options();
+Packed::Packed(const ggml_tensor& tensor, int64_t layout)
+    : bytes_(bytes_for(tensor, layout)),
+      extra_bytes_(bytes_ - bytes_for(tensor, MOEMESH_LAYOUT_COMPACT)),
+      original_bytes_(ggml_nbytes(&tensor)) {
+  const moemesh_pack_options options = pack_options(layout);
   const OwnedWeights original = borrow(tensor);
   moemesh_weights* packed = nullptr;
   check(tensor.data == nullptr ? moemesh_weights_reserve(original.get(), &options, &packed)

@@ -24,11 +24,15 @@ bool can_be_weights(const ggml_tensor& tensor);
 /// The packed form of one tensor. The tensor's buffer owns it, and `extra` points to it.
 class Packed {
  public:
+  /// The MOEMESH_LAYOUT that packing() gives a tensor. Of its model, `held_bytes` are packed by
+  /// now.
+  static int64_t layout_for(const ggml_tensor& tensor, int64_t model_bytes, int64_t held_bytes);
+
   /// What the packed form of `tensor` will take.
-  static int64_t bytes_for(const ggml_tensor& tensor);
+  static int64_t bytes_for(const ggml_tensor& tensor, int64_t layout);
 
   /// Packs the tensor's data. One that has none yet is filled by write().
-  explicit Packed(const ggml_tensor& tensor);
+  Packed(const ggml_tensor& tensor, int64_t layout);
   Packed(const Packed&) = delete;
   Packed& operator=(const Packed&) = delete;
   ~Packed();
@@ -41,12 +45,16 @@ class Packed {
 
   const moemesh_weights* weights() const;
 
+  /// What the fast layout takes beyond the compact one.
+  int64_t extra_bytes() const { return extra_bytes_; }
+
   /// Of all the packed tensors in this process.
   static int64_t total_bytes();
 
  private:
   OwnedWeights weights_;
   int64_t bytes_;
+  int64_t extra_bytes_;
   size_t original_bytes_;
   bool is_damaged_ = false;
 };

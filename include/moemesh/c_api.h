@@ -42,6 +42,7 @@ enum {
   MOEMESH_BFLOAT16 = 2,
   MOEMESH_INT32 = 4,
   MOEMESH_INT64 = 5,
+  MOEMESH_INT8 = 6, /* as weights, it needs scales */
   MOEMESH_UINT8 = 7
 };
 
@@ -114,10 +115,13 @@ typedef struct moemesh_borrow_options {
   const moemesh_array* scales; /* floats, or uint8 exponents that mean 2^(e - 127) */
   int64_t rows_per_scale;
   int64_t columns_per_scale;
+  const moemesh_array* zero_points;  /* of int4: integers from 0 to 15, one for each scale */
+  const moemesh_array* global_scale; /* of nvfp4_hf: floats that multiply its E4M3 scales */
+  const moemesh_array* groups;       /* of int4_reordered: which scale each column has */
 } moemesh_borrow_options;
 
 static inline moemesh_borrow_options moemesh_borrow_options_default(void) {
-  const moemesh_borrow_options options = {sizeof options, NULL, 1, 32};
+  const moemesh_borrow_options options = {sizeof options, NULL, 1, 32, NULL, NULL, NULL};
   return options;
 }
 
@@ -137,21 +141,35 @@ MOEMESH_API moemesh_status moemesh_weights_slice(const moemesh_weights* weights,
                                                  int64_t begin, int64_t end,
                                                  moemesh_weights** slice);
 
+enum {
+  MOEMESH_LAYOUT_COMPACT = 0, /* the format's own size */
+  MOEMESH_LAYOUT_FAST = 1     /* the same values, in more memory where that is faster */
+};
+
 typedef struct moemesh_pack_options {
   size_t size;
-  void*
-      memory; /* for the packed weights, best aligned to 64 bytes; null lets the library allocate */
+  void* memory; /* for the result, best aligned to 64 bytes; null lets the library allocate */
   int64_t memory_bytes;
+  int64_t layout;
 } moemesh_pack_options;
 
 static inline moemesh_pack_options moemesh_pack_options_default(void) {
-  const moemesh_pack_options options = {sizeof options, NULL, 0};
+  const moemesh_pack_options options = {sizeof options, NULL, 0, MOEMESH_LAYOUT_COMPACT};
   return options;
 }
 
 MOEMESH_API moemesh_status moemesh_weights_packed_bytes(const moemesh_weights* weights,
                                                         const moemesh_pack_options* options,
                                                         int64_t* bytes);
+
+/* The bytes that this process could still get, within its cgroup's limit. */
+MOEMESH_API moemesh_status moemesh_available_memory(int64_t* bytes);
+
+/* The fast layout, if these weights have one and a model of `model_bytes` such weights would fit in
+ * it with a third of the memory to spare. `held_bytes` of the model have been packed already. */
+MOEMESH_API moemesh_status moemesh_weights_affordable_layout(const moemesh_weights* weights,
+                                                             int64_t model_bytes,
+                                                             int64_t held_bytes, int64_t* layout);
 
 /* A copy in the layout that the kernels read fastest. That layout is no file format. */
 MOEMESH_API moemesh_status moemesh_weights_pack(moemesh_context* context,
@@ -177,7 +195,10 @@ MOEMESH_API void moemesh_weights_free(moemesh_weights* weights);
 /* ---- Layers from files ---- */
 
 /* Flags for moemesh_layer_load. */
-enum { MOEMESH_LOAD_IN_PLACE = 1 /* read the mapped file instead of packing a copy */ };
+enum {
+  MOEMESH_LOAD_IN_PLACE = 1, /* read the mapped file instead of packing a copy */
+  MOEMESH_LOAD_FAST = 2      /* or pack in the fast layout */
+};
 
 /* A model's whole MoE block. */
 typedef struct moemesh_layer moemesh_layer;

@@ -52,8 +52,8 @@ class MOEMESH_API Checkpoint {
   /// A tensor exactly as it is stored.
   [[nodiscard]] Tensor tensor(std::string_view name) const;
 
-  /// The tensors by the names that an unquantised model gives them: FP8, MXFP4 and int4 codes and
-  /// their scales count as one, such as "lm_head.weight" or "mlp.experts.down_proj".
+  /// The tensors by the names that an unquantised model gives them: codes, their scales and their
+  /// zero points count as one, such as "lm_head.weight" or "mlp.experts.down_proj".
   [[nodiscard]] std::vector<std::string> weight_names() const;
   /// One of those, in its stored format and with its scales.
   [[nodiscard]] Tensor weight(std::string_view name) const;

@@ -32,6 +32,21 @@ enum class DType : uint8_t {
   INT4_CT,
   Q4_1,
   Q3_K,
+  Q2_K,
+  IQ3_S,
+  IQ3_XXS,
+  IQ2_S,
+  IQ2_XS,
+  IQ2_XXS,
+  IQ1_S,
+  IQ1_M,
+  NVFP4,
+  F8_E4M3,
+  NVFP4_HF,
+  INT4_ZP,
+  INT4_AWQ,
+  INT4_REORDERED,
+  INT8_SCALED,  ///< What from_blocks makes of Int8 and scales. Its name is "int8" too.
 };
 
 /// "float32", "q4_k", ...

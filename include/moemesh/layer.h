@@ -32,6 +32,9 @@ struct LoadOptions {
   /// "auto", "ep" (every rank sees all tokens), "ep-a2a" or "tp". Mesh dims that are named ep, tp
   /// or dp keep that role.
   std::string plan = "auto";
+  /// What `pack` makes. None is affordable_layout() for the whole model, but Packed on a mesh,
+  /// whose ranks could disagree.
+  std::optional<Layout> layout = Layout::Packed;
 };
 
 /// A model's whole MoE block. Copies share the weights, and any number of threads may call it.

@@ -26,7 +26,7 @@ struct MOEMESH_API LayerSpec {
   bool weight_input = false;  ///< As in moe_experts.
 
   /// The expert that every token uses, with a first dim of 1. It has the routed experts'
-  /// activation, and no biases or scales.
+  /// activation, and no biases.
   ExpertWeights shared;
   /// [1, H]: the shared expert's output is multiplied by sigmoid(x times this).
   Tensor shared_router;
@@ -34,6 +34,14 @@ struct MOEMESH_API LayerSpec {
   /// [L, H] and [H, L]: projections around routed experts that work in a narrower space.
   Tensor latent_in;
   Tensor latent_out;
+
+  /// [1] each: for the shared expert, what expert_options' scales are for the routed ones.
+  Tensor shared_gate_scale;
+  Tensor shared_up_scale;
+  Tensor shared_down_scale;
+
+  /// Of all the tensors of the checkpoint that gave the layer.
+  int64_t model_bytes = 0;
 
   [[nodiscard]] int64_t hidden_size() const { return router.size(1); }
   [[nodiscard]] int64_t num_experts() const { return router.size(0); }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -51,6 +52,10 @@ struct Roofline {
 
 /// Takes about a second. `x_dtype` matters because bfloat16 inputs may use native products.
 MOEMESH_API Roofline measure_roofline(DType format, DType x_dtype = DType::Float32);
+
+/// The bytes that the process can still take without swapping, within every cgroup that it is in.
+/// Cached files count as available.
+MOEMESH_API int64_t available_memory();
 
 MOEMESH_API const char* version();
 

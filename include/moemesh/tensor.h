@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -32,7 +33,7 @@ class MOEMESH_API Tensor {
   Tensor() noexcept {}
 
   static Tensor empty(const Dims& shape, DType dtype, Device device = {});
-  /// Room on the CPU for values, and for their separate scales if `storage` has any.
+  /// Room on the CPU for values, and for the sides that `storage` has.
   static Tensor empty(const Dims& shape, const Storage& storage);
   static Tensor empty_like(const Tensor& model, Layout layout);
   static Tensor zeros(const Dims& shape, DType dtype);
@@ -57,7 +58,7 @@ class MOEMESH_API Tensor {
   [[nodiscard]] Layout layout() const { return storage_.layout; }
   [[nodiscard]] Device device() const { return device_; }
 
-  /// The bytes that the values take, separate scales included.
+  /// The bytes that the values take, sides included.
   [[nodiscard]] int64_t nbytes() const;
 
   /// The first value. A list or a distributed tensor has no single address, and throws.
@@ -77,9 +78,13 @@ class MOEMESH_API Tensor {
   [[nodiscard]] const std::vector<Tensor>& parts() const;
 
   /// The scales of a format that keeps them apart from its codes; otherwise no tensor.
-  [[nodiscard]] const Tensor& scales() const;
+  [[nodiscard]] const Tensor& scales() const { return side(Side::Scales); }
+  [[nodiscard]] const Tensor& side(Side which) const;
   [[nodiscard]] ScaleBlock scale_block() const { return storage_.scale_block; }
   [[nodiscard]] Tensor with_scales(Tensor scales, ScaleBlock block) const;
+  /// All that the format needs, in the order of kSides.
+  using Sides = std::array<Tensor, kSides.size()>;
+  [[nodiscard]] Tensor with_sides(Sides sides, ScaleBlock block) const;
 
   /// A slice along `dim` starts at a multiple of this, and ends at one or at the dim's end.
   [[nodiscard]] int64_t granule(int dim) const;
@@ -115,7 +120,7 @@ class MOEMESH_API Tensor {
         : data(first), owner(std::move(keeper)) {}
     std::byte* data;
     std::shared_ptr<const void> owner;
-    std::shared_ptr<const Tensor> scales;
+    std::shared_ptr<const Sides> sides;
   };
   using Parts = std::shared_ptr<const std::vector<Tensor>>;
   using Ranks = std::shared_ptr<const dist::State>;
@@ -126,9 +131,9 @@ class MOEMESH_API Tensor {
   }
   [[noreturn]] void fail_dim(int dim) const;
   void require_local(const char* action) const;
-  /// Lets separate scales follow a view of their values.
+  /// Lets the sides follow a view of their values.
   template <class View>
-  void view_scales(const View& view);
+  void view_sides(const View& view);
 
   detail::LendableDims dims_;
   detail::LendableDims strides_;

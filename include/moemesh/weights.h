@@ -11,10 +11,17 @@
 namespace moemesh {
 
 struct FromBlocksOptions {
-  /// For fp8_e4m3, mxfp4_hf and int4_ct: floats, or uint8 exponents that mean 2^(e - 127).
+  /// For the formats that keep them apart: floats, or uint8 exponents that mean 2^(e - 127). The
+  /// bytes of nvfp4_hf's scales are E4M3 instead.
   Tensor scales = {};
   /// What one scale covers. It may be left out where the shape of the scales leaves no doubt.
   std::optional<ScaleBlock> block = {};
+  /// For int4_zp, int4_awq and int4_reordered: integers from 0 to 15, in the shape of the scales.
+  Tensor zero_points = {};
+  /// For nvfp4_hf: floats that multiply its scales, one for all or for each matrix or row.
+  Tensor global_scale = {};
+  /// For int4_reordered: [..., columns] integers that say which of a row's scales each column has.
+  Tensor groups = {};
 };
 
 /// Views the bytes of `raw` as quantised weights of `shape`, in place.
@@ -27,6 +34,12 @@ MOEMESH_API Tensor quantize(const Tensor& array, DType format);
 /// The values of weights in any format and layout, as float32.
 MOEMESH_API Tensor dequantize(const Tensor& weight);
 
+/// Whether quantize() makes this format.
+MOEMESH_API bool has_encoder(DType format);
+
+/// How files usually hold a format, which is also what quantize() makes.
+MOEMESH_API Storage usual_storage(DType format);
+
 struct PackOptions {
   /// Called on the caller's thread with each piece of the source, a few megabytes, once it has
   /// been read. A loader drops the piece's pages here, or throws to stop.
@@ -34,7 +47,14 @@ struct PackOptions {
   /// Where the result goes, if not into memory of its own. It must hold packed_bytes(), should
   /// start on a cache line, and stays the caller's to keep alive.
   std::span<std::byte> memory = {};
+  /// Packed keeps the format's own size. Fast may take more memory, for the same values.
+  Layout layout = Layout::Packed;
 };
+
+/// Fast, if `weight` has that layout and a model of `model_bytes` such weights would fit memory in
+/// it with a third to spare; else Packed. `held_bytes` of the model have been packed already.
+MOEMESH_API Layout affordable_layout(const Tensor& weight, int64_t model_bytes,
+                                     int64_t held_bytes = 0);
 
 /// The same values in the layout that the CPU kernels read fastest.
 MOEMESH_API Tensor pack(const Tensor& weight, const PackOptions& options = {});

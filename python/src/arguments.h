@@ -54,6 +54,11 @@ class Arguments {
     return static_cast<Enum>(index_among(value_names(Enum{}), name, value));
   }
 
+  [[nodiscard]] std::string_view one_of(std::span<const std::string_view> choices, const char* name,
+                                        nb::handle value) const {
+    return choices[index_among(choices, name, value)];
+  }
+
   [[nodiscard]] std::string subject(const char* name) const;
   [[noreturn]] void fail_type(const char* name, const char* expected, nb::handle value) const;
 

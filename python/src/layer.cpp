@@ -44,6 +44,9 @@ nb::dict expert_keywords(const LayerSpec& spec) {
   keywords["gate_bias"] = wrap(options.gate_bias);
   keywords["up_bias"] = wrap(options.up_bias);
   keywords["down_bias"] = wrap(options.down_bias);
+  keywords["gate_scale"] = wrap(options.gate_scale);
+  keywords["up_scale"] = wrap(options.up_scale);
+  keywords["down_scale"] = wrap(options.down_scale);
   keywords["weight_input"] = spec.weight_input;
   return keywords;
 }
@@ -58,6 +61,11 @@ nb::object spec_ffn(const LayerSpec& spec) {
   const auto& [gate, up, down] = spec.*Member;
   if (!up.defined()) return nb::none();
   return nb::make_tuple(wrap(gate), wrap(up), wrap(down));
+}
+
+nb::tuple shared_scales(const LayerSpec& spec) {
+  return nb::make_tuple(wrap(spec.shared_gate_scale), wrap(spec.shared_up_scale),
+                        wrap(spec.shared_down_scale));
 }
 
 std::string describe_sizes(const char* type, const LayerSpec& spec) {
@@ -82,10 +90,25 @@ void bind_layer_spec(nb::module_& module) {
       .def_prop_ro("experts", spec_ffn<&LayerSpec::experts>, "gate (or None), up and down.")
       .def_prop_ro("expert_options", expert_keywords, "Keywords for moe_experts.")
       .def_prop_ro("shared", spec_ffn<&LayerSpec::shared>, "Like experts, with E = 1; or None.")
+      .def_prop_ro("shared_scales", shared_scales,
+                   "Of the shared gate, up and down; each may be None.")
       .def_prop_ro("shared_router", spec_tensor<&LayerSpec::shared_router>)
       .def_prop_ro("latent_in", spec_tensor<&LayerSpec::latent_in>)
       .def_prop_ro("latent_out", spec_tensor<&LayerSpec::latent_out>)
       .def("__repr__", [](const LayerSpec& self) { return describe_sizes("LayerSpec", self); });
+}
+
+/// True stands for "compact", and False for "off".
+void read_packing(const Arguments& read, nb::handle pack, LoadOptions& options) {
+  constexpr std::array<std::string_view, 4> kChoices = {"auto", "off", "compact", "fast"};
+  if (!nb::isinstance<nb::str>(pack)) {
+    options.pack = read.boolean("pack", pack);
+    return;
+  }
+  const std::string_view choice = read.one_of(kChoices, "pack", pack);
+  options.pack = choice != "off";
+  if (choice == "fast") options.layout = Layout::Fast;
+  if (choice == "auto") options.layout.reset();
 }
 
 MoeLayer load_layer(nb::handle path, nb::handle layer, nb::handle pack, nb::handle device,
@@ -93,9 +116,9 @@ MoeLayer load_layer(nb::handle path, nb::handle layer, nb::handle pack, nb::hand
   constexpr const char* kName = "MoeLayer.load";
   const Arguments read(kName);
   LoadOptions options = {.layer = layer_number(kName, layer),
-                         .pack = read.boolean("pack", pack),
                          .device = read.device("device", device),
                          .plan = read.text("plan", plan)};
+  read_packing(read, pack, options);
   if (!mesh.is_none()) options.mesh = mesh_argument(kName, mesh);
   if (!progress.is_none() && PyCallable_Check(progress.ptr()) == 0) {
     throw WrongType(std::string(kName) + ": progress must be callable or None; got " +

@@ -16,6 +16,16 @@ nb::tuple shape_of(const Tensor& tensor) {
   return nb::tuple(sizes);
 }
 
+const char* layout_name(const Tensor& tensor) {
+  if (!tensor.storage().is_packed()) return "strided";
+  return tensor.layout() == Layout::Fast ? "fast" : "compact";
+}
+
+template <Side Which>
+nb::object side_of(const Tensor& tensor) {
+  return wrap(tensor.side(Which));
+}
+
 const Tensor& require_values(const Tensor& tensor) {
   if (tensor.is_distributed()) {
     throw NotAnArray("a DistTensor is not an array; use its local() or full()");
@@ -29,12 +39,12 @@ nb::object numpy_of(const Tensor& tensor) {
 
 /// The stored bytes, a row of them for each row of values.
 nb::object raw_bytes(const Tensor& tensor) {
-  if (tensor.layout() == Layout::Packed || tensor.ndim() == 0) {
+  if (tensor.storage().is_packed() || tensor.ndim() == 0) {
     throw InvalidArgument("raw: expected a Tensor that has rows and is not packed");
   }
   const Tensor dense = without_gil([&] { return tensor.to(Device{}).contiguous(); });
-  Shape shape = dense.shape();
-  shape.back() = Tensor::view(nullptr, {shape.back()}, dense.dtype()).nbytes();
+  Dims shape = dense.storage().cells(dense.dims());
+  shape.back() *= dense.storage().cell_bytes();
   return numpy_of(Tensor::view(dense.bytes(), shape, DType::UInt8, {}, dense.owner()));
 }
 
@@ -68,7 +78,7 @@ std::string represent(nb::handle self) {
   const auto& tensor = nb::cast<const Tensor&>(self);
   return std::string("Tensor(shape=") + nb::repr(shape_of(tensor)).c_str() + ", dtype='" +
          std::string(dtype_name(tensor.dtype())) + "', device='" + device_name(tensor.device()) +
-         (tensor.layout() == Layout::Packed ? "', packed=True)" : "')");
+         (tensor.storage().is_packed() ? "', packed=True)" : "')");
 }
 
 nb::object move_to_device(nb::handle array, nb::handle device) {
@@ -90,8 +100,12 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("nbytes", &Tensor::nbytes)
       .def_prop_ro("dtype", [](const Tensor& self) { return dtype_name(self.dtype()); })
       .def_prop_ro("device", [](const Tensor& self) { return device_name(self.device()); })
-      .def_prop_ro("packed", [](const Tensor& self) { return self.layout() == Layout::Packed; })
-      .def_prop_ro("scales", [](const Tensor& self) { return wrap(self.scales()); })
+      .def_prop_ro("packed", [](const Tensor& self) { return self.storage().is_packed(); })
+      .def_prop_ro("layout", layout_name)
+      .def_prop_ro("scales", side_of<Side::Scales>)
+      .def_prop_ro("zero_points", side_of<Side::ZeroPoints>)
+      .def_prop_ro("global_scale", side_of<Side::RowFactors>)
+      .def_prop_ro("groups", side_of<Side::ColumnGroups>)
       .def("numpy", numpy_of, "The values on the host; a view if they are there already.")
       .def("raw", raw_bytes, "The stored bytes as uint8, as from_blocks takes them.")
       .def(

@@ -1,6 +1,8 @@
 // Weight formats and layouts.
 #include "moemesh/weights.h"
 
+#include <array>
+
 #include "arguments.h"
 #include "convert.h"
 #include "gil.h"
@@ -11,9 +13,13 @@ namespace moemesh::python {
 namespace {
 
 nb::object view_blocks(nb::handle raw, nb::handle format, nb::handle shape, nb::handle scales,
-                       nb::handle block) {
+                       nb::handle block, nb::handle zero_points, nb::handle global_scale,
+                       nb::handle groups) {
   const Arguments read("from_blocks");
-  FromBlocksOptions options{.scales = read.optional_tensor("scales", scales), .block = {}};
+  FromBlocksOptions options{.scales = read.optional_tensor("scales", scales),
+                            .zero_points = read.optional_tensor("zero_points", zero_points),
+                            .global_scale = read.optional_tensor("global_scale", global_scale),
+                            .groups = read.optional_tensor("groups", groups)};
   if (!block.is_none()) {
     const Shape sizes = read.integers("block", block);
     if (sizes.size() != 2) {
@@ -43,9 +49,13 @@ nb::object dequantize_weight(nb::handle weight) {
                      kind);
 }
 
-nb::object pack_weight(nb::handle weight) {
-  const Tensor source = Arguments("pack").tensor("w", weight);
-  const PackOptions options{.on_read = drop_pages};
+nb::object pack_weight(nb::handle weight, nb::handle layout) {
+  constexpr std::array<std::string_view, 2> kLayouts = {"compact", "fast"};
+  const Arguments read("pack");
+  const Tensor source = read.tensor("w", weight);
+  const bool is_fast = read.one_of(kLayouts, "layout", layout) == "fast";
+  const PackOptions options{.on_read = drop_pages,
+                            .layout = is_fast ? Layout::Fast : Layout::Packed};
   return wrap(without_gil([&] {
     return source.is_distributed() ? pack(DistTensor(source), options) : pack(source, options);
   }));
@@ -68,13 +78,16 @@ nb::tuple split_weights(nb::handle fused) {
 void bind_weights(nb::module_& module) {
   module.def("from_blocks", view_blocks, nb::arg("raw").none(), nb::arg("format").none(),
              nb::arg("shape").none(), nb::arg("scales") = nb::none(), nb::arg("block") = nb::none(),
+             nb::kw_only(), nb::arg("zero_points") = nb::none(),
+             nb::arg("global_scale") = nb::none(), nb::arg("groups") = nb::none(),
              "Views raw bytes as quantised weights of a shape, in place.");
   module.def("quantize", quantize_array, nb::arg("array").none(), nb::arg("format").none(),
              "Rounds float weights to a format, in blocks along the last dim.");
   module.def("dequantize", dequantize_weight, nb::arg("w").none(),
              "The values of weights in any format and layout, as a float32 array.");
-  module.def("pack", pack_weight, nb::arg("w").none(),
-             "The same values in the layout that this CPU's kernels read fastest.");
+  module.def("pack", pack_weight, nb::arg("w").none(), nb::arg("layout") = "compact",
+             "The same values, laid out for the kernels. \"compact\" keeps the format's size, and "
+             "\"fast\" may take more memory.");
   module.def("unpack", unpack_weight, nb::arg("w").none(),
              "The way back from pack: the same Tensor with its original bytes.");
   module.def("split_expert_weights", split_weights, nb::arg("w").none(),

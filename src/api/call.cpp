@@ -16,7 +16,7 @@ Call::Call(std::string_view op, std::span<const Tensor* const> inputs, std::span
       result_device_(inputs[0]->device()) {
   for (const Tensor* input : inputs) {
     if (device_ == Device{}) device_ = input->device();
-    if (input->layout() == Layout::Packed) key_.layout = Layout::Packed;
+    if (input->storage().is_packed()) key_.layout = Layout::Packed;
     distributed_ |= input->is_distributed();
     has_separate_scales_ |= format_of(input->dtype()).kind == FormatKind::ScalesApart;
   }

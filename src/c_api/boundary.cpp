@@ -11,6 +11,7 @@ namespace moemesh::c_api {
 namespace {
 
 static_assert(MOEMESH_INT32 == static_cast<int>(DType::Int32) &&
+              MOEMESH_INT8 == static_cast<int>(DType::Int8) &&
               MOEMESH_INT64 == static_cast<int>(DType::Int64) &&
               MOEMESH_UINT8 == static_cast<int>(DType::UInt8));
 

@@ -55,9 +55,11 @@ moemesh_status moemesh_layer_load(const char* path, int32_t number, uint32_t fla
     if (path == nullptr || layer == nullptr) {
       moemesh::fail("moemesh_layer_load: {} is null", path == nullptr ? "path" : "layer");
     }
-    if (flags > MOEMESH_LOAD_IN_PLACE) moemesh::fail("moemesh_layer_load: unknown flags {}", flags);
+    if (flags > MOEMESH_LOAD_FAST) moemesh::fail("moemesh_layer_load: unknown flags {}", flags);
+    const auto layout =
+        flags == MOEMESH_LOAD_FAST ? moemesh::Layout::Fast : moemesh::Layout::Packed;
     *layer = new moemesh_layer{moemesh::MoeLayer::load(
-        path, {.layer = number, .pack = (flags & MOEMESH_LOAD_IN_PLACE) == 0})};
+        path, {.layer = number, .pack = flags != MOEMESH_LOAD_IN_PLACE, .layout = layout})};
   });
 }
 

@@ -42,6 +42,13 @@ moemesh_status moemesh_set_num_threads(int32_t count) {
   return c_api::run([&] { moemesh::set_num_threads(count); });
 }
 
+moemesh_status moemesh_available_memory(int64_t* bytes) {
+  return c_api::run([&] {
+    const c_api::Arguments read("moemesh_available_memory");
+    read.required("bytes", bytes) = moemesh::available_memory();
+  });
+}
+
 moemesh_status moemesh_dtype_from_name(const char* name, moemesh_dtype* dtype) {
   return c_api::run([&] {
     const c_api::Arguments read("moemesh_dtype_from_name");

@@ -5,6 +5,7 @@
 
 #include "c_api/boundary.h"
 #include "core/formats.h"
+#include "core/given_sides.h"
 
 namespace c_api = moemesh::c_api;
 
@@ -19,7 +20,26 @@ std::span<Byte> byte_range(const Arguments& read, const char* name, Pointer* dat
 
 PackOptions pack_options(const Arguments& read, const moemesh_pack_options* options) {
   const auto given = read.options(options, moemesh_pack_options_default());
-  return {.memory = byte_range<std::byte>(read, "memory", given.memory, given.memory_bytes)};
+  const int64_t layout =
+      read.within("layout", given.layout, MOEMESH_LAYOUT_COMPACT, MOEMESH_LAYOUT_FAST);
+  return {.memory = byte_range<std::byte>(read, "memory", given.memory, given.memory_bytes),
+          .layout = layout == MOEMESH_LAYOUT_FAST ? Layout::Fast : Layout::Packed};
+}
+
+Tensor borrow(const Arguments& read, moemesh_array data, const moemesh_borrow_options& given) {
+  if (data.dtype == MOEMESH_INT8) data.dtype = static_cast<moemesh_dtype>(DType::INT8_SCALED);
+  Tensor codes = read.outline("data", &data);
+  if (!is_weight_format(codes.dtype())) {
+    fail("moemesh_weights_borrow: data must be floats or quantised; got {}", describe(codes));
+  }
+  if (format_of(codes.dtype()).kind == FormatKind::ScalesApart)
+    read.required("scales", given.scales);
+  return with_given_sides(codes,
+                          {.scales = read.optional_tensor("scales", given.scales),
+                           .block = ScaleBlock{given.rows_per_scale, given.columns_per_scale},
+                           .zero_points = read.optional_tensor("zero_points", given.zero_points),
+                           .global_scale = read.optional_tensor("global_scale", given.global_scale),
+                           .groups = read.optional_tensor("groups", given.groups)});
 }
 
 }  // namespace
@@ -29,19 +49,10 @@ moemesh_status moemesh_weights_borrow(const moemesh_array* data,
                                       const moemesh_borrow_options* options,
                                       moemesh_weights** weights) {
   return c_api::run([&] {
-    constexpr const char* kName = "moemesh_weights_borrow";
-    const c_api::Arguments read(kName);
+    const c_api::Arguments read("moemesh_weights_borrow");
     moemesh_weights*& made = read.result("weights", weights);
     const auto given = read.options(options, moemesh_borrow_options_default());
-    moemesh::Tensor view = read.outline("data", data);
-    if (!moemesh::is_weight_format(view.dtype())) {
-      moemesh::fail("{}: data must be floats or quantised; got {}", kName, moemesh::describe(view));
-    }
-    if (given.scales != nullptr ||
-        moemesh::format_of(view.dtype()).kind == moemesh::FormatKind::ScalesApart) {
-      view = view.with_scales(read.tensor("scales", given.scales),
-                              {given.rows_per_scale, given.columns_per_scale});
-    }
+    const moemesh::Tensor view = c_api::borrow(read, read.required("data", data), given);
     made = new moemesh_weights{view, data->data != nullptr || view.numel() == 0};
   });
 }
@@ -75,6 +86,18 @@ moemesh_status moemesh_weights_packed_bytes(const moemesh_weights* weights,
     const c_api::Arguments read("moemesh_weights_packed_bytes");
     read.required("bytes", bytes) = moemesh::packed_bytes(read.required("weights", weights).tensor,
                                                           c_api::pack_options(read, options));
+  });
+}
+
+moemesh_status moemesh_weights_affordable_layout(const moemesh_weights* weights,
+                                                 int64_t model_bytes, int64_t held_bytes,
+                                                 int64_t* layout) {
+  return c_api::run([&] {
+    const c_api::Arguments read("moemesh_weights_affordable_layout");
+    const bool is_fast =
+        moemesh::affordable_layout(read.required("weights", weights).tensor, model_bytes,
+                                   held_bytes) == moemesh::Layout::Fast;
+    read.required("layout", layout) = is_fast ? MOEMESH_LAYOUT_FAST : MOEMESH_LAYOUT_COMPACT;
   });
 }
 

@@ -12,7 +12,7 @@ std::string shape_text(const Dims& shape) {
 
 std::string describe(const Tensor& tensor) {
   if (!tensor.defined()) return "no tensor";
-  return fmt::format("{}{} {}", tensor.layout() == Layout::Packed ? "packed " : "",
+  return fmt::format("{}{} {}", tensor.storage().is_packed() ? "packed " : "",
                      dtype_name(tensor.dtype()), shape_text(tensor.dims()));
 }
 

@@ -7,6 +7,7 @@
 #include "core/formats.h"
 #include "core/views.h"
 #include "core/weight_kernels.h"
+#include "moemesh/runtime.h"
 
 namespace moemesh {
 namespace {
@@ -21,16 +22,15 @@ void require_host_weight(const char* function, const Tensor& weight, int least_d
   }
 }
 
-void copy_scales(const Tensor& source, const Tensor& target) {
-  if (!source.storage().scale_dtype) return;
-  if (!source.is_list()) return target.scales().copy_from(source.scales());
-  for (int64_t index = 0; index < source.size(0); ++index) {
-    copy_scales(source.select(0, index), target.select(0, index));
+Storage packed_storage(const Tensor& weight, const PackOptions& options) {
+  if (options.layout != Layout::Packed && options.layout != Layout::Fast) {
+    fail("pack: layout must be Packed or Fast");
   }
+  return weight.storage().in(options.layout);
 }
 
 Tensor allocate_packed(const Tensor& weight, const PackOptions& options) {
-  const Storage storage = weight.storage().in(Layout::Packed);
+  const Storage storage = packed_storage(weight, options);
   const Dims& shape = weight.dims();
   std::byte* memory = options.memory.data();
   if (memory == nullptr) return Tensor::empty(shape, storage);
@@ -42,11 +42,18 @@ Tensor allocate_packed(const Tensor& weight, const PackOptions& options) {
   if (overlaps(Tensor::view(memory, {needed}, DType::UInt8), weight)) {
     fail("pack: memory must not overlap the weights");
   }
-  Tensor values = Tensor::view(memory, shape, storage.dtype, {}, {}, {}, Layout::Packed);
+  Tensor values = Tensor::view(memory, shape, storage.dtype, {}, {}, {}, storage.layout);
   if (!storage.scale_dtype) return values;
-  return values.with_scales(Tensor::view(memory + storage.value_bytes(shape),
-                                         storage.scales_shape(shape), *storage.scale_dtype),
-                            storage.scale_block);
+  memory += storage.value_bytes(shape);
+  Tensor::Sides sides;
+  for (const Side side : kSides) {
+    if (const auto dtype = storage.side_dtype(side)) {
+      Tensor& items = sides.at(static_cast<size_t>(side));
+      items = Tensor::view(memory, storage.side_shape(side, shape), *dtype);
+      memory += items.nbytes();
+    }
+  }
+  return values.with_sides(std::move(sides), storage.scale_block);
 }
 
 /// Calls whole(packed rows, their place among the bytes) for the panels that lie within a range of
@@ -55,7 +62,7 @@ template <class Whole, class Part>
 void for_panels_in(const char* function, const Tensor& packed, int64_t offset, int64_t count,
                    Whole whole, Part part) {
   require_host_weight(function, packed, 2);
-  if (packed.layout() != Layout::Packed) {
+  if (!packed.storage().is_packed()) {
     fail("{}: w must be packed; got {}", function, describe(packed));
   }
   const Storage stored{packed.dtype()};
@@ -65,7 +72,7 @@ void for_panels_in(const char* function, const Tensor& packed, int64_t offset, i
          describe(packed));
   }
   const int64_t rows = packed.size(-2);
-  const int64_t row_bytes = stored.value_bytes({packed.size(-1)});
+  const int64_t row_bytes = stored.value_bytes({kPanelRows, packed.size(-1)}) / kPanelRows;
   for (int64_t done = 0; done < count;) {
     const int64_t row = (offset + done) / row_bytes;
     const Tensor matrix = without_scales(matrix_at(packed, row / rows));
@@ -85,16 +92,9 @@ void for_panels_in(const char* function, const Tensor& packed, int64_t offset, i
   }
 }
 
-Storage checkpoint_storage(DType format) {
-  if (format == DType::FP8_E4M3) return {format, Layout::Strided, DType::Float32, {128, 128}};
-  if (format == DType::MXFP4_HF) return {format, Layout::Strided, DType::UInt8, {1, 32}};
-  if (format == DType::INT4_CT) return {format, Layout::Strided, DType::BFloat16, {1, 32}};
-  return {format};
-}
-
 void check_quantize_arguments(const Tensor& array, DType format) {
   const Format& target = format_of(format);
-  if (find_kernel<kernel::Quantize>({Backend::Cpu, Layout::Strided, format}) == nullptr) {
+  if (!has_encoder(format)) {
     fail("quantize: format must be one that has an encoder; got {}", target.name);
   }
   const int least_dims = target.kind == FormatKind::ScalesApart ? 2 : 1;
@@ -111,39 +111,77 @@ void check_quantize_arguments(const Tensor& array, DType format) {
 
 }  // namespace
 
-int64_t packed_bytes(const Tensor& weight, const PackOptions& /*options*/) {
+bool has_encoder(DType format) {
+  return find_kernel<kernel::Quantize>({Backend::Cpu, Layout::Strided, format}) != nullptr;
+}
+
+Storage usual_storage(DType format) {
+  const auto scaled = [&](DType scales, ScaleBlock block, int64_t groups = 0) {
+    return Storage{format, Layout::Strided, scales, block, groups};
+  };
+  switch (format) {
+    case DType::FP8_E4M3:
+      return scaled(DType::Float32, {128, 128});
+    case DType::MXFP4_HF:
+      return scaled(DType::UInt8, {1, 32});
+    case DType::INT4_CT:
+      return scaled(DType::BFloat16, {1, 32});
+    case DType::NVFP4_HF:
+      return scaled(DType::F8_E4M3, {1, 16});
+    case DType::INT4_ZP:
+    case DType::INT4_AWQ:
+      return scaled(DType::Float16, {1, 128});
+    case DType::INT4_REORDERED:
+      return scaled(DType::Float16, {}, 16);
+    case DType::INT8_SCALED:
+      return scaled(DType::Float32, {1, int64_t{1} << 30});
+    default:
+      return {format};
+  }
+}
+
+Layout affordable_layout(const Tensor& weight, int64_t model_bytes, int64_t held_bytes) {
+  const Format& format = format_of(weight.dtype());
+  if (format.fast_bytes == 0) return Layout::Packed;
+  const double needed = static_cast<double>(model_bytes) * format.fast_bytes / format.block_bytes;
+  const double room = static_cast<double>(available_memory()) + static_cast<double>(held_bytes);
+  return needed <= room * 2 / 3 ? Layout::Fast : Layout::Packed;
+}
+
+int64_t packed_bytes(const Tensor& weight, const PackOptions& options) {
   require_host_weight("packed_bytes", weight, 2);
-  const Storage storage = weight.storage().in(Layout::Packed);
+  const Storage storage = packed_storage(weight, options);
   storage.check(weight.dims());
-  return storage.value_bytes(weight.dims()) + storage.scale_bytes(weight.dims());
+  return storage.value_bytes(weight.dims()) + storage.side_bytes(weight.dims());
 }
 
 Tensor reserve_packed(const Tensor& weight, const PackOptions& options) {
   require_host_weight("reserve_packed", weight, 2);
   Tensor packed = allocate_packed(weight, options);
-  copy_scales(weight, packed);
+  copy_sides(weight, packed);
   return packed;
 }
 
 Tensor pack(const Tensor& weight, const PackOptions& options) {
   require_host_weight("pack", weight, 2);
-  const bool is_packed = weight.layout() == Layout::Packed;
+  const bool is_packed = weight.storage() == packed_storage(weight, options);
+  if (!is_packed && weight.storage().is_packed()) return pack(unpack(weight), options);
   if (is_packed && options.memory.data() == nullptr) return weight;
   Tensor packed = allocate_packed(weight, options);
   if (is_packed) {
     packed.copy_from(weight);
     return packed;
   }
-  copy_scales(weight, packed);
+  copy_sides(weight, packed);
   kernel::on<kernel::Pack>(Backend::Cpu)(weight, packed, options.on_read);
   return packed;
 }
 
 Tensor unpack(const Tensor& weight) {
   require_host_weight("unpack", weight, 1);
-  if (weight.layout() != Layout::Packed) return weight;
+  if (!weight.storage().is_packed()) return weight;
   Tensor rows = Tensor::empty_like(weight, Layout::Strided);
-  copy_scales(weight, rows);
+  copy_sides(weight, rows);
   kernel::on<kernel::Unpack>(Backend::Cpu)(weight, rows);
   return rows;
 }
@@ -187,7 +225,7 @@ Tensor dequantize(const Tensor& weight) {
 Tensor quantize(const Tensor& array, DType format) {
   check_quantize_arguments(array, format);
   if (array.ndim() == 1) return quantize(array.unsqueeze(0), format).select(0, 0);
-  Tensor result = Tensor::empty(array.dims(), checkpoint_storage(format));
+  Tensor result = Tensor::empty(array.dims(), usual_storage(format));
   if (array.numel() == 0) return result;
   const auto encode = kernel::on<kernel::Quantize>(Backend::Cpu, format);
   if (array.storage().is_plain()) {

@@ -61,8 +61,13 @@ Tensor Tensor::empty(const Dims& shape, const Storage& storage) {
   storage.check(shape);
   Tensor values = allocate_values(shape, storage.dtype, storage.layout, {});
   if (!storage.scale_dtype) return values;
-  return values.with_scales(empty(storage.scales_shape(shape), *storage.scale_dtype),
-                            storage.scale_block);
+  Sides sides;
+  for (const Side side : kSides) {
+    if (const auto dtype = storage.side_dtype(side)) {
+      sides.at(static_cast<size_t>(side)) = empty(storage.side_shape(side, shape), *dtype);
+    }
+  }
+  return values.with_sides(std::move(sides), storage.scale_block);
 }
 
 Tensor Tensor::empty_like(const Tensor& model, Layout layout) {
@@ -118,7 +123,7 @@ int64_t Tensor::stride(int dim) const {
 int64_t Tensor::numel() const { return defined() ? checked_numel(dims_) : 0; }
 
 int64_t Tensor::nbytes() const {
-  return defined() ? storage_.value_bytes(dims_) + storage_.scale_bytes(dims_) : 0;
+  return defined() ? storage_.value_bytes(dims_) + storage_.side_bytes(dims_) : 0;
 }
 
 std::byte* Tensor::bytes() const {
@@ -134,7 +139,7 @@ const std::shared_ptr<const void>& Tensor::owner() const {
 }
 
 bool Tensor::is_contiguous() const {
-  if (!std::holds_alternative<Memory>(place_) || layout() == Layout::Packed) return false;
+  if (!std::holds_alternative<Memory>(place_) || storage_.is_packed()) return false;
   if (numel() == 0) return true;
   int64_t expected = storage_.cell_bytes();
   for (int dim = ndim() - 1; dim >= 0; --dim) {
@@ -150,37 +155,60 @@ const std::vector<Tensor>& Tensor::parts() const {
   return *std::get<Parts>(place_);
 }
 
-const Tensor& Tensor::scales() const {
+const Tensor& Tensor::side(Side which) const {
   static const Tensor none;
   const auto* memory = std::get_if<Memory>(&place_);
-  return memory != nullptr && memory->scales ? *memory->scales : none;
+  return memory != nullptr && memory->sides ? memory->sides->at(static_cast<size_t>(which)) : none;
 }
 
 Tensor Tensor::with_scales(Tensor scales, ScaleBlock block) const {
+  return with_sides({std::move(scales)}, block);
+}
+
+Tensor Tensor::with_sides(Sides sides, ScaleBlock block) const {
+  const Tensor& scales = sides[0];
   require_local("give scales to");
   scales.require_local("take scales from");
-  const std::string_view name = dtype_name(dtype());
-  if (format_of(dtype()).kind != FormatKind::ScalesApart || is_list() || ndim() < 2) {
+  const Format& format = format_of(dtype());
+  if (format.kind != FormatKind::ScalesApart || is_list() || ndim() < 2) {
     fail("{} takes no separate scales", describe(*this));
   }
-  if ((!is_float(scales.dtype()) && scales.dtype() != DType::UInt8) || scales.is_list() ||
+  // Scales of one byte are E4M3 where they have a second factor, and else exponents.
+  const DType small_scale = format.has_row_factors ? DType::F8_E4M3 : DType::UInt8;
+  if ((!is_float(scales.dtype()) && scales.dtype() != small_scale) || scales.is_list() ||
       scales.layout() != Layout::Strided || scales.device_ != device_) {
-    fail("{}: scales must be one array of floats or uint8 exponents beside the codes; got {}", name,
-         describe(scales));
+    fail("{}: scales must be one array of floats or {} beside the codes; got {}", format.name,
+         format.has_row_factors ? "E4M3 bytes" : "uint8 exponents", describe(scales));
   }
-  const int unit = panel_block_values(dtype());
-  if (block.rows < 1 || block.cols < 1 || (block.cols % unit != 0 && block.cols < dims_.back())) {
-    fail("{}: a scale must cover whole rows or a multiple of {} columns; got block ({}, {})", name,
-         unit, block.rows, block.cols);
+  if (format.has_column_groups) block = {};
+  if (block.rows < 1 || block.cols < 1 ||
+      (block.cols % format.scale_values != 0 && block.cols < dims_.back())) {
+    fail("{}: a scale must cover whole rows or a multiple of {} columns; got block ({}, {})",
+         format.name, format.scale_values, block.rows, block.cols);
   }
   Tensor result = *this;
-  result.storage_.scale_dtype = scales.dtype();
-  result.storage_.scale_block = block;
-  if (const Dims expected = result.storage_.scales_shape(dims_); scales.dims() != expected) {
-    fail("{}: weights {} in blocks of ({}, {}) need scales {}; got {}", name, shape_text(dims_),
-         block.rows, block.cols, shape_text(expected), shape_text(scales.dims_));
+  Storage& storage = result.storage_;
+  storage.scale_dtype = scales.dtype();
+  storage.scale_block = block;
+  if (format.has_column_groups && scales.ndim() > 0) storage.scale_groups = scales.size(-1);
+  if (const Dims expected = storage.side_shape(Side::Scales, dims_); scales.dims() != expected) {
+    fail("{}: weights {} in blocks of ({}, {}) need scales {}; got {}", format.name,
+         shape_text(dims_), block.rows, block.cols, shape_text(expected), shape_text(scales.dims_));
   }
-  std::get<Memory>(result.place_).scales = std::make_shared<const Tensor>(std::move(scales));
+  constexpr std::array kNames = {"scales", "zero_points", "global_scale", "groups"};
+  for (size_t index = 1; index < sides.size(); ++index) {
+    const Tensor& given = sides.at(index);
+    const std::optional<DType> type = storage.side_dtype(kSides.at(index));
+    if (!type && given.defined()) fail("{} takes no {}", format.name, kNames.at(index));
+    if (!type) continue;
+    const Dims expected = storage.side_shape(kSides.at(index), dims_);
+    if (!std::holds_alternative<Memory>(given.place_) || given.storage_ != Storage{*type} ||
+        given.dims() != expected || given.device_ != device_) {
+      fail("{} {} needs {} of {} {}; got {}", format.name, shape_text(dims_), kNames.at(index),
+           dtype_name(*type), shape_text(expected), describe(given));
+    }
+  }
+  std::get<Memory>(result.place_).sides = std::make_shared<const Sides>(std::move(sides));
   return result;
 }
 

@@ -150,7 +150,7 @@ void Tensor::copy_from(const Tensor& source) const {
   require_local("copy into");
   source.require_local("copy");
   if (source.dims_ != dims_ || source.layout() != layout() || device_ != Device{} ||
-      source.device_ != Device{} || (layout() == Layout::Packed && source.dtype() != dtype())) {
+      source.device_ != Device{} || (storage_.is_packed() && source.dtype() != dtype())) {
     fail("cannot copy {} on {} into {} on {}", describe(source), device_name(source.device_),
          describe(*this), device_name(device_));
   }
@@ -179,7 +179,7 @@ void Tensor::copy_from(const Tensor& source) const {
              .count = scalar ? 1 : cells.back(),
              .item_bytes = storage_.cell_bytes()},
             unchecked_bytes);
-  if (storage_.scale_dtype) scales().copy_from(source.scales());
+  copy_sides(source, *this);
 }
 
 Tensor Tensor::clone() const {
@@ -210,7 +210,7 @@ Tensor Tensor::to(Device device) const {
     for (const Tensor& part : parts()) on_host.push_back(download_span(part));
     return from_list(std::move(on_host)).to(device);
   }
-  if (layout() == Layout::Packed || format_of(dtype()).kind == FormatKind::ScalesApart) {
+  if (storage_.is_packed() || format_of(dtype()).kind == FormatKind::ScalesApart) {
     fail("{} runs on the CPU only and cannot move to {}", describe(*this), device_name(device));
   }
   Tensor moved = empty(dims_, dtype(), device);

@@ -20,16 +20,22 @@ Tensor view_each_part(const Tensor& list, View view) {
 }  // namespace
 
 template <class View>
-void Tensor::view_scales(const View& view) {
-  std::shared_ptr<const Tensor>& scales = std::get<Memory>(place_).scales;
-  if (scales) scales = std::make_shared<const Tensor>(view(*scales));
+void Tensor::view_sides(const View& view) {
+  std::shared_ptr<const Sides>& sides = std::get<Memory>(place_).sides;
+  if (!sides) return;
+  Sides viewed;
+  for (size_t index = 0; index < viewed.size(); ++index) {
+    if (sides->at(index).defined()) viewed.at(index) = view(sides->at(index), kSides.at(index));
+  }
+  sides = std::make_shared<const Sides>(std::move(viewed));
 }
 
 int64_t Tensor::granule(int dim) const {
   dim = checked_dim(dim);
-  const int64_t span = storage_.values_per_scale(dim - ndim());
+  const int64_t span = storage_.values_per_item(Side::Scales, dim - ndim());
   // One scale for the whole dim serves any slice of it.
-  return std::lcm(storage_.values_per_cell(dim - ndim()), span >= dims_[dim] ? 1 : span);
+  return std::lcm(storage_.values_per_cell(dim - ndim()),
+                  span == 0 || span >= dims_[dim] ? 1 : span);
 }
 
 Tensor Tensor::slice(int dim, int64_t begin, int64_t end, int64_t step) const {
@@ -62,16 +68,16 @@ Tensor Tensor::slice(int dim, int64_t begin, int64_t end, int64_t step) const {
     data += begin / storage_.values_per_cell(dim - ndim()) * strides_[dim];
   }
   result.strides_[dim] *= step;
-  result.view_scales([&](const Tensor& scales) {
-    const int64_t span = storage_.values_per_scale(dim - ndim());
-    return scales.slice(dim, begin / span, ceil_div(end, span), step);
+  result.view_sides([&](const Tensor& items, Side side) {
+    const int64_t span = storage_.values_per_item(side, dim - ndim());
+    return span == 0 ? items : items.slice(dim, begin / span, ceil_div(end, span), step);
   });
   return result;
 }
 
 Tensor Tensor::select(int dim, int64_t index) const {
   dim = checked_dim(dim);
-  const bool rows_stand_alone = !storage_.scale_dtype && layout() == Layout::Strided;
+  const bool rows_stand_alone = !storage_.scale_dtype && storage_.values_per_cell(-2) == 1;
   if (!storage_.is_plain() && dim >= ndim() - (rows_stand_alone ? 1 : 2)) {
     fail("cannot take a single row or column of {}", describe(*this));
   }
@@ -82,7 +88,7 @@ Tensor Tensor::select(int dim, int64_t index) const {
   }
   result.dims_.erase_at(dim);
   result.strides_.erase_at(dim);
-  result.view_scales([&](const Tensor& scales) { return scales.select(dim, 0); });
+  result.view_sides([&](const Tensor& items, Side) { return items.select(dim, 0); });
   return result;
 }
 
@@ -115,7 +121,7 @@ Tensor Tensor::unsqueeze(int dim) const {
   Tensor result = *this;
   result.dims_.insert_at(dim, 1);
   result.strides_.insert_at(dim, 0);
-  result.view_scales([&](const Tensor& scales) { return scales.unsqueeze(dim); });
+  result.view_sides([&](const Tensor& items, Side) { return items.unsqueeze(dim); });
   return result;
 }
 
@@ -133,8 +139,9 @@ Tensor Tensor::broadcast_to(const Dims& shape) const {
     result.strides_[dim] = 0;
   }
   if (result.dims_ != shape) fail("cannot broadcast {} to {}", describe(*this), shape_text(shape));
-  result.view_scales(
-      [&](const Tensor& scales) { return scales.broadcast_to(storage_.scales_shape(shape)); });
+  result.view_sides([&](const Tensor& items, Side side) {
+    return items.broadcast_to(storage_.side_shape(side, shape));
+  });
   return result;
 }
 

@@ -26,8 +26,9 @@ bool meets(const Addresses& span, const Tensor& other) {
     return std::ranges::any_of(other.parts(), [&](const auto& part) { return meets(span, part); });
   }
   const auto [begin, end] = addresses_of(other);
-  return (begin < span.second && span.first < end) ||
-         (other.storage().scale_dtype && meets(span, other.scales()));
+  bool met = begin < span.second && span.first < end;
+  for_each_side(other, [&](const Tensor& side) { met = met || meets(span, side); });
+  return met;
 }
 
 }  // namespace
@@ -77,6 +78,16 @@ Tensor matrix_at(Tensor stack, int64_t index) {
     index %= matrices;
   }
   return stack;
+}
+
+void copy_sides(const Tensor& source, const Tensor& target) {
+  if (!source.storage().scale_dtype) return;
+  for (int64_t index = 0; source.is_list() && index < source.size(0); ++index) {
+    copy_sides(source.select(0, index), target.select(0, index));
+  }
+  for (const Side side : kSides) {
+    if (source.side(side).defined()) target.side(side).copy_from(source.side(side));
+  }
 }
 
 Tensor without_scales(const Tensor& view) {

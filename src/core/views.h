@@ -13,7 +13,7 @@ namespace moemesh {
 /// Where the bytes of a strided view that is not empty begin and end, counted from its first value.
 std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor);
 
-/// Whether the span of a strided view meets that of any other, its scales or its parts.
+/// Whether the span of a strided view meets that of any other, its sides or its parts.
 bool overlaps(const Tensor& view, std::span<const Tensor* const> others);
 inline bool overlaps(const Tensor& view, const Tensor& other) {
   return overlaps(view, std::array{&other});
@@ -25,6 +25,18 @@ bool overlaps_itself(const Tensor& view);
 /// These count through all the dims before the last two.
 int64_t matrix_count(const Tensor& stack);
 Tensor matrix_at(Tensor stack, int64_t index);
+
+/// Calls visit(tensor) for each side that a strided view has.
+template <class Visit>
+void for_each_side(const Tensor& view, Visit visit) {
+  if (!view.storage().scale_dtype) return;
+  for (const Side side : kSides) {
+    if (view.side(side).defined()) visit(view.side(side));
+  }
+}
+
+/// Between weights of one shape whose storages differ at most in their layout.
+void copy_sides(const Tensor& source, const Tensor& target);
 
 /// The codes of a strided view alone, which can be cut where their scales cannot.
 Tensor without_scales(const Tensor& view);

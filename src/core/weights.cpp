@@ -3,9 +3,12 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 
 #include "core/check.h"
 #include "core/formats.h"
+#include "core/given_sides.h"
+#include "core/views.h"
 
 namespace moemesh {
 namespace {
@@ -34,6 +37,12 @@ Tensor view_codes(const Tensor& raw, DType format, Shape shape) {
   if (raw_bytes != codes.nbytes()) {
     fail("from_blocks: {} takes {} bytes; raw has {}", describe(codes), codes.nbytes(), raw_bytes);
   }
+  // Where an item of raw is a cell, as GPTQ's and AWQ's words are, any strides will do.
+  const Storage& storage = codes.storage();
+  if (raw.dims() == storage.cells(codes.dims()) &&
+      raw.storage().cell_bytes() == storage.cell_bytes()) {
+    return Tensor::view(raw.bytes(), codes.dims(), format, raw.byte_strides(), raw.owner());
+  }
   if (raw.is_contiguous()) return codes;
 
   // Rows may lie apart, as in one half of a fused tensor, if each is whole.
@@ -51,23 +60,71 @@ Tensor view_codes(const Tensor& raw, DType format, Shape shape) {
   return Tensor::view(raw.bytes(), codes.shape(), format, strides, raw.owner());
 }
 
+/// A checked copy, as `dtype`, of integers that must lie below `end`.
+Tensor small_integers(const char* name, const Tensor& given, int64_t end, DType dtype) {
+  if (!given.defined()) return {};
+  if (!given.storage().is_plain() || is_float(given.dtype()) || given.dtype() == DType::Float64) {
+    fail("from_blocks: {} must be integers; got {}", name, describe(given));
+  }
+  const Tensor wide = given.to(DType::Int64).clone();
+  for (const int64_t value : std::span(wide.data<int64_t>(), wide.numel())) {
+    if (value < 0 || value >= end) {
+      fail("from_blocks: {} must be from 0 to {}; got {}", name, end - 1, value);
+    }
+  }
+  return wide.to(dtype);
+}
+
+Tensor::Sides sides_for(const Tensor& codes, const FromBlocksOptions& options) {
+  const Format& format = format_of(codes.dtype());
+  Tensor scales = options.scales;
+  Tensor factors = options.global_scale;
+  if (format.has_row_factors) {
+    if (scales.storage().cell_bytes() == 1) {
+      scales = Tensor::view(scales.bytes(), scales.dims(), DType::F8_E4M3, scales.byte_strides(),
+                            scales.owner(), scales.device());
+    }
+    static constexpr float kOne = 1;
+    factors =
+        factors.defined() ? factors.to(DType::Float32) : Tensor::view(&kOne, {}, DType::Float32);
+    while (factors.ndim() < codes.ndim()) factors = factors.unsqueeze(factors.ndim());
+    factors = factors.broadcast_to(codes.storage().side_shape(Side::RowFactors, codes.dims()));
+  }
+  Tensor groups = small_integers("groups", options.groups, scales.size(-1), DType::Int32);
+  if (groups.ndim() > 0 && groups.ndim() < codes.ndim()) groups = groups.unsqueeze(-2);
+  return {scales, small_integers("zero_points", options.zero_points, 16, DType::Int8), factors,
+          groups};
+}
+
 }  // namespace
 
 Tensor from_blocks(const Tensor& raw, DType format, Shape shape, const FromBlocksOptions& options) {
+  if (options.scales.defined()) format = as_weight_format(format);
   if (!is_weight_format(format)) fail("from_blocks: {} is no weight format", dtype_name(format));
-  Tensor codes = view_codes(raw, format, std::move(shape));
+  return with_given_sides(view_codes(raw, format, std::move(shape)), options);
+}
+
+Tensor with_given_sides(const Tensor& codes, const FromBlocksOptions& options) {
+  const DType format = codes.dtype();
   const Tensor& scales = options.scales;
   if (format_of(format).kind != FormatKind::ScalesApart) {
-    if (scales.defined()) fail("from_blocks: {} takes no separate scales", dtype_name(format));
+    if (scales.defined() || options.zero_points.defined() || options.global_scale.defined() ||
+        options.groups.defined()) {
+      fail("from_blocks: {} takes no separate scales", dtype_name(format));
+    }
     return codes;
   }
   if (codes.ndim() < 2 || scales.ndim() != codes.ndim()) {
     fail("from_blocks: {} needs matrices and scales of as many dims; got scales {}",
          describe(codes), describe(scales));
   }
-  if (options.block) return codes.with_scales(scales, *options.block);
-  return codes.with_scales(scales, {infer_scale_span(codes.size(-2), scales.size(-2)),
-                                    infer_scale_span(codes.size(-1), scales.size(-1))});
+  const auto infer_block = [&]() -> ScaleBlock {
+    if (format_of(format).has_column_groups) return {};
+    return {infer_scale_span(codes.size(-2), scales.size(-2)),
+            infer_scale_span(codes.size(-1), scales.size(-1))};
+  };
+  return codes.with_sides(sides_for(codes, options),
+                          options.block ? *options.block : infer_block());
 }
 
 ExpertWeights split_expert_weights(const Tensor& fused) {

@@ -90,12 +90,19 @@ bool dist::has_unaligned_pieces(const Tensor& tensor) {
       tensor.ndim() >= 2) {
     const ScaleBlock block = tensor.scale_block();
     // A scale for a piece's whole row may end where none can inside a longer row.
-    if (block.cols < tensor.size(-1) && block.cols % panel_block_values(tensor.dtype()) != 0) {
+    if (block.cols < tensor.size(-1) && block.cols % format_of(tensor.dtype()).scale_values != 0) {
       return true;
     }
     // A scale that covers a whole dim allows any cut only if the pieces share it.
     if (block.rows >= tensor.size(-2)) spec.granules.end()[-2] = block.rows;
     if (block.cols >= tensor.size(-1)) spec.granules.end()[-1] = block.cols;
+    for (const Side side : kSides) {
+      for (const int dim : {-2, -1}) {
+        if (!tensor.storage().side_dtype(side)) continue;
+        if (tensor.storage().values_per_item(side, dim) > 0) continue;
+        spec.granules.end()[dim] = std::max<int64_t>(tensor.size(dim), 1);
+      }
+    }
   }
   return spmd::first_bad_cut(spec, state.mesh.shape(), state.placements) >= 0;
 }

@@ -60,7 +60,7 @@ class Key {
 
   Key& operator<<(const Storage& storage) {
     return *this << storage.dtype << storage.layout << storage.scale_dtype
-                 << storage.scale_block.rows << storage.scale_block.cols;
+                 << storage.scale_block.rows << storage.scale_block.cols << storage.scale_groups;
   }
 
   [[nodiscard]] const std::string& bytes() const { return bytes_; }

@@ -37,16 +37,20 @@ Tensor view_box(const Tensor& piece, const spmd::Box& held, const spmd::Box& wan
 Tensor stand_in(const Tensor& model, DType dtype) {
   // At least a matrix, so that pack takes it as it takes the pieces.
   const Shape nothing(std::max(model.ndim(), 2), 0);
-  if (is_quantized(dtype) || model.layout() == Layout::Packed) {
+  if (is_quantized(dtype) || model.storage().is_packed()) {
     return Tensor::empty(nothing, model.storage());
   }
   return Tensor::view(nullptr, nothing, dtype, {}, {}, model.device());
 }
 
 Tensor contiguous_on_host(const Tensor& piece) {
-  const Tensor host = piece.to(Device{}).contiguous();
-  const Tensor& scales = host.scales();
-  return scales.defined() ? host.with_scales(scales.contiguous(), host.scale_block()) : host;
+  Tensor host = piece.to(Device{}).contiguous();
+  if (!host.scales().defined()) return host;
+  Tensor::Sides sides;
+  std::ranges::transform(kSides, sides.begin(), [&](Side side) {
+    return host.side(side).defined() ? host.side(side).contiguous() : Tensor();
+  });
+  return host.with_sides(std::move(sides), host.scale_block());
 }
 
 void add_into(const Tensor& sum, const Tensor& term) {

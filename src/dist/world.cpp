@@ -6,6 +6,7 @@
 
 #include "core/check.h"
 #include "core/tracing.h"
+#include "core/views.h"
 #include "moemesh/mesh.h"
 
 namespace moemesh::dist {
@@ -78,15 +79,17 @@ std::string ranks_text(const std::vector<int>& ranks) {
   return "ranks " + shape_text(Shape(distinct.begin(), distinct.end()));
 }
 
-/// Separate scales travel as a message of their own.
+/// Each side of quantised weights travels as a message of its own.
 std::vector<Message> messages_of(const std::vector<Parcel>& parcels) {
   std::vector<Message> messages;
-  for (const auto& [peer, data] : parcels) {
-    if (data.numel() == 0) continue;
-    const Tensor& scales = data.scales();
-    messages.push_back({peer, data.bytes(), data.nbytes() - scales.nbytes(), data.owner()});
-    if (scales.defined())
-      messages.push_back({peer, scales.bytes(), scales.nbytes(), scales.owner()});
+  for (const Parcel& parcel : parcels) {
+    if (parcel.data.numel() == 0) continue;
+    const auto add = [&](const Tensor& part) {
+      messages.push_back(
+          {parcel.peer, part.bytes(), part.storage().value_bytes(part.dims()), part.owner()});
+    };
+    add(parcel.data);
+    for_each_side(parcel.data, add);
   }
   return messages;
 }

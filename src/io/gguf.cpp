@@ -21,20 +21,29 @@ struct GgufType {
 /// Types without kernels. Knowing them lets a file be listed and checked, and refused by name.
 constexpr auto kOtherGgufTypes = std::to_array<GgufType>({
     {9, "q8_1", 32, 36},
-    {10, "q2_k", 256, 84},
     {15, "q8_k", 256, 292},
-    {16, "iq2_xxs", 256, 66},
-    {17, "iq2_xs", 256, 74},
-    {18, "iq3_xxs", 256, 98},
-    {19, "iq1_s", 256, 50},
-    {21, "iq3_s", 256, 110},
-    {22, "iq2_s", 256, 82},
     {25, "int16", 1, 2},
-    {29, "iq1_m", 256, 56},
     {34, "tq1_0", 256, 54},
     {35, "tq2_0", 256, 66},
-    {40, "nvfp4", 64, 36},
     {41, "q1_0", 128, 18},
+    {42, "q2_0", 64, 18},
+});
+
+/// ik_llama.cpp's own types, which llama.cpp does not load either.
+constexpr auto kIkTypes = std::to_array<std::pair<int, std::string_view>>({
+    {133, "q6_0"},      {134, "iq1_bn"},     {135, "iq2_bn"},    {137, "iq2_k"},
+    {138, "iq3_k"},     {139, "iq4_k"},      {140, "iq5_k"},     {141, "iq6_k"},
+    {142, "iq2_tn"},    {143, "iq1_tn"},     {144, "iq4_ks"},    {145, "iq2_ks"},
+    {146, "iq4_kss"},   {151, "q8_kv"},      {152, "iq5_ks"},    {153, "iq2_kt"},
+    {154, "iq3_kt"},    {155, "iq4_kt"},     {156, "iq3_ks"},    {157, "iq2_kl"},
+    {158, "iq1_kt"},    {202, "q4_0_r8"},    {206, "q5_0_r4"},   {208, "q8_0_r8"},
+    {210, "q2_k_r4"},   {211, "q3_k_r4"},    {212, "q4_k_r4"},   {213, "q5_k_r4"},
+    {214, "q6_k_r4"},   {216, "iq2_xxs_r4"}, {217, "iq2_xs_r4"}, {218, "iq3_xxs_r4"},
+    {219, "iq1_s_r4"},  {220, "iq4_nl_r4"},  {221, "iq3_s_r4"},  {222, "iq2_s_r4"},
+    {223, "iq4_xs_r8"}, {229, "iq1_m_r4"},   {230, "bf16_r16"},  {233, "q6_0_r4"},
+    {335, "iq2_bn_r4"}, {337, "iq2_k_r4"},   {338, "iq3_k_r4"},  {339, "iq4_k_r4"},
+    {340, "iq5_k_r4"},  {344, "iq4_ks_r4"},  {352, "iq5_ks_r4"}, {353, "mxfp4_r8"},
+    {397, "q8_k_r16"},  {398, "q8_kv_r8"},   {399, "q8_k_r8"},
 });
 
 enum class GgufValue : uint32_t {
@@ -171,7 +180,7 @@ class GgufParser {
     return info;
   }
 
-  /// The size of a type that is newer than both tables is unknown, and stays 0.
+  /// Where no table has the size of a type, it stays 0.
   static void set_type(TensorInfo& info, int64_t id) {
     const int64_t values = checked_numel(info.shape);
     const auto set = [&](const auto& type) {
@@ -184,12 +193,15 @@ class GgufParser {
     };
     const auto* format = std::ranges::find(kFormats, id, &Format::gguf_id);
     const auto* other = std::ranges::find(kOtherGgufTypes, id, &GgufType::id);
+    const auto* ik = std::ranges::find(kIkTypes, id, &std::pair<int, std::string_view>::first);
     if (format != kFormats.end()) {
       set(*format);
       info.dtype = format->dtype;
       info.supported = true;
     } else if (other != kOtherGgufTypes.end()) {
       set(*other);
+    } else if (ik != kIkTypes.end()) {
+      info.type = fmt::format("ik_llama.cpp:{}", ik->second);
     } else {
       info.type = fmt::format("gguf_type_{}", id);
     }

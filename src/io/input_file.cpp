@@ -25,7 +25,7 @@ void drop_pages(const Tensor& tensor) {
   if (tensor.is_list()) {
     for (const Tensor& part : tensor.parts()) drop_pages(part);
   }
-  if (tensor.scales().defined()) drop_pages(tensor.scales());
+  for_each_side(tensor, drop_pages);
   const UnmapFile* mapping = std::get_deleter<UnmapFile>(tensor.owner());
   if (mapping == nullptr || tensor.numel() == 0) return;
 

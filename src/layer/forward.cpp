@@ -19,7 +19,9 @@ Tensor shared_expert(const LayerSpec& spec, const Tensor& x) {
   const auto [ids, weights] = route_to_shared(spec, x);
   ExpertOptions options = spec.expert_options;
   options.gate_bias = options.up_bias = options.down_bias = {};
-  options.gate_scale = options.up_scale = options.down_scale = {};
+  options.gate_scale = spec.shared_gate_scale;
+  options.up_scale = spec.shared_up_scale;
+  options.down_scale = spec.shared_down_scale;
   return moe_experts(x, ids, weights, spec.shared.gate, spec.shared.up, spec.shared.down, options);
 }
 

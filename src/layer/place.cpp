@@ -34,9 +34,13 @@ class CopyProgress {
   int64_t total_ = 0;
 };
 
-void pack_matrices(LayerSpec& spec, CopyProgress& progress) {
+void pack_matrices(LayerSpec& spec, const LoadOptions& options, CopyProgress& progress) {
+  const int64_t model_bytes = std::max(spec.model_bytes, spec.nbytes());
   for (Tensor* matrix : matrices_of(spec)) {
-    if (matrix->defined()) *matrix = pack(*matrix, {.on_read = std::ref(progress)});
+    if (!matrix->defined()) continue;
+    const Layout layout = options.layout.value_or(
+        options.mesh ? Layout::Packed : affordable_layout(*matrix, model_bytes));
+    *matrix = pack(*matrix, {.on_read = std::ref(progress), .layout = layout});
   }
 }
 
@@ -83,7 +87,7 @@ LayerSpec place(LayerSpec spec, const LoadOptions& options) {
   if (options.device.backend != Backend::Cpu) {
     upload_matrices(spec, options.device, progress);
   } else if (options.pack) {
-    pack_matrices(spec, progress);
+    pack_matrices(spec, options, progress);
   }
   progress.finish();
   return spec;

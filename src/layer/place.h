@@ -20,7 +20,9 @@ auto biases_of(Spec& spec) {
   return std::array{&spec.routing.logit_bias,       &spec.routing.select_bias,
                     &spec.expert_options.gate_bias, &spec.expert_options.up_bias,
                     &spec.expert_options.down_bias, &spec.expert_options.gate_scale,
-                    &spec.expert_options.up_scale,  &spec.expert_options.down_scale};
+                    &spec.expert_options.up_scale,  &spec.expert_options.down_scale,
+                    &spec.shared_gate_scale,        &spec.shared_up_scale,
+                    &spec.shared_down_scale};
 }
 
 /// What placing relies on. The ops check the rest at each call.

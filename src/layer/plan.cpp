@@ -28,7 +28,9 @@ std::optional<Role> role_called(std::string_view name) {
 
 /// Gate, up and down are cut at the same places, between the blocks of all three formats.
 int64_t width_granule(const ExpertWeights& ffn) {
-  const int64_t granule = std::lcm(ffn.up.granule(1), ffn.down.granule(2));
+  // Activations are rounded a panel's block at a time, and each rank should see the same blocks.
+  const int64_t rounded = is_quantized(ffn.down.dtype()) ? panel_block_values(ffn.down.dtype()) : 1;
+  const int64_t granule = std::lcm(std::lcm(ffn.up.granule(1), ffn.down.granule(2)), rounded);
   return ffn.gate.defined() ? std::lcm(granule, ffn.gate.granule(1)) : granule;
 }
 

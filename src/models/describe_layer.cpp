@@ -35,6 +35,23 @@ std::string ranges_text(const std::vector<int>& numbers) {
   fail_in(model.path, "layer {} is out of range; {}", layer, others);
 }
 
+/// Ignoring a tensor that stands beside a weight would make results wrong.
+void refuse(const NamedTensor& companion) {
+  if (!companion.defined()) return;
+  fail_in(companion.path, "tensor {} is not supported in this model family", quote(companion.name));
+}
+
+void require_floats(const NamedTensor& found) {
+  if (is_float(found.tensor.dtype())) return;
+  fail_in(found.path, "tensor {} must be floats; got {}", quote(found.name),
+          describe(found.tensor));
+}
+
+struct StoredFfn {
+  ExpertWeights weights;
+  Tensor gate_scale, up_scale, down_scale;
+};
+
 class LayerReader {
  public:
   LayerReader(const ModelFiles& model, const Family& family, const LayerTensors& tensors)
@@ -63,16 +80,29 @@ class LayerReader {
 
   [[nodiscard]] NamedTensor matrices(const Spellings& spellings, int64_t experts = 1) const {
     NamedTensor weight = tensors_.get(spellings, experts);
-    if (!family_.open_ai_experts) tensors_.refuse_companions(weight);
+    if (!family_.open_ai_experts) refuse(tensors_.companion(weight, "bias"));
     return weight;
+  }
+
+  [[nodiscard]] NamedTensor unscaled_matrix(const Spellings& spellings) const {
+    NamedTensor weight = matrices(spellings);
+    if (model_.is_gguf) refuse(tensors_.companion(weight, "scale"));
+    return weight;
+  }
+
+  /// GGUF's factor for each expert, which may accompany any format.
+  [[nodiscard]] Tensor scale_of(const NamedTensor& weight, int64_t experts) const {
+    const NamedTensor scale = model_.is_gguf ? tensors_.companion(weight, "scale") : NamedTensor();
+    if (!scale.defined()) return {};
+    if (weight.tensor.is_list()) refuse(scale);
+    require_floats(scale);
+    scale.require_shape({std::max<int64_t>(experts, 1)}, quote(weight.name));
+    return scale.tensor;
   }
 
   [[nodiscard]] Tensor bias(const Spellings& spellings, const Shape& shape) const {
     NamedTensor found = tensors_.get(spellings);
-    if (!is_float(found.tensor.dtype())) {
-      fail_in(found.path, "tensor {} must be floats; got {}", quote(found.name),
-              describe(found.tensor));
-    }
+    require_floats(found);
     // ERNIE stores its selection bias as one row.
     if (shape.size() == 1 && found.tensor.shape() == Shape{1, shape[0]}) {
       return found.tensor.select(0, 0);
@@ -82,7 +112,7 @@ class LayerReader {
   }
 
   void read_router() {
-    const NamedTensor router = matrices(names_.router);
+    const NamedTensor router = unscaled_matrix(names_.router);
     router.require_shape({configured(names_.keys.num_experts), configured(names_.keys.hidden_size)},
                          "the config's expert count and hidden size");
     spec_.router = router.tensor;
@@ -100,8 +130,8 @@ class LayerReader {
   void read_latent_projections() {
     const int64_t latent = configured({"moe_latent_size"});
     if (latent < 0 && !tensors_.has(names_.latent_in) && !tensors_.has(names_.latent_out)) return;
-    const NamedTensor in = matrices(names_.latent_in);
-    const NamedTensor out = matrices(names_.latent_out);
+    const NamedTensor in = unscaled_matrix(names_.latent_in);
+    const NamedTensor out = unscaled_matrix(names_.latent_out);
     in.require_shape({latent, spec_.hidden_size()}, "the config");
     out.require_shape({spec_.hidden_size(), in.tensor.size(0)}, quote(in.name));
     spec_.latent_in = in.tensor;
@@ -118,8 +148,8 @@ class LayerReader {
   }
 
   /// `experts` is 0 for the shared expert, whose matrices have no dim for it in the files.
-  [[nodiscard]] ExpertWeights read_ffn(const FfnNames& names, int64_t experts, int64_t hidden,
-                                       int64_t width) const {
+  [[nodiscard]] StoredFfn read_ffn(const FfnNames& names, int64_t experts, int64_t hidden,
+                                   int64_t width) const {
     const auto shape = [&](int64_t rows, int64_t cols) {
       return experts == 0 ? Shape{rows, cols} : Shape{experts, rows, cols};
     };
@@ -146,25 +176,34 @@ class LayerReader {
     width = down.tensor.size(transposed ? -2 : -1);
     up.require_shape(stored(fused ? 2 * width : width, hidden), quote(down.name));
 
-    ExpertWeights weights;
+    StoredFfn ffn;
+    ExpertWeights& weights = ffn.weights;
+    ffn.up_scale = scale_of(up, experts);
+    ffn.down_scale = scale_of(down, experts);
     weights.down = about_tensor(down.path, down.name, [&] { return upright(down); });
     weights.up = about_tensor(up.path, up.name, [&] { return upright(up); });
     if (fused) {
       std::tie(weights.gate, weights.up) =
           about_tensor(up.path, up.name, [&] { return halves(weights.up); });
+      ffn.gate_scale = ffn.up_scale;
     } else if (family_.gated) {
       const NamedTensor gate = matrices(names.gate, experts);
       gate.require_shape(shape(width, hidden), quote(down.name));
       weights.gate = stacked(gate);
+      ffn.gate_scale = scale_of(gate, experts);
     }
-    return weights;
+    return ffn;
   }
 
   void read_experts() {
     const int64_t hidden =
         spec_.latent_in.defined() ? spec_.latent_in.size(0) : spec_.hidden_size();
     const int64_t width = configured(names_.keys.expert_width);
-    spec_.experts = read_ffn(names_.experts, spec_.num_experts(), hidden, width);
+    const StoredFfn ffn = read_ffn(names_.experts, spec_.num_experts(), hidden, width);
+    spec_.experts = ffn.weights;
+    spec_.expert_options.gate_scale = ffn.gate_scale;
+    spec_.expert_options.up_scale = ffn.up_scale;
+    spec_.expert_options.down_scale = ffn.down_scale;
   }
 
   void read_expert_biases() {
@@ -192,9 +231,13 @@ class LayerReader {
         !down.defined() && !tensors_.has(names.up) && !tensors_.has(names.gate_up)) {
       return;
     }
-    spec_.shared = read_ffn(names, 0, spec_.hidden_size(), -1);
+    const StoredFfn ffn = read_ffn(names, 0, spec_.hidden_size(), -1);
+    spec_.shared = ffn.weights;
+    spec_.shared_gate_scale = ffn.gate_scale;
+    spec_.shared_up_scale = ffn.up_scale;
+    spec_.shared_down_scale = ffn.down_scale;
     if (!family_.shared_router) return;
-    NamedTensor router = matrices(names_.shared_router);
+    NamedTensor router = unscaled_matrix(names_.shared_router);
     // GGUF drops the dim of size 1.
     if (router.tensor.ndim() == 1) router.tensor = router.tensor.unsqueeze(0);
     router.require_shape({1, spec_.hidden_size()}, "the router");
@@ -225,6 +268,7 @@ LayerSpec describe_layer(const ModelFiles& model, int layer) {
   LayerSpec spec = LayerReader(model, family, tensors).read();
   spec.family = family.name;
   spec.layer = layer;
+  for (const TensorInfo& info : model.tensors) spec.model_bytes += info.bytes;
   return spec;
 }
 

@@ -7,6 +7,7 @@
 #include "core/formats.h"
 #include "io/messages.h"
 #include "models/stored_weights.h"
+#include "models/weight_pieces.h"
 
 namespace moemesh::io {
 namespace {
@@ -128,16 +129,11 @@ NamedTensor LayerTensors::get(const Spellings& spellings, int64_t experts) const
           tried);
 }
 
-void LayerTensors::refuse_companions(const NamedTensor& weight) const {
-  const size_t dot = weight.name.rfind(".weight");
-  if (dot == std::string::npos) return;
-  const std::string module = weight.name.substr(0, dot);
-  const TensorInfo* companion = model_.find(module + ".bias");
-  if (companion == nullptr && model_.is_gguf) companion = model_.find(module + ".scale");
-  if (companion != nullptr) {
-    fail_in(model_.path_of(*companion), "tensor {} is not supported in this model family",
-            quote(companion->name));
-  }
+NamedTensor LayerTensors::companion(const NamedTensor& weight, std::string_view leaf) const {
+  const size_t dot = weight.name.rfind('.');
+  const TensorInfo* info = model_.find(fmt::format("{}.{}", weight.name.substr(0, dot), leaf));
+  if (info == nullptr) return {};
+  return {model_.view(*info), info->name, model_.path_of(*info)};
 }
 
 }  // namespace moemesh::io

@@ -36,8 +36,8 @@ class LayerTensors {
   /// The same, but its absence is an error.
   [[nodiscard]] NamedTensor get(const Spellings& spellings, int64_t experts = 1) const;
 
-  /// Refuses a bias or a scale beside these weights, which ignoring would make results wrong.
-  void refuse_companions(const NamedTensor& weight) const;
+  /// The tensor of this name in the module of `weight`, such as its "bias"; undefined without one.
+  [[nodiscard]] NamedTensor companion(const NamedTensor& weight, std::string_view leaf) const;
 
  private:
   /// The full name, "#" and all; empty if no spelling is there.

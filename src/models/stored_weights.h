@@ -10,9 +10,6 @@
 // the weight would have unquantised, and put the pieces together without copying them.
 namespace moemesh::io {
 
-/// The tensor that holds a weight's values or codes; null if the model has no such weight.
-const TensorInfo* find_weight(const ModelFiles& model, const std::string& name);
-
 Tensor view_weight(const ModelFiles& model, const std::string& name);
 
 std::vector<std::string> list_weights(const ModelFiles& model);

@@ -135,8 +135,7 @@ int first_bad_cut(const Spec& tensor, const Shape& mesh, const Placements& place
 }
 
 void check_terms(std::string_view op, const Tensor& tensor, const Placements& placements) {
-  if (has_partial(placements) &&
-      (is_quantized(tensor.dtype()) || tensor.layout() == Layout::Packed)) {
+  if (has_partial(placements) && !tensor.storage().is_plain()) {
     fail("{}: {} cannot be Partial, since its terms cannot be added", op, describe(tensor));
   }
 }

@@ -5,6 +5,8 @@ import struct
 import gguf
 import numpy as np
 
+from model_files import GGUF_FORMATS, random_blocks
+
 HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 256, 512, 16, 3, 2
 Q8_0, Q4_0 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_0
 
@@ -62,7 +64,9 @@ def write_model(path, expert_type=Q4_0, experts=EXPERTS):
     def add_experts(name, rows, columns):
         if expert_type == Q4_0:
             pool = gguf.quantize(matrix(1021, columns), Q4_0)
-        else:  # The gguf package cannot quantise most types, and zero is a value in all.
+        elif (format := expert_type.name.lower()) in GGUF_FORMATS:
+            pool = random_blocks(rng, format, (1021, columns))
+        else:  # Zero is a value in every type.
             pool = np.zeros(gguf.quant_shape_to_byte_shape((1, columns), expert_type), np.uint8)
         blocks = np.resize(pool, (experts, rows, pool.shape[1]))
         writer.add_tensor(f"{name}.weight", blocks, raw_dtype=expert_type)

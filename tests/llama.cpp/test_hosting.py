@@ -97,6 +97,19 @@ def test_a_format_that_we_lack_stays_with_ggml(driver, tmp_path):
     assert "ggml keeps those in tq2_0" in result.stderr
 
 
+@pytest.mark.parametrize("mode", ["mmap", "none"])
+@pytest.mark.parametrize("format", ["IQ3_S", "IQ2_XS", "IQ1_M", "Q2_K"])
+def test_low_bit_experts_in_every_layout(driver, tmp_path, format, mode):
+    model = write_model(tmp_path / "model.gguf", gguf.GGMLQuantizationType[format])
+    expected = driver((), model).logits[0]
+    for pack in ("auto", "fast", "compact", "off"):
+        result = driver((*LAUNCH, "--pack", pack), model, mode=mode)
+        assert error(result.logits[0], expected) < TOLERANCE
+        assert "fused expert layer" in taken_over(result.stderr)
+        is_fast = pack in ("auto", "fast") and format != "Q2_K"
+        assert ("more for the fast layout" in result.stderr) == is_fast
+
+
 def evict(path):
     descriptor = os.open(path, os.O_RDONLY)
     os.fsync(descriptor)

@@ -35,7 +35,7 @@ FORMS = {
 # The others take minutes to fill and to compare.
 SMALL_CASES = {
     "MUL_MAT": r",m=\d{1,3},n=\d{1,2},k=\d{1,3},",
-    "MUL_MAT_ID": r",m=\d{1,2},|n_mats=4,n_used=2,b=.,m=\d{3},",
+    "MUL_MAT_ID": r",m=\d{1,2},|n_mats=4,n_used=2,b=0,m=\d{3},n=(1|24),",
 }
 
 
@@ -56,10 +56,11 @@ def test_a_failed_call_is_a_failed_graph(graphs):
     assert "moemesh: cannot compute: " in run(*LAUNCH, graphs, "bad-id", status=1).stderr
 
 
-@pytest.mark.parametrize("pack", ["compact", "off"])
+@pytest.mark.parametrize("pack", ["fast", "compact", "off"])
 @pytest.mark.parametrize("op", ["MUL_MAT", "MUL_MAT_ID"])
 def test_backend_ops(op, pack):
     cases = ["-b", "moemesh", "-o", op, "-p", SMALL_CASES[op]]
     result = run(*LAUNCH, "--pack", pack, BIN / "test-backend-ops", *cases)
     passed = re.findall(rf"{op}\(type_a=(\w+),.*OK", result.stdout)
     assert {"f16", "bf16", "q8_0", "q4_0", "q4_K", "q6_K", "iq4_xs", "mxfp4"} <= set(passed)
+    assert {"q2_K", "iq3_s", "iq2_xs", "iq1_m", "nvfp4"} <= set(passed)

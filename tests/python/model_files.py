@@ -25,13 +25,30 @@ SCALE_BYTES = {
     "iq4_xs": [0],
     "mxfp4": [],
 }
+ENCODED_FORMATS = list(SCALE_BYTES)
+CODEBOOK_FORMATS = ["iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_s", "iq1_m"]
+SCALE_BYTES |= {format: [0] for format in CODEBOOK_FORMATS}
+SCALE_BYTES |= {"q2_k": [80, 82], "iq1_m": [], "nvfp4": [], "f8_e4m3": []}
 GGUF_FORMATS = list(SCALE_BYTES)
 SCALED_FORMATS = ["fp8_e4m3", "mxfp4_hf", "int4_ct"]
+# makers.py writes these.
+MAKERS_FORMATS = ["nvfp4_hf", "int4_zp", "int4_awq", "int4_reordered", "int8"]
 FP4_VALUES = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6], "f4")
 
 
+# The gguf package has yet to be released with this type.
+_GGUF_F8 = 43
+gguf.GGML_QUANT_SIZES.setdefault(_GGUF_F8, (1, 1))
+
+
 def gguf_type(format):
-    return gguf.GGMLQuantizationType[format.upper()]
+    return _GGUF_F8 if format == "f8_e4m3" else gguf.GGMLQuantizationType[format.upper()]
+
+
+def gguf_values(blocks, format):
+    if format == "f8_e4m3":
+        return blocks.view(ml_dtypes.float8_e4m3fn).astype("f4")
+    return gguf.dequantize(blocks, gguf_type(format))
 
 
 def random_blocks(rng, format, shape, fill=None):
@@ -47,9 +64,16 @@ def random_blocks(rng, format, shape, fill=None):
             blocks[:, at : at + 2] = halves.astype("f2").view(np.uint8)
         if format == "mxfp4":
             blocks[:, 0] = rng.integers(120, 123, len(blocks))
+        if format == "nvfp4":
+            blocks[:, :4] = rng.integers(4, 14, (len(blocks), 4))
+        if format == "f8_e4m3":
+            blocks[:] &= 0x9F
+        if format == "iq1_m":  # A nibble of the scale tops each of its last four halves.
+            halves = (scale * rng.uniform(0.5, 1, (len(blocks), 1))).astype("f2").view("u2")
+            blocks[:, 49::2] = blocks[:, 49::2] & 15 | (halves >> np.arange(0, 16, 4) & 15) << 4
         return blocks.reshape(*shape[:-1], -1)
 
-    size_at_one = np.sqrt(np.mean(gguf.dequantize(with_scales(1), gguf_type(format)) ** 2))
+    size_at_one = np.sqrt(np.mean(gguf_values(with_scales(1), format) ** 2))
     return with_scales(0.05 / max(size_at_one, 1))
 
 

@@ -21,11 +21,11 @@ from installed import (
     run,
     write_example,
 )
-from model_files import GGUF_FORMATS, SCALED_FORMATS
+from model_files import CODEBOOK_FORMATS, GGUF_FORMATS, MAKERS_FORMATS, SCALED_FORMATS
 from tiny_families import VARIANTS, tiny_model
 
 FLOATS = ["float32", "float16", "bfloat16"]
-QUANTISED = GGUF_FORMATS + SCALED_FORMATS
+QUANTISED = GGUF_FORMATS + SCALED_FORMATS + MAKERS_FORMATS
 # The narrowest layer that every format's blocks fit, with experts of few and of many tokens.
 BLOCKS = ["--shape", "21,256,256,3,2"]
 
@@ -104,6 +104,12 @@ def test_leading_zeros_do_not_make_a_number_octal(example):
     assert "layer 10" in cli("inspect", example / "MODEL", "--layer", "010", status=1).stderr
 
 
+@pytest.mark.parametrize("choice", ["auto", "fast", "compact", "off"])
+def test_the_fast_layout_says_what_it_costs(choice):
+    result = run(COMMAND, "run", *BLOCKS, "--format", "iq3_s", "--check", "--pack", choice)
+    assert ("the fast layout takes" in result.stderr) == (choice in ("auto", "fast"))
+
+
 @pytest.mark.parametrize("packing", [[], ["--no-pack"]], ids=["packed", "in place"])
 @pytest.mark.parametrize("weights", FLOATS + QUANTISED)
 def test_every_format_passes_the_check(weights, packing, tmp_path):
@@ -112,7 +118,11 @@ def test_every_format_passes_the_check(weights, packing, tmp_path):
     assert result["layer"]["formats"] == {"gate": weights, "up": weights, "down": weights}
     assert 0.1 < np.load(tmp_path / "y.npy").std() < 3
     check = result["check"]
-    assert 0 < check["relative_error"] < (2e-5 if weights in [*FLOATS, "fp8_e4m3"] else 2.5e-2)
+    assert (
+        0
+        < check["relative_error"]
+        < (2e-5 if weights in [*FLOATS, "fp8_e4m3", "f8_e4m3"] else 2.5e-2)
+    )
     assert check["mean_error"] < 0.01 and check["cosine"] > 0.999
     assert 0 < report(*arguments, "--exact")["check"]["relative_error"] < 2e-5
 
@@ -285,5 +295,6 @@ def test_every_format_runs_on_an_older_cpu(cpu, isa):
     emulated = ["qemu-x86_64", "-cpu", cpu, COMMAND]
     assert json.loads(run(*emulated, "info", "--json").stdout)["isa"] == isa
     for weights in FLOATS + QUANTISED:
-        for packing in ([], ["--no-pack"]):
+        fast = [["--pack", "fast"]] if weights in CODEBOOK_FORMATS else []
+        for packing in ([], ["--no-pack"], *fast):
             run(*emulated, "run", *BLOCKS, "--format", weights, "--check", *packing)

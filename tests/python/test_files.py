@@ -211,13 +211,13 @@ def test_names_reach_messages_without_control_codes(folder):
 def test_gguf_damage_is_named(tmp_path):
     tensors = {
         "blk.1.ffn_gate_inp.weight": np.ones((E, 256), "f4"),
-        "blk.1.ffn_up_exps.weight": (np.zeros((E, 2, 50), "u1"), "iq1_s"),
+        "blk.1.ffn_up_exps.weight": (np.zeros((E, 2, 66), "u1"), "tq2_0"),
         "blk.1.ffn_down_exps.weight": np.ones((E, 256, 2), "f4"),
     }
     keys = {"expert_used_count": 2}
     first = write_gguf(tmp_path / "m.gguf", "qwen3moe", keys, tensors, split_max_tensors=2)
     second = tmp_path / "m-00002-of-00002.gguf"
-    with pytest.raises(ValueError, match=r"ffn_up_exps.weight'.*'iq1_s'.*q8_0.*mxfp4"):
+    with pytest.raises(ValueError, match=r"ffn_up_exps.weight'.*'tq2_0'.*q8_0.*mxfp4"):
         run(first)
     second.write_bytes(second.read_bytes()[:-40])
     with pytest.raises(ValueError, match=f"{second.name}: is truncated.*ffn_down_exps"):

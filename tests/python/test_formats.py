@@ -6,10 +6,13 @@ import pytest
 import moemesh as mm
 import reference
 from model_files import (
+    CODEBOOK_FORMATS,
+    ENCODED_FORMATS,
     GGUF_FORMATS,
     SCALED_FORMATS,
     gguf,
     gguf_type,
+    gguf_values,
     ml_dtypes,
     random_blocks,
     random_scaled,
@@ -17,6 +20,7 @@ from model_files import (
 )
 
 FORMATS = GGUF_FORMATS + SCALED_FORMATS
+LAYOUTS = ["compact", "fast"]
 H, WIDTH, E = 512, 256, 3
 every_format = pytest.mark.parametrize("format", FORMATS)
 
@@ -25,7 +29,7 @@ def random_weight(rng, format, shape, fill=None):
     """The weight, and its values by a decoder that is not ours."""
     if format in GGUF_FORMATS:
         blocks = random_blocks(rng, format, shape, fill)
-        return mm.from_blocks(blocks, format, shape), gguf.dequantize(blocks, gguf_type(format))
+        return mm.from_blocks(blocks, format, shape), gguf_values(blocks, format)
     codes, scales, values = random_scaled(rng, format, shape, fill)
     block = (128, 128) if format == "fp8_e4m3" else None
     return mm.from_blocks(codes.view(np.uint8), format, shape, scales=scales, block=block), values
@@ -43,10 +47,36 @@ def test_dequantize_equals_gguf_on_random_bytes(format, rng):
     shape = (2, 37, 1280)
     raw = rng.integers(0, 256, gguf.quant_shape_to_byte_shape(shape, gguf_type(format)), np.uint8)
     with np.errstate(all="ignore"):
-        expected = gguf.dequantize(raw, gguf_type(format))
+        expected = gguf_values(raw, format)
     weight = mm.from_blocks(raw, format, shape)
     assert_same_floats(mm.dequantize(weight), expected)
-    assert_same_floats(mm.dequantize(mm.pack(weight)), expected)
+    for layout in LAYOUTS:
+        packed = mm.pack(weight, layout)
+        assert_same_floats(mm.dequantize(packed), expected)
+        assert mm.unpack(packed).raw().tobytes() == raw.tobytes()
+
+
+@pytest.mark.parametrize("format", CODEBOOK_FORMATS)
+def test_every_entry_of_a_codebook(format, rng):
+    """The largest has 2048. These blocks draw each 128 times on average, and miss none."""
+    weight, expected = random_weight(rng, format, (32, 2**16))
+    np.testing.assert_array_equal(mm.dequantize(weight), expected)
+
+
+@pytest.mark.parametrize("format", [*CODEBOOK_FORMATS, "q2_k"])
+def test_the_fast_layouts_memory(format, rng):
+    weight, _ = random_weight(rng, format, (2, 128, 512))
+    compact, fast = (mm.pack(weight, layout=layout) for layout in LAYOUTS)
+    assert (weight.layout, compact.layout, mm.pack(fast).layout) == (
+        "strided",
+        "compact",
+        "compact",
+    )
+    assert fast.layout == ("compact" if format == "q2_k" else "fast")
+    assert compact.nbytes == weight.nbytes
+    assert fast.nbytes <= (1.25 if format == "iq3_s" else 1.65) * weight.nbytes
+    with pytest.raises(ValueError, match=r"pack: layout.*compact.*fast.*quick"):
+        mm.pack(weight, layout="quick")
 
 
 @pytest.mark.parametrize("format", SCALED_FORMATS)
@@ -90,7 +120,7 @@ GGML_ERRORS = {
 }
 
 
-@pytest.mark.parametrize("format", GGUF_FORMATS)
+@pytest.mark.parametrize("format", ENCODED_FORMATS)
 def test_quantize_is_within_two_percent_of_ggml(format):
     kind = gguf_type(format)
     for number, values in enumerate(weight_samples()):
@@ -128,7 +158,8 @@ def test_quantize_sees_only_values(format, rng):
         (np.ones((2, 100), "f4"), "q4_k", r"multiple of 256 for q4_k; got float32 \[2, 100\]"),
         (np.ones((2, 32), "i4"), "q8_0", "must be floats"),
         (np.ones((2, 32), "f4"), "int32", "format"),
-        (np.ones((2, 32), "f4"), "iq1_s", "expected one of.*q4_k"),
+        (np.ones((2, 32), "f4"), "tq1_0", "expected one of.*q4_k"),
+        (np.ones((2, 256), "f4"), "iq1_s", "has an encoder"),
         (np.full((2, 32), np.inf, "f4"), "mxfp4", "must be finite"),
         (np.full((2, 32), 1e9, "f4"), "q4_0", "too large"),
     ],
@@ -138,12 +169,17 @@ def test_quantize_refuses(array, format, words):
         mm.quantize(array, format)
 
 
+def layer_weight(rng, format, shape):
+    if format in GGUF_FORMATS and format not in ENCODED_FORMATS:
+        return random_weight(rng, format, shape)[0]
+    return mm.quantize(rng.standard_normal(shape, "f4") / shape[-1] ** 0.5, format)
+
+
 def layer_errors(rng, formats, make_x):
     """For few and for many tokens, in place and packed."""
     shapes = [(E, WIDTH, H), (E, WIDTH, H), (E, H, WIDTH)]
     weights = [
-        mm.quantize(rng.standard_normal(shape, "f4") / shape[-1] ** 0.5, format)
-        for format, shape in zip(formats, shapes, strict=True)
+        layer_weight(rng, format, shape) for format, shape in zip(formats, shapes, strict=True)
     ]
     values = [mm.dequantize(weight) for weight in weights]
     errors = []
@@ -152,7 +188,10 @@ def layer_errors(rng, formats, make_x):
         ids = np.argsort(rng.random((tokens, E)))[:, :2]
         shares = rng.random((tokens, 2), "f4")
         expected = reference.experts(x, ids, shares, *values)
-        for held in (weights, [mm.pack(weight) for weight in weights]):
+        for held in (
+            weights,
+            *([mm.pack(weight, layout) for weight in weights] for layout in LAYOUTS),
+        ):
             errors.append(relative_error(mm.moe_experts(x, ids, shares, *held), expected))
     return errors
 
@@ -160,7 +199,12 @@ def layer_errors(rng, formats, make_x):
 @pytest.mark.parametrize(
     "formats",
     [(format,) * 3 for format in FORMATS]
-    + [("q4_k", "q5_0", "q6_k"), ("float16", "mxfp4", "q8_0")],
+    + [
+        ("q4_k", "q5_0", "q6_k"),
+        ("float16", "mxfp4", "q8_0"),
+        ("iq2_xs", "iq3_s", "q2_k"),
+        ("iq1_m", "nvfp4", "iq3_xxs"),
+    ],
     ids=lambda formats: "+".join(dict.fromkeys(formats)),
 )
 @pytest.mark.parametrize(("exact", "bound"), [(False, 0.025), (True, 2e-5)])
@@ -176,10 +220,10 @@ def ggml_product(x, values, format):
     return (np.round(blocks / step) * step).reshape(x.shape) @ values.T
 
 
-@pytest.mark.parametrize("format", GGUF_FORMATS)
+@pytest.mark.parametrize("format", [format for format in GGUF_FORMATS if format != "f8_e4m3"])
 @pytest.mark.parametrize("outliers", [0, 8])
 def test_layer_error_is_at_most_a_tenth_above_ggmls(format, outliers, rng):
-    weights = [mm.quantize(rng.standard_normal((1, H, H), "f4") / H**0.5, format) for _ in range(3)]
+    weights = [layer_weight(rng, format, (1, H, H)) for _ in range(3)]
     values = [mm.dequantize(weight) for weight in weights]
     x = rng.standard_normal((256, H), "f4")
     x[:, rng.choice(H, outliers, replace=False)] *= 20
@@ -192,7 +236,7 @@ def test_layer_error_is_at_most_a_tenth_above_ggmls(format, outliers, rng):
     assert relative_error(ours, expected) <= 1.1 * relative_error(theirs, expected)
 
 
-@pytest.mark.parametrize("format", ["q8_0", "q4_k", "q6_k", "mxfp4"])
+@pytest.mark.parametrize("format", ["q8_0", "q4_k", "q6_k", "mxfp4", "q2_k", "iq2_xs"])
 @pytest.mark.parametrize("size", [1e-15, 1e-6, 1e6, 1e15])
 def test_layer_on_very_large_and_very_small_activations(format, size, rng):
     errors = layer_errors(rng, [format] * 3, lambda tokens: size * rng.normal(size=(tokens, H)))
@@ -207,15 +251,15 @@ def test_extreme_codes_do_not_saturate(format, fill, rng):
     for tokens in (1, 4, 40):
         x = np.ones((tokens, 2048), "f4") * rng.choice([-3, 3], (tokens, 1)).astype("f4")
         expected = x.astype("f8") @ values.astype("f8").T
-        for held in (weight, mm.pack(weight)):
+        for held in (weight, mm.pack(weight), mm.pack(weight, "fast")):
             np.testing.assert_allclose(mm.matmul(x, held, transpose_y=True), expected, rtol=1e-4)
 
 
 @every_format
-@pytest.mark.parametrize("pack", [False, True])
+@pytest.mark.parametrize("pack", [None, *LAYOUTS])
 def test_bits_depend_on_neither_threads_nor_the_batch(format, pack, rng):
     weights = [random_weight(rng, format, (E, 256, 256))[0] for _ in range(3)]
-    weights = [mm.pack(weight) if pack else weight for weight in weights]
+    weights = [mm.pack(weight, pack) if pack else weight for weight in weights]
     x = rng.standard_normal((50, 256), "f4")
     ids = rng.integers(0, E, (50, 2))
 

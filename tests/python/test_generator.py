@@ -39,7 +39,7 @@ def test_one_entry_reaches_every_front_end(tmp_path):
         "src/core/kernel_types.h": "void (*)(const Tensor& x, float factor, const Tensor& out);",
         "src/api/ops.cpp": "call.select<kernel::Scale>(x, factor);",
         "python/ops.cpp": 'module.def("scale"',
-        "python/ops.pyi": "def scale(x: ArrayOrList, factor: float = 1.0)",
+        "python/ops.pyi": "def scale(x: ArrayOrList, factor: float = 1.0, *, out: Array",
         "docs/op-reference.md": "| `factor` | `float` | `1.0` | The number. |",
     }
     for name, text in expected.items():

@@ -8,11 +8,9 @@ import numpy as np
 import pytest
 
 import moemesh as mm
-import reference
 from cases import run_python
 from model_files import (
-    gguf,
-    gguf_type,
+    gguf_values,
     ml_dtypes,
     random_blocks,
     random_scaled,
@@ -20,36 +18,7 @@ from model_files import (
     write_folder,
     write_gguf,
 )
-
-H, WIDTH, E, K = 256, 160, 3, 2
-MLP = "model.layers.0.mlp."
-SHAPES = {"gate": (WIDTH, H), "up": (WIDTH, H), "down": (H, WIDTH)}
-CONFIG = {"model_type": "qwen3_moe", "num_experts_per_tok": K, "norm_topk_prob": True}
-
-
-def assert_runs_as(path, format, router, values, routing=None, **options):
-    x = np.random.default_rng(1).standard_normal((9, H), "f4")
-    expected = reference.experts(
-        x, *reference.routing(x, router, K, **routing or {}), *values, **options
-    )
-    for pack in (True, False):
-        layer = mm.MoeLayer.load(path, pack=pack)
-        assert layer.spec.experts[1].dtype == format
-        for exact, bound in ((True, 2e-5), (False, 0.025)):
-            mm.set_exact_activations(exact)
-            assert relative_error(layer(x), expected) < bound
-
-
-def per_expert_model(rng, store):
-    """`store` gives a matrix's tensors, by the endings of their names, and its values."""
-    tensors = {MLP + "gate.weight": rng.normal(0, 0.1, (E, H)).astype("f4")}
-    values = {matrix: [] for matrix in SHAPES}
-    for expert in range(E):
-        for matrix, shape in SHAPES.items():
-            stored, meaning = store(shape)
-            values[matrix].append(meaning)
-            tensors |= {f"{MLP}experts.{expert}.{matrix}_proj.{k}": v for k, v in stored.items()}
-    return tensors, [np.stack(matrices) for matrices in values.values()]
+from tiny_layers import CONFIG, MLP, SHAPES, WIDTH, E, H, K, assert_runs_as, per_expert_model
 
 
 def int4_model(rng):
@@ -95,12 +64,11 @@ def test_int4_checkpoint(rng, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"weight_zero_point": np.zeros((20, 8), "i4")}, "asymmetric"),
-        ({"weight_g_idx": np.zeros(H, "i4")}, "reordered"),
+        ({"weight_zero_point": np.zeros((20, 8), "i4")}, "int4_zp.*unlike"),
         ({"weight_shape": np.array([WIDTH, H // 2])}, "4-bit"),
         ({"weight_scale": None}, "scales are missing"),
         ({"weight_scale": np.ones((7, 8), "f4")}, "need scales"),
-        ({"weight_packed": None, "qweight": np.zeros((32, WIDTH), "i4")}, "GPTQ or AWQ"),
+        ({"weight_packed": None, "qweight": np.zeros((32, WIDTH), "i4")}, "qzeros are missing"),
         (
             {
                 "weight_packed": np.zeros((WIDTH, H // 2), "u1"),
@@ -110,7 +78,7 @@ def test_int4_checkpoint(rng, tmp_path):
         ),
     ],
 )
-def test_other_schemes_are_refused(changes, words, rng, tmp_path):
+def test_pieces_that_do_not_fit(changes, words, rng, tmp_path):
     tensors, _ = int4_model(rng)
     tensors |= {f"{MLP}experts.1.up_proj.{key}": value for key, value in changes.items()}
     write_folder(tmp_path, CONFIG, {k: v for k, v in tensors.items() if v is not None})
@@ -153,13 +121,62 @@ def test_gguf_of_mixed_types(splitting, rng, tmp_path):
     for (matrix, shape), format in zip(SHAPES.items(), ["q6_k", "q4_k", "q5_0"], strict=True):
         blocks = random_blocks(rng, format, (E, *shape))
         tensors[f"blk.0.ffn_{matrix}_exps.weight"] = (blocks, format)
-        values.append(gguf.dequantize(blocks, gguf_type(format)))
+        values.append(gguf_values(blocks, format))
     write_gguf(tmp_path / "m.gguf", "qwen3moe", {"expert_used_count": K}, tensors, **splitting)
     files = sorted(tmp_path.iterdir())
     assert len(files) == (3 if splitting else 1)
     for path in (tmp_path, files[-1]):
         assert_runs_as(path, "q4_k", router, values)
     assert mm.Checkpoint.open(files[-1]).metadata()["tokenizer.ggml.tokens"] == ["a", "é"]
+
+
+@pytest.mark.parametrize(
+    "formats",
+    [
+        ("iq2_xs", "iq3_s", "iq3_xxs"),
+        ("nvfp4", "f8_e4m3", "q2_k"),
+        ("iq1_m", "iq1_s", "q8_0"),
+        ("iq2_s", "iq2_xxs"),
+    ],
+)
+def test_gguf_with_a_scale_for_each_expert(formats, rng, tmp_path):
+    router = rng.normal(0, 0.1, (E, H)).astype("f4")
+    tensors = {"blk.0.ffn_gate_inp.weight": router}
+    shapes = {"gate": (H, H), "up": (H, H)} if len(formats) == 3 else {"gate_up": (2 * H, H)}
+    values = []
+    for (matrix, shape), format in zip((shapes | {"down": (H, H)}).items(), formats, strict=True):
+        blocks, scale = random_blocks(rng, format, (E, *shape)), rng.uniform(0.3, 2, E).astype("f4")
+        tensors[f"blk.0.ffn_{matrix}_exps.weight"] = (blocks, format)
+        tensors[f"blk.0.ffn_{matrix}_exps.scale"] = scale
+        scaled = gguf_values(blocks, format) * scale[:, None, None]
+        values += np.split(scaled, shape[0] // H, 1)
+    path = write_gguf(tmp_path / "m.gguf", "qwen3moe", {"expert_used_count": K}, tensors)
+    assert_runs_as(path, formats[-2], router, values)
+
+    for name, scale, words in [
+        ("down_exps", np.ones(E + 1, "f4"), r"is \[4\]; expected \[3\]"),
+        ("down_exps", np.ones(E, "i4"), "must be floats"),
+        ("gate_inp", np.ones(1, "f4"), "is not supported"),
+    ]:
+        damaged = tensors | {f"blk.0.ffn_{name}.scale": scale}
+        write_gguf(path, "qwen3moe", {"expert_used_count": K}, damaged)
+        with pytest.raises(ValueError, match=f"ffn_{name}.scale' {words}"):
+            mm.MoeLayer.load(path)
+
+
+def test_the_choice_of_layout(rng, tmp_path):
+    tensors = {"blk.0.ffn_gate_inp.weight": np.ones((E, H), "f4")}
+    for matrix in SHAPES:
+        tensors[f"blk.0.ffn_{matrix}_exps.weight"] = (
+            random_blocks(rng, "iq3_s", (E, H, H)),
+            "iq3_s",
+        )
+    path = write_gguf(tmp_path / "m.gguf", "qwen3moe", {"expert_used_count": K}, tensors)
+    layouts = {True: "compact", "compact": "compact", False: "strided", "off": "strided"}
+    for pack, layout in (layouts | {"fast": "fast", "auto": "fast"}).items():
+        assert mm.MoeLayer.load(path, pack=pack).spec.experts[1].layout == layout
+    with pytest.raises(ValueError, match=r"pack.*auto.*quick"):
+        mm.MoeLayer.load(path, pack="quick")
 
 
 @pytest.fixture

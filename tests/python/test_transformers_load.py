@@ -81,6 +81,29 @@ def test_gguf(architecture, tmp_path):
     assert torch.equal(model.generate(IDS, **greedy), plain.generate(IDS, **greedy))
 
 
+def test_gguf_with_scales_beside_its_weights(tmp_path):
+    """Powers of two move between a q8_0 weight and its scale without rounding."""
+
+    def move_into_scales(tensors):
+        for name, (blocks, kind) in list(tensors.items()):
+            if kind is None or name.startswith("token_embd"):
+                continue
+            scale = np.float32(0.5) ** np.arange(
+                1, 1 + (len(blocks) if blocks.ndim == 3 else 1), dtype="f4"
+            )
+            halves = blocks.reshape(len(scale), -1, 34).view("f2")
+            halves[..., 0] /= scale[:, None]
+            tensors[name.replace("weight", "scale")] = (scale, None)
+            tensors[name.replace("weight", "input_scale")] = (scale, None)
+
+    plain = wide_model("qwen2moe")
+    path = save_gguf(plain, "qwen2moe", tmp_path / "scaled.gguf", change=move_into_scales)
+    mm.set_exact_activations(True)
+    assert error(outputs(mt.from_pretrained(path, pack="fast")), outputs(plain)) < 1e-5
+    x = torch.randn(1, 3, plain.config.hidden_size)
+    assert error(mm.MoeLayer.load(path)(x), plain.model.layers[0].mlp(x)) < 1e-5
+
+
 def stored_as(format, name, codes, scales):
     if format == "fp8_e4m3":
         return {name: codes, f"{name}_scale_inv": scales}

@@ -56,6 +56,8 @@ class LayerSpec:
     @property
     def shared(self) -> tuple[Tensor | None, Tensor, Tensor] | None: ...
     @property
+    def shared_scales(self) -> tuple[Tensor | None, Tensor | None, Tensor | None]: ...
+    @property
     def shared_router(self) -> Tensor | None: ...
     @property
     def latent_in(self) -> Tensor | None: ...
@@ -68,7 +70,7 @@ class MoeLayer:
     def load(
         path: Path | Checkpoint,
         layer: int = 0,
-        pack: bool = True,
+        pack: bool | Literal["auto", "off", "compact", "fast"] = True,
         device: str = "cpu",
         mesh: ProcessMesh | None = None,
         plan: Literal["auto", "ep", "ep-a2a", "tp"] = "auto",

@@ -23,6 +23,9 @@ class ExpertTensors(NamedTuple):
     gate_bias: Any = None
     up_bias: Any = None
     down_bias: Any = None
+    gate_scale: Any = None
+    up_scale: Any = None
+    down_scale: Any = None
 
 
 def is_experts(module: nn.Module) -> bool:
@@ -89,6 +92,7 @@ def experts_forward(
         return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
 
     def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return _ops.experts(x, ids, weights, *tensors_of(module), *activation)
+        weights_and_biases = tensors_of(module)[:6]
+        return _ops.experts(x, ids, weights, *weights_and_biases, *activation)
 
     return apply_experts(module, run, hidden_states, top_k_index, top_k_weights)

@@ -37,7 +37,7 @@ _LAYER_TENSORS = {
     "ffn_up_shexp": ["mlp.shared_expert.up_proj"],
     "ffn_down_shexp": ["mlp.shared_expert.down_proj"],
 }
-_ROUTED_EXPERTS = re.compile(r"blk\.\d+\.ffn_(gate|up|gate_up|down)(_exps|\.\d+)\.(weight|bias)")
+_ROUTED_EXPERTS = re.compile(r"blk\.\d+\.ffn_(gate|up|gate_up|down)(_exps|\.\d+)\.\w+")
 
 
 class _Keys:
@@ -124,7 +124,7 @@ class GgufSource:
         self._architecture = _ARCHITECTURES[checkpoint.model_type]
         keys = _Keys(checkpoint)
         spec = checkpoint.describe_layer(checkpoint.moe_layers()[0])
-        names = checkpoint.weight_names()
+        self._names = names = set(checkpoint.weight_names())
         heads = keys["attention.head_count"]
         self._head_dim = keys.get("attention.key_length", spec.hidden_size // max(heads, 1))
         tokens = {
@@ -190,8 +190,11 @@ class GgufSource:
     def weights(self, outline: Any) -> Iterator[tuple[str, str, str, bool]]:
         """As SafetensorsSource.weights. A tensor that the model has no use for is an error."""
         wanted = outline.state_dict()
-        for stored in self.checkpoint.weight_names():
-            if _ROUTED_EXPERTS.fullmatch(stored):
+        for stored in sorted(self._names):
+            # Activations are not rounded to 4 or 8-bit floats here, so their scales have no use.
+            if _ROUTED_EXPERTS.fullmatch(stored) or stored.endswith(".input_scale"):
+                continue
+            if stored.endswith(".scale") and _takes_factor(stored.removesuffix("scale") + "weight"):
                 continue
             target = next((name for name in _spellings(stored) if name in wanted), None)
             if target is None:
@@ -216,10 +219,30 @@ class GgufSource:
         mm.drop_pages(weight)
         return ordered
 
+    def factor(self, stored: str) -> float:
+        """What the products of a weight are multiplied by."""
+        name = stored.removesuffix("weight") + "scale"
+        if name not in self._names:
+            return 1
+        scale = self.checkpoint.tensor(name)
+        if scale.shape != (1,):
+            raise ValueError(
+                f"{self.checkpoint.path}: tensor {name} is {list(scale.shape)}; expected [1]"
+            )
+        return float(mm.dequantize(scale)[0])
+
     def generation_config(self) -> Any:
         generation = transformers.GenerationConfig.from_model_config(self.config)
         generation.eos_token_id = self._stops or None
         return generation
+
+
+def _takes_factor(stored: str) -> bool:
+    return bool(
+        re.fullmatch(
+            r"(output|blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down)_shexp))\.weight", stored
+        )
+    )
 
 
 def _spellings(stored: str) -> list[str]:

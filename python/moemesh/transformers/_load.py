@@ -1,8 +1,9 @@
 """Loads a whole model without ever expanding its large weights."""
 
+import functools
 import os
 import re
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,7 @@ from ._modules import EXPERT_PARAMETERS, QuantizedEmbedding, expand
 from ._ops import follow_torch_threads
 from ._optimize import (
     FLOATS,
+    Convert,
     checked_experts,
     linear_names,
     replace_experts,
@@ -35,7 +37,7 @@ def from_pretrained(
     path: str | os.PathLike[str],
     *,
     dtype: torch.dtype | str | None = None,
-    pack: bool = True,
+    pack: bool | Literal["off", "compact", "fast"] = True,
     mesh: "mm.ProcessMesh | None" = None,
     attn_implementation: str | dict[str, str] | None = None,
     experts_implementation: str = NAME,
@@ -44,11 +46,13 @@ def from_pretrained(
     """A transformers model whose experts and linear layers keep the format of the file.
 
     `path` is whatever Checkpoint.open takes. `dtype` is that of the activations: by default the
-    config's, or float32 for GGUF. Without `pack`, weights are read from the mapped file. With
-    `mesh`, each rank loads only its share of the experts. `options` override config values.
+    config's, or float32 for GGUF. `pack` may name a layout of mm.pack; without it, weights are read
+    from the mapped file. With `mesh`, each rank loads only its share of the experts. `options`
+    override config values.
     """
     if experts_implementation != NAME:
         raise ValueError(f'from_pretrained: experts_implementation can only be "{NAME}"')
+    convert = _converter(pack)
     checkpoint = mm.Checkpoint.open(path)
     if not checkpoint.moe_layers():
         raise ValueError(f"{checkpoint.path}: the model has no MoE layers")
@@ -79,7 +83,6 @@ def from_pretrained(
     if generation_config := source.generation_config():
         model.generation_config = generation_config
 
-    convert = mm.pack if pack else mm.asarray
     experts = checked_experts(model)
     seal(model, mesh)
     for name, activation in experts.items():
@@ -88,6 +91,16 @@ def from_pretrained(
     _replace_matrices(model, source, matrices, convert)
     replace_linears(model, linear_names(model), convert, in_place_if_tied=True)
     return model.requires_grad_(False)
+
+
+def _converter(pack: bool | str) -> Convert:
+    if not pack or pack == "off":
+        return mm.asarray
+    if isinstance(pack, str) and pack not in ("compact", "fast"):
+        raise ValueError(
+            f"from_pretrained: pack must be off, compact, fast or a bool; got {pack!r}"
+        )
+    return functools.partial(mm.pack, layout="fast" if pack == "fast" else "compact")
 
 
 def _override(config: Any, options: dict[str, Any]) -> None:
@@ -146,14 +159,14 @@ def _sort_weights(source: Source, outline: Any) -> tuple[dict[str, Tensor], dict
             matrices[owner] = stored
             state[key] = stand_in(target)
         else:
-            state[key] = _copy(weight, wanted[target].dtype)
+            state[key] = _copy(weight, wanted[target].dtype, source.factor(stored))
     return state, matrices
 
 
-def _copy(weight: mm.Tensor, dtype: torch.dtype) -> Tensor:
+def _copy(weight: mm.Tensor, dtype: torch.dtype, factor: float) -> Tensor:
     """The file is mapped read-only, which torch cannot express."""
-    if weight.dtype not in _PLAIN:
-        values = expand(weight, dtype)
+    if weight.dtype not in _PLAIN or weight.scales is not None or factor != 1:
+        values = expand(weight, dtype, factor)
     elif weight.ndim < 2:
         values = from_dlpack(weight).to(dtype, copy=True)
     else:
@@ -172,11 +185,11 @@ def _stored_experts(checkpoint: mm.Checkpoint, name: str, module: nn.Module) -> 
     if number is None:
         raise ValueError(f"{checkpoint.path}: cannot tell which layer {name} belongs to")
     spec = checkpoint.describe_layer(int(number[1]))
-    biases = [spec.expert_options[field] for field in ExpertTensors._fields[3:]]
-    stored = ExpertTensors(*spec.experts, *biases)
+    biases_and_scales = [spec.expert_options[field] for field in ExpertTensors._fields[3:]]
+    stored = ExpertTensors(*spec.experts, *biases_and_scales)
     for field, *pair in zip(stored._fields, stored, tensors_of(module), strict=True):
         found, expected = (None if tensor is None else list(tensor.shape) for tensor in pair)
-        if found != expected:
+        if found != expected and not field.endswith("_scale"):
             raise ValueError(
                 f"{checkpoint.path}: {field} of {name} is {found}; "
                 f"expected {expected} from the model's configuration"
@@ -184,7 +197,9 @@ def _stored_experts(checkpoint: mm.Checkpoint, name: str, module: nn.Module) -> 
     return stored
 
 
-def _replace_matrices(model: Any, source: Source, matrices: dict[str, str], convert: Any) -> None:
+def _replace_matrices(
+    model: Any, source: Source, matrices: dict[str, str], convert: Convert
+) -> None:
     for name, tied_to in model.all_tied_weights_keys.items():
         if stored := matrices.get(tied_to.removesuffix(".weight")):
             matrices.setdefault(name.removesuffix(".weight"), stored)
@@ -193,4 +208,4 @@ def _replace_matrices(model: Any, source: Source, matrices: dict[str, str], conv
         if isinstance(module, nn.Embedding):
             model.set_submodule(name, QuantizedEmbedding(source.read(stored), module.weight.dtype))
         else:
-            replace_linear(model, name, convert(source.read(stored)))
+            replace_linear(model, name, convert(source.read(stored)), source.factor(stored))

@@ -17,8 +17,8 @@ _PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
 EXPERT_PARAMETERS = (*_PROJECTIONS, *(f"{name}_bias" for name in _PROJECTIONS))
 
 
-def expand(weight: mm.Tensor, dtype: torch.dtype) -> Tensor:
-    return torch.from_numpy(mm.dequantize(weight)).to(dtype)
+def expand(weight: mm.Tensor, dtype: torch.dtype, factor: float = 1) -> Tensor:
+    return torch.from_numpy(mm.dequantize(weight)).mul_(factor).to(dtype)
 
 
 def take_rows(weight: mm.Tensor, rows: Any) -> mm.Tensor:
@@ -39,15 +39,21 @@ class _PackedModule(nn.Module):
 
 
 class PackedLinear(_PackedModule):
-    def __init__(self, weight: mm.Tensor, bias: nn.Parameter | None, dtype: torch.dtype) -> None:
+    def __init__(
+        self, weight: mm.Tensor, bias: nn.Parameter | None, dtype: torch.dtype, factor: float = 1
+    ) -> None:
         def product(dtype: torch.dtype, x: Tensor) -> Tensor:
-            y: Tensor = mm.matmul(x, weight, False, True)
-            return y
+            if factor == 1:
+                y: Tensor = mm.matmul(x, weight, False, True)
+                return y
+            # Before its factor, the product may be too large for float16.
+            y = mm.matmul(x.float(), weight, False, True)
+            return y.mul_(factor).to(dtype)
 
         self.out_features, self.in_features = weight.shape
         description = f"{self.in_features} -> {self.out_features}, {weight.dtype}"
         super().__init__(PackedCall(product, self.out_features), description)
-        self.expand = PackedCall(lambda dtype: expand(weight, dtype), self.in_features)
+        self.expand = PackedCall(lambda dtype: expand(weight, dtype, factor), self.in_features)
         self.dtype = dtype
         self.bias = bias
 

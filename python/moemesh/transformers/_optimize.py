@@ -159,9 +159,9 @@ def replace_experts(
     packed.free_source_weights()
 
 
-def replace_linear(model: nn.Module, name: str, weight: mm.Tensor) -> None:
+def replace_linear(model: nn.Module, name: str, weight: mm.Tensor, factor: float = 1) -> None:
     linear = _module(model, name)
-    model.set_submodule(name, PackedLinear(weight, linear.bias, linear.weight.dtype))
+    model.set_submodule(name, PackedLinear(weight, linear.bias, linear.weight.dtype, factor))
 
 
 def replace_linears(

@@ -54,6 +54,9 @@ class SafetensorsSource:
                 target, pattern = name, None
             yield name, name, target, pattern is not None
 
+    def factor(self, stored: str) -> float:
+        return 1  # Here every scale is part of its weight.
+
     def generation_config(self) -> Any:
         if not (self._folder / "generation_config.json").exists():
             return None

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <bit>
 #include <cstring>
+#include <limits>
 
 #include "core/half.h"
 #include "cpu/gemm/selection.h"
@@ -13,6 +14,12 @@ float read_scalar(const std::byte* address, DType dtype) {
   if (dtype == DType::UInt8) {
     const auto exponent = std::to_integer<uint32_t>(*address);
     return exponent == 0 ? 0x1p-127F : std::bit_cast<float>(exponent << 23);
+  }
+  if (dtype == DType::Int8) return std::to_integer<int8_t>(*address);
+  if (dtype == DType::F8_E4M3) {
+    const auto code = std::to_integer<uint32_t>(*address);
+    if ((code & 0x7f) == 0x7f) return std::numeric_limits<float>::quiet_NaN();
+    return 256 * float16_to_float(static_cast<uint16_t>((code & 0x80) << 8 | (code & 0x7f) << 7));
   }
   if (dtype == DType::Float32) {
     float value = 0;

@@ -13,7 +13,7 @@ namespace moemesh::cpu {
 /// The length of a row once zeros pad it to what the kernels take.
 constexpr int64_t padded(int64_t count) { return round_up(count, kDepthUnit); }
 
-/// One value of a float dtype, or the power of two that a uint8 exponent stands for.
+/// One value of a float dtype, int8 or E4M3, or the power of two that a uint8 exponent stands for.
 float read_scalar(const std::byte* address, DType dtype);
 
 /// Where the items of a tensor of up to three dims lie, whatever its strides. All dims but the last

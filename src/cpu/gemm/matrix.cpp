@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "cpu/gemm/awq_words.h"
 #include "cpu/gemm/float_rows.h"
 #include "cpu/gemm/selection.h"
 
@@ -12,43 +13,55 @@ namespace moemesh::cpu {
 
 Matrix::Matrix(const Tensor& weight, std::span<const int64_t> index)
     : format(weight.dtype()),
-      packed(weight.layout() == Layout::Packed),
+      layout(weight.layout()),
+      packed(weight.storage().is_packed()),
       rows(weight.size(-2)),
       cols(weight.size(-1)) {
   const Tensor& source = weight.is_list() ? weight.parts()[index[0]] : weight;
   if (weight.is_list()) index = index.subspan(1);
-  const auto start = [index](const Tensor& tensor) {
-    return tensor.bytes() + std::inner_product(index.begin(), index.end(),
-                                               tensor.byte_strides().begin(), int64_t{0});
+  const auto offset_in = [index](const Tensor& tensor) {
+    return std::inner_product(index.begin(), index.end(), tensor.byte_strides().begin(),
+                              int64_t{0});
   };
-  data = start(source);
+  data = source.bytes() + offset_in(source);
   row_stride = source.byte_strides().end()[-2];
   col_stride = source.byte_strides().back();
   if (!source.storage().scale_dtype) return;
-  const Tensor& scales = source.scales();
-  scales_ = start(scales);
-  scale_dtype_ = scales.dtype();
-  scale_block_ = source.scale_block();
-  scale_row_stride_ = scales.stride(-2);
-  scale_col_stride_ = scales.stride(-1);
+  sides_of_ = &source;
+  for (const Side side : kSides) {
+    if (!source.side(side).defined()) continue;
+    side_offsets_[static_cast<size_t>(side)] = offset_in(source.side(side));
+  }
+}
+
+SideGrid Matrix::grid(Side side) const {
+  const Tensor& items = sides_of_->side(side);
+  const auto span = [&](int dim) {
+    return std::max<int64_t>(sides_of_->storage().values_per_item(side, dim), 1);
+  };
+  return {.data = items.bytes() + side_offsets_[static_cast<size_t>(side)],
+          .dtype = items.dtype(),
+          .block = {span(-2), span(-1)},
+          .items_per_row = items.size(-1),
+          .row_stride = items.byte_strides().end()[-2],
+          .col_stride = items.byte_strides().back()};
 }
 
 const std::byte* Matrix::address(int64_t row, int64_t col) const {
   if (packed)
     return data + row / kPanelRows * row_stride + col / panel_block_values(format) * col_stride;
-  return data + row * row_stride + col / format_of(format).block_values * col_stride;
-}
-
-const std::byte* Matrix::scale_address(int64_t row, int64_t col) const {
-  return scales_ + row / scale_block_.rows * scale_row_stride_ +
-         col / scale_block_.cols * scale_col_stride_;
+  const Format& traits = format_of(format);
+  return data + (traits.block_rows == 1 ? row : row / traits.block_rows) * row_stride +
+         col / traits.block_values * col_stride;
 }
 
 void Matrix::repack(Scratch& scratch, int64_t row, Range depth, std::byte* panel,
                     PrefetchShare prefetch) const {
+  if (format == DType::INT4_AWQ) return repack_awq(row, depth, panel);
   const FormatKernels& kernels = kernels_for(format);
+  const bool by_columns = is_column_major() && kernels.repack_columns != nullptr;
   int64_t whole = 0;
-  if (row + kPanelRows <= rows && (is_row_major() || is_column_major())) {
+  if (row + kPanelRows <= rows && (is_row_major() || by_columns)) {
     whole = (std::min(depth.end, cols) - depth.begin) / kDepthUnit * kDepthUnit;
     const std::byte* source = address(row, depth.begin);
     if (is_row_major()) {
@@ -85,37 +98,72 @@ void Matrix::repack_edge(Scratch& scratch, int64_t row, Range depth, std::byte* 
   kernels_for(format).repack_rows(copy, row_bytes, depth.size(), panel, {});
 }
 
-void Matrix::gather_scales(int64_t row, Range depth, float* out) const {
-  const int64_t scale_bytes = format_of(scale_dtype_).block_bytes;
-  const int64_t last_row = std::min(row + kPanelRows, rows) - 1;
-  const int64_t scale_count = ceil_div(cols, scale_block_.cols);
-  const int64_t per_transpose = 16 / scale_bytes;
-  const bool shared = row / scale_block_.rows == last_row / scale_block_.rows;
-  const bool transposable = scale_block_.rows == 1 && row + kPanelRows <= rows &&
-                            scale_col_stride_ == scale_bytes && scale_count >= per_transpose;
-  alignas(64) float held[16 * kPanelRows];
-  Range held_scales;
-  int64_t scale = depth.begin / scale_block_.cols;
-  for (int64_t col = depth.begin; col < depth.end; col += kDepthUnit, out += kPanelRows) {
-    if (col - scale * scale_block_.cols >= scale_block_.cols && col < cols) ++scale;
-    if (scale >= held_scales.end) {
-      const int64_t first = transposable ? std::min(scale, scale_count - per_transpose) : scale;
-      const int64_t first_col = first * scale_block_.cols;
-      held_scales = {first, first + (transposable ? per_transpose : 1)};
-      if (transposable) {
-        row_kernels().transpose_scales(scale_address(row, first_col), scale_row_stride_,
-                                       scale_dtype_, held);
-      } else if (shared) {
-        std::fill_n(held, kPanelRows, read_scalar(scale_address(row, first_col), scale_dtype_));
-      } else {
-        for (int64_t index = 0; index < kPanelRows; ++index) {
-          held[index] =
-              read_scalar(scale_address(std::min(row + index, last_row), first_col), scale_dtype_);
-        }
+void Matrix::repack_awq(int64_t row, Range depth, std::byte* panel) const {
+  using FourWords = uint32_t __attribute__((vector_size(16)));
+  const int64_t eights = std::min<int64_t>(kPanelRows, rows - row) / 8;
+  for (int64_t col = depth.begin; col < depth.end; col += 8, panel += 4 * kPanelRows) {
+    FourWords words[8] = {};
+    const std::byte* source = col < cols ? address(row, col) : nullptr;
+    for (int index = 0; source != nullptr && index < 8; ++index) {
+      if (eights == 4 && row_stride == 4) {
+        std::memcpy(&words[index], source + index * col_stride, sizeof(FourWords));
+        continue;
       }
+      uint32_t apart[4] = {};
+      for (int64_t eight = 0; eight < eights; ++eight) {
+        std::memcpy(&apart[eight], source + index * col_stride + eight * row_stride, 4);
+      }
+      std::memcpy(&words[index], apart, sizeof apart);
     }
-    std::memcpy(out, held + (scale - held_scales.begin) * kPanelRows, kPanelRows * sizeof(float));
+    transpose_nibbles(words);
+    for (int64_t index = 0; index < kPanelRows; ++index) {
+      const uint32_t word = words[kAwqNibbleOfRow[index % 8]][index / 8];
+      std::memcpy(panel + 4 * index, &word, sizeof word);
+    }
   }
+}
+
+void Matrix::gather_sides(Scratch::Frame& frame, int64_t row, Range depth,
+                          PanelPiece& piece) const {
+  const Format& traits = format_of(format);
+  const int64_t unit_floats = unit_scales(format_of(traits.kernels)) * kPanelRows;
+  const bool has_sides = traits.kind == FormatKind::ScalesApart;
+  if (has_sides && sides_of_ == nullptr) {
+    fail("{} weights need their scales; make them with from_blocks", traits.name);
+  }
+  const int64_t groups = has_sides ? sides_of_->storage().scale_groups : 0;
+  const int64_t floats = (groups > 0 ? groups : depth.size() / kDepthUnit) * unit_floats;
+  auto* scales = frame.take<float>(floats);
+  piece.scales = scales;
+  if (!has_sides) {
+    std::fill_n(scales, floats, 1.0F);
+    return;
+  }
+  const Range panel{row, std::min(row + kPanelRows, rows)};
+  const Range columns = groups > 0 ? Range{0, groups} : depth;
+  const int64_t out_step = traits.has_zero_points ? unit_floats : kPanelRows;
+  grid(Side::Scales).gather(panel, columns, traits.scale_values, scales, out_step);
+  if (traits.has_zero_points) {
+    grid(Side::ZeroPoints)
+        .gather(panel, columns, traits.scale_values, scales + kPanelRows, out_step);
+  }
+  if (traits.has_row_factors) {
+    float factors[kPanelRows];
+    grid(Side::RowFactors).gather(panel, {0, 1}, 1, factors, 0);
+    for (float* each = scales; each != scales + floats; each += kPanelRows) {
+      for (int index = 0; index < kPanelRows; ++index) each[index] *= factors[index];
+    }
+  }
+  if (!traits.has_column_groups) return;
+  const SideGrid chosen = grid(Side::ColumnGroups);
+  auto* column_groups = frame.take<int32_t>(depth.size());
+  for (int64_t col = depth.begin; col < depth.end; ++col) {
+    int32_t group = 0;
+    if (col < cols) std::memcpy(&group, chosen.address(0, col), sizeof group);
+    if (group < 0 || group >= groups) fail("column {} has group {} of {}", col, group, groups);
+    column_groups[col - depth.begin] = group;
+  }
+  piece.groups = column_groups;
 }
 
 PanelPiece Matrix::piece(Scratch::Frame& frame, int64_t row, Range depth,
@@ -126,13 +174,8 @@ PanelPiece Matrix::piece(Scratch::Frame& frame, int64_t row, Range depth,
     repack(frame.scratch(), row, depth, panel, prefetch);
     result.blocks = panel;
   }
-  if (format_of(format).kind == FormatKind::ScalesApart) {
-    if (scales_ == nullptr)
-      fail("{} weights need their scales; make them with from_blocks", dtype_name(format));
-    auto* scales = frame.take<float>(depth.size() / kDepthUnit * kPanelRows);
-    gather_scales(row, depth, scales);
-    result.scales = scales;
-  }
+  if (unit_scales(format_of(format_of(format).kernels)) > 0)
+    gather_sides(frame, row, depth, result);
   return result;
 }
 
@@ -141,14 +184,14 @@ PrefetchShare Matrix::locate(Range row_range, Range depth, PrefetchCursor& curso
   if (row_count <= 0 || depth.begin >= cols) return {};
   int64_t runs = row_count;
   int64_t stride = row_stride;
-  int64_t run_bytes = panel_bytes(format, depth.size()) / kPanelRows;
+  int64_t run_bytes = panel_bytes(format, depth.size(), layout) / kPanelRows;
   if (packed) {
     runs = ceil_div(row_count, kPanelRows);
     run_bytes *= kPanelRows;
   } else if (is_column_major()) {
-    runs = depth.size();
+    runs = depth.size() / format_of(format).block_values;
     stride = col_stride;
-    run_bytes = row_count * row_stride;
+    run_bytes = row_count / format_of(format).block_rows * row_stride;
   } else if (!is_row_major()) {
     return {};
   }
@@ -165,15 +208,10 @@ PrefetchShare Matrix::locate(Range row_range, Range depth, PrefetchCursor& curso
 }
 
 void Matrix::prefetch_scales(int64_t row, Range depth) const {
-  if (scales_ == nullptr || row >= rows || scale_col_stride_ != format_of(scale_dtype_).block_bytes)
-    return;
-  const std::byte* first = scale_address(row, depth.begin);
-  const int64_t bytes = scale_address(row, std::min(depth.end, cols) - 1) - first;
-  const int64_t scale_rows = ceil_div(std::min<int64_t>(kPanelRows, rows - row), scale_block_.rows);
-  for (int64_t index = 0; index < scale_rows; ++index) {
-    for (int64_t byte = 0; byte <= bytes; byte += 64) {
-      __builtin_prefetch(first + index * scale_row_stride_ + byte, 0, 2);
-    }
+  if (sides_of_ == nullptr || row >= rows) return;
+  for (const Side side : {Side::Scales, Side::ZeroPoints}) {
+    if (!sides_of_->side(side).defined()) continue;
+    grid(side).prefetch({row, std::min(row + kPanelRows, rows)}, depth);
   }
 }
 

@@ -2,19 +2,21 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include "cpu/gemm/kernels/contract.h"
+#include "cpu/gemm/side_grid.h"
 #include "cpu/runtime/team.h"
 #include "moemesh/tensor.h"
 
 namespace moemesh::cpu {
 
 /// The bytes that `depth` columns of one panel take.
-constexpr int64_t panel_bytes(DType format, int64_t depth) {
-  return depth / panel_block_values(format) * panel_block_row_bytes(format) * kPanelRows;
+constexpr int64_t panel_bytes(DType format, int64_t depth, Layout layout = Layout::Packed) {
+  return depth / panel_block_values(format) * panel_block_row_bytes(format, layout) * kPanelRows;
 }
 
-/// One [out, in] weight matrix, as plain numbers that a task can afford to copy. It hands out
+/// One [out, in] matrix of a weight that outlives it, cheap enough for a task to make. It hands out
 /// pieces of panels, whatever its layout. Rows and columns past its edges read as zeros.
 struct Matrix {
   /// The matrix at `index` of the dims before the last two. Only those may be a list.
@@ -39,31 +41,33 @@ struct Matrix {
   [[nodiscard]] PrefetchShare locate(Range row_range, Range depth, PrefetchCursor& cursor) const;
   void prefetch_scales(int64_t row, Range depth) const;
 
-  [[nodiscard]] bool is_row_major() const { return col_stride == format_of(format).block_bytes; }
+  [[nodiscard]] bool is_row_major() const {
+    return col_stride == format_of(format).block_bytes && format_of(format).block_rows == 1;
+  }
+  /// Only where a block is one value or one word.
   [[nodiscard]] bool is_column_major() const {
-    return !packed && !is_row_major() && format_of(format).block_values == 1 &&
+    return !packed && !is_row_major() && format_of(format).block_bytes <= 4 &&
            row_stride == format_of(format).block_bytes;
   }
 
   const std::byte* data = nullptr;
   DType format;
+  Layout layout;
   bool packed;
   int64_t rows;
   int64_t cols;
-  int64_t row_stride = 0;  ///< to the next panel, if packed
-  int64_t col_stride = 0;  ///< to the next block
+  int64_t row_stride = 0;  ///< to the next cell
+  int64_t col_stride = 0;
 
  private:
   [[nodiscard]] const std::byte* address(int64_t row, int64_t col) const;
-  [[nodiscard]] const std::byte* scale_address(int64_t row, int64_t col) const;
   void repack_edge(Scratch& scratch, int64_t row, Range depth, std::byte* panel) const;
-  void gather_scales(int64_t row, Range depth, float* out) const;
+  void repack_awq(int64_t row, Range depth, std::byte* panel) const;
+  void gather_sides(Scratch::Frame& frame, int64_t row, Range depth, PanelPiece& piece) const;
+  [[nodiscard]] SideGrid grid(Side side) const;
 
-  const std::byte* scales_ = nullptr;
-  DType scale_dtype_ = DType::Float32;
-  ScaleBlock scale_block_;
-  int64_t scale_row_stride_ = 0;
-  int64_t scale_col_stride_ = 0;
+  const Tensor* sides_of_ = nullptr;  // outlives this
+  int64_t side_offsets_[kSides.size()] = {};
 };
 
 }  // namespace moemesh::cpu

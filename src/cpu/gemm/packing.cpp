@@ -5,7 +5,9 @@
 
 #include "core/views.h"
 #include "core/weight_kernels.h"
+#include "cpu/gemm/awq_words.h"
 #include "cpu/gemm/float_rows.h"
+#include "cpu/gemm/from_fast.h"
 #include "cpu/gemm/matrix.h"
 #include "cpu/gemm/selection.h"
 
@@ -51,9 +53,14 @@ void pack_matrix(Team& team, const Tensor& source, const Tensor& target,
     for_each_panel(team, {first, end}, depth, [&](int64_t row, Team& alone) {
       PrefetchCursor cursor;
       const Range next{row + kPanelRows, std::min(row + 2 * kPanelRows, end)};
-      matrix.repack(alone.scratch(), row, {0, depth},
-                    target.bytes() + row / kPanelRows * target.stride(0),
-                    matrix.locate(next, {0, depth}, cursor));
+      const PrefetchShare prefetch = matrix.locate(next, {0, depth}, cursor);
+      std::byte* panel = target.bytes() + row / kPanelRows * target.stride(0);
+      if (target.layout() == Layout::Packed) {
+        return matrix.repack(alone.scratch(), row, {0, depth}, panel, prefetch);
+      }
+      Scratch::Frame frame(alone.scratch());
+      kernels_for(matrix.format, Layout::Fast)
+          .from_compact(matrix.piece(frame, row, {0, depth}, {}), panel, prefetch);
     });
     if (on_read) on_read(source.slice(0, first, end));
   }
@@ -74,10 +81,28 @@ void gather_block(const std::byte* block, int64_t row, PanelFields fields, int r
   }
 }
 
+void unpack_awq(Team& team, const Matrix& matrix, const Tensor& target) {
+  for_each_panel(team, {0, matrix.rows}, matrix.cols, [&](int64_t first, Team&) {
+    const std::byte* panel = matrix.data + first / kPanelRows * matrix.row_stride;
+    for (int64_t row = first; row < std::min(first + kPanelRows, matrix.rows); row += 8) {
+      for (int64_t col = 0; col < matrix.cols; col += 8) {
+        uint32_t words[8];
+        for (int64_t index = 0; index < 8; ++index) {
+          std::memcpy(&words[kAwqNibbleOfRow.at(index)],
+                      panel + col / 2 * kPanelRows + 4 * (row - first + index), 4);
+        }
+        transpose_nibbles(words);
+        std::memcpy(target.bytes() + row / 8 * target.stride(0) + 4 * col, words, sizeof words);
+      }
+    }
+  });
+}
+
 void unpack_matrix(Team& team, const Tensor& source, const Tensor& target) {
   const Matrix matrix(source);
-  const PanelFields fields = kernels_for(matrix.format).fields;
-  const int block_bytes = panel_block_row_bytes(matrix.format);
+  if (matrix.format == DType::INT4_AWQ) return unpack_awq(team, matrix, target);
+  const PanelFields fields = kernels_for(matrix.format, matrix.layout).fields;
+  const int block_bytes = panel_block_row_bytes(matrix.format, matrix.layout);
   const int64_t blocks = ceil_div(matrix.cols, panel_block_values(matrix.format));
   const int64_t row_bytes = Storage{matrix.format}.value_bytes({matrix.cols});
   for_each_panel(team, {0, matrix.rows}, matrix.cols, [&](int64_t first, Team& alone) {
@@ -89,7 +114,12 @@ void unpack_matrix(Team& team, const Tensor& source, const Tensor& target) {
         gather_block(panel + block * matrix.col_stride, row - first, fields, block_bytes,
                      padded_row + block * block_bytes);
       }
-      std::memcpy(target.bytes() + row * target.stride(0), padded_row, row_bytes);
+      std::byte* stored = target.bytes() + row * target.stride(0);
+      if (matrix.layout == Layout::Packed) std::memcpy(stored, padded_row, row_bytes);
+      for (int64_t block = 0; matrix.layout == Layout::Fast && block < blocks; ++block) {
+        restore_block(matrix.format, padded_row + block * block_bytes,
+                      stored + block * target.stride(1));
+      }
     }
   });
 }
@@ -104,7 +134,8 @@ void dequantize_matrix(Team& team, const Tensor& source, const Tensor& target) {
       auto* columns = frame.take<float>(kPackingDepth * kPanelRows);
       const PanelPiece piece =
           matrix.piece(frame, row, {first, std::min(first + kPackingDepth, depth)}, {});
-      kernels_for(matrix.format).to_float(piece, reinterpret_cast<std::byte*>(columns), {});
+      kernels_for(matrix.format, matrix.layout)
+          .to_float(piece, reinterpret_cast<std::byte*>(columns), {});
       const int64_t count = std::min(kPackingDepth, matrix.cols - first);
       for (int64_t index = 0; index < std::min<int64_t>(kPanelRows, matrix.rows - row); ++index) {
         float* values = out + (row + index) * matrix.cols + first;

@@ -61,9 +61,10 @@ class ProductRun {
                                          : product.kernel.rowwise),
         cost_(tokens_ + (repacks_ ? kRepackCost : 0) + (route == Route::Widened ? kWidenCost : 0)) {
     const int64_t block = panel_block_values(weights_.format);
-    const int64_t block_bytes = route == Route::Widened
-                                    ? block / kDepthUnit * product.kernel.widened_unit_bytes
-                                    : panel_block_row_bytes(weights_.format) * kPanelRows;
+    const int64_t block_bytes =
+        route == Route::Widened
+            ? block / kDepthUnit * product.kernel.widened_unit_bytes
+            : panel_block_row_bytes(weights_.format, weights_.layout) * kPanelRows;
     band_depth_ = piece_depth_ = depth_;
     if (depth_ > block) cut_depth(block, block_bytes);
     if (route == Route::Widened) widened_ = frame_.take(piece_depth_ / block * block_bytes);
@@ -84,9 +85,11 @@ class ProductRun {
 
  private:
   void cut_depth(int64_t block, int64_t block_bytes) {
-    int64_t band = activation_budget() / (tokens_ * product_.kernel.input.unit_bytes) * kDepthUnit;
+    const ActivationForm& form = product_.kernel.input;
+    int64_t band = activation_budget() / (tokens_ * form.unit_bytes) * form.unit_values;
     if (weights_.is_column_major()) {
-      band = std::min(band, kColumnBandBytes / (product_.rows.size() * weights_.row_stride));
+      band = std::min(band, kColumnBandBytes * kPanelRows * block /
+                                (product_.rows.size() * panel_bytes(weights_.format, block)));
     }
     band_depth_ = even_part(depth_, band, block);
     const int64_t piece_bytes =

@@ -2,6 +2,7 @@
 
 #include <span>
 
+#include "core/check.h"
 #include "cpu/gemm/kernels/contract.h"
 #include "cpu/gemm/matrix.h"
 
@@ -33,7 +34,10 @@ void multiply(Team& team, const Product& product);
 
 /// The bytes that `count` activations take in `form`.
 constexpr int64_t prepared_bytes(const ActivationForm& form, int64_t count) {
-  return (count + kDepthUnit - 1) / kDepthUnit * form.unit_bytes;
+  // The usual unit is a constant, whose division is a shift.
+  const bool is_usual = form.unit_values == kDepthUnit;
+  return (is_usual ? ceil_div(count, kDepthUnit) : ceil_div(count, form.unit_values)) *
+         form.unit_bytes;
 }
 
 }  // namespace moemesh::cpu

@@ -51,11 +51,12 @@ double read_bandwidth(Team& team) {
 }  // namespace cpu
 
 Roofline measure_roofline(DType format, DType x_dtype) {
+  format = as_weight_format(format);
   if (!is_weight_format(format))
     fail("measure_roofline: {} is no weight format", dtype_name(format));
   constexpr int64_t kRounds = 8 << 20;
   cpu::Team team;
-  const auto spin = [&kernel = cpu::select_gemm(format, x_dtype, team.settings())](int64_t) {
+  const auto spin = [&kernel = cpu::select_gemm({format}, x_dtype, team.settings())](int64_t) {
     std::array<std::byte, cpu::kMostSpinBytes> sums{};
     return kernel.spin(kRounds, 0, sums.data());
   };

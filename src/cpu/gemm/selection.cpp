@@ -30,6 +30,15 @@ constexpr std::array kKernelSets = {
 #endif
 };
 
+/// Returns whether anything was offered.
+bool take_over(const FormatKernels& offered, FormatKernels& chosen) {
+  const auto has = [](const GemmKernel& kernel) { return kernel.input.prepare != nullptr; };
+  if (has(offered.exact)) chosen = offered;
+  if (has(offered.int8)) chosen.int8 = offered.int8;
+  if (has(offered.bfloat16)) chosen.bfloat16 = offered.bfloat16;
+  return has(offered.exact) || has(offered.int8) || has(offered.bfloat16);
+}
+
 struct Selection {
   KernelSet kernels;
   std::string_view best;
@@ -42,15 +51,8 @@ struct Selection {
       const KernelSet& offers = kernels_of_set(set.name);
       if (offers.rows != nullptr) kernels.rows = offers.rows;
       for (size_t index = 0; index < kFormats.size(); ++index) {
-        const FormatKernels& offered = offers.formats[index];
-        FormatKernels& chosen = kernels.formats[index];
-        if (offered.exact.input.prepare != nullptr) chosen = offered;
-        if (offered.int8.input.prepare != nullptr) chosen.int8 = offered.int8;
-        if (offered.bfloat16.input.prepare != nullptr) chosen.bfloat16 = offered.bfloat16;
-        if (offered.exact.input.prepare != nullptr || offered.int8.input.prepare != nullptr ||
-            offered.bfloat16.input.prepare != nullptr) {
-          serving.at(index) = set.name;
-        }
+        take_over(offers.fast[index], kernels.fast[index]);
+        if (take_over(offers.formats[index], kernels.formats[index])) serving.at(index) = set.name;
       }
     }
   }
@@ -71,8 +73,8 @@ const KernelSet& kernels_of_set(std::string_view name) {
 
 const KernelSet& active_kernels() { return selection().kernels; }
 
-const GemmKernel& select_gemm(DType format, DType x_dtype, const Settings& settings) {
-  const FormatKernels& kernels = kernels_for(format);
+const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, const Settings& settings) {
+  const FormatKernels& kernels = kernels_for(weights.dtype, weights.layout);
   if (settings.exact_activations) return kernels.exact;
   if (kernels.int8.input.prepare != nullptr) return kernels.int8;
   if (x_dtype == DType::BFloat16 && kernels.bfloat16.input.prepare != nullptr)
@@ -92,7 +94,7 @@ CpuInfo cpu_info() {
   }
   for (const Format& format : kFormats) {
     if (!is_weight_format(format.dtype)) continue;
-    const std::string_view isa = cpu::selection().serving.at(static_cast<size_t>(format.dtype));
+    const std::string_view isa = cpu::selection().serving.at(static_cast<size_t>(format.kernels));
     info.kernels.push_back({format.dtype, std::string(isa)});
   }
   return info;

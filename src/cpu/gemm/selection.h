@@ -4,6 +4,7 @@
 
 #include "core/context.h"
 #include "cpu/gemm/kernels/contract.h"
+#include "moemesh/storage.h"
 
 namespace moemesh::cpu {
 
@@ -13,12 +14,13 @@ const KernelSet& kernels_of_set(std::string_view name);
 /// The best kernels among the supported sets that MOEMESH_ISA allows.
 const KernelSet& active_kernels();
 
-inline const FormatKernels& kernels_for(DType format) {
-  return active_kernels().formats[static_cast<size_t>(format)];
+inline const FormatKernels& kernels_for(DType format, Layout layout = Layout::Packed) {
+  const auto index = static_cast<size_t>(format_of(format).kernels);
+  return layout == Layout::Fast ? active_kernels().fast[index] : active_kernels().formats[index];
 }
 inline const RowKernels& row_kernels() { return *active_kernels().rows; }
 
-/// The kernel that multiplies activations of `x_dtype` by weights of `format`.
-const GemmKernel& select_gemm(DType format, DType x_dtype, const Settings& settings);
+/// The kernel that multiplies activations of `x_dtype` by such weights.
+const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, const Settings& settings);
 
 }  // namespace moemesh::cpu

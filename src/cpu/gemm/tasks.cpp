@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "core/formats.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -36,30 +35,30 @@ void Batches::add(int64_t expert, Range tokens) {
 }
 
 std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64_t rows,
-                                int64_t depth, int threads) {
+                                int64_t depth, int threads, int row_unit) {
   const std::span<const Batch> batches = all.list;
-  const int64_t panels = ceil_div(rows, kPanelRows);
-  const auto panel_cost = [depth](const Batch& batch) {
-    return std::max(batch.tokens.size(), kMemoryCost) * kPanelRows * std::max<int64_t>(depth, 1);
+  const int64_t units = ceil_div(rows, row_unit);
+  const auto unit_cost = [depth, row_unit](const Batch& batch) {
+    return std::max(batch.tokens.size(), kMemoryCost) * row_unit * std::max<int64_t>(depth, 1);
   };
   int64_t remaining = 0;
-  for (const Batch& batch : batches) remaining += panels * panel_cost(batch);
+  for (const Batch& batch : batches) remaining += units * unit_cost(batch);
   const int64_t least = std::max(kLeastTaskCost, remaining / (256 * int64_t{threads}));
 
-  Task* const tasks = frame.take<Task>(all.most * panels);
+  Task* const tasks = frame.take<Task>(all.most * units);
   size_t count = 0;
   for (size_t index = 0; index < batches.size(); ++index) {
-    const int64_t cost = panel_cost(batches[index]);
-    const int64_t most_panels = kMostTaskOutputs / kPanelRows / batches[index].tokens.size();
-    for (int64_t panel = 0; panel < panels;) {
+    const int64_t cost = unit_cost(batches[index]);
+    const int64_t most_units =
+        std::max<int64_t>(kMostTaskOutputs / row_unit / batches[index].tokens.size(), 1);
+    for (int64_t unit = 0; unit < units;) {
       const int64_t wanted =
           std::min(std::max(least, remaining / (2 * int64_t{threads})), kMostTaskCost);
-      const int64_t left = panels - panel;
-      const int64_t parts = ceil_div(left, std::clamp<int64_t>(wanted / cost, 1, most_panels));
+      const int64_t left = units - unit;
+      const int64_t parts = ceil_div(left, std::clamp<int64_t>(wanted / cost, 1, most_units));
       const int64_t taken = ceil_div(left, parts);
-      tasks[count++] = {static_cast<int64_t>(index),
-                        {panel * kPanelRows, (panel + taken) * kPanelRows}};
-      panel += taken;
+      tasks[count++] = {static_cast<int64_t>(index), {unit * row_unit, (unit + taken) * row_unit}};
+      unit += taken;
       remaining -= taken * cost;
     }
   }

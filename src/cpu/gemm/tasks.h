@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <span>
 
+#include "core/formats.h"
 #include "cpu/runtime/team.h"
 
 namespace moemesh::cpu {
@@ -32,9 +33,10 @@ struct Task {
 
 /// Cuts every batch's `rows` by `depth` matrix into tasks, in the order of the batches. Tasks are
 /// cut by cost, so that skewed routing spreads as evenly as any. They start long, which keeps
-/// memory streaming, and shrink, so that the threads finish together.
+/// memory streaming, and shrink, so that the threads finish together. They take
+/// multiples of `row_unit` rows, which is whole panels.
 std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& batches, int64_t rows,
-                                int64_t depth, int threads);
+                                int64_t depth, int threads, int row_unit = kPanelRows);
 
 /// Whether the batches, with `weights` values in each one's matrices, are too little to share out.
 bool is_brief(const Batches& batches, int64_t weights);

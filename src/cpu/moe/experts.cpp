@@ -98,7 +98,7 @@ class ExpertsRun {
 
  private:
   [[nodiscard]] const GemmKernel& kernel_for(const Tensor& weight) const {
-    return select_gemm(weight.dtype(), call_.x.dtype(), team_.settings());
+    return select_gemm(weight.storage(), call_.x.dtype(), team_.settings());
   }
 
   void prepare_inputs() {
@@ -111,7 +111,9 @@ class ExpertsRun {
   void run_batches(Scratch::Frame& frame, const SortedSlots& slots) {
     const Batches& batches = slots.batches;
     const int64_t projections = call_.gate.defined() ? 2 : 1;
-    const auto first = cut_tasks(frame, batches, width_, projections * hidden_size_, team_.size());
+    // A task prepares its own part of the hidden rows, so that must be whole units of their form.
+    const auto first = cut_tasks(frame, batches, width_, projections * hidden_size_, team_.size(),
+                                 hidden_.kernel.input.unit_values);
     const auto second = cut_tasks(frame, batches, hidden_size_, width_, team_.size());
     auto* unfinished = frame.take<std::atomic<int>>(batches.most);
     std::uninitialized_value_construct_n(unfinished, batches.list.size());

@@ -16,7 +16,7 @@ void grouped_matmul(const Tensor& x, const Tensor& ids, const Tensor& w, const T
   const int64_t top_k = choices.top_k();
   const int64_t depth = inputs.cols();
   const int64_t rows_per_token = x.ndim() == 3 ? top_k : 1;
-  PreparedRows prepared(select_gemm(w.dtype(), x.dtype(), team.settings()), depth);
+  PreparedRows prepared(select_gemm(w.storage(), x.dtype(), team.settings()), depth);
   const int64_t round = tokens_per_round(
       x.size(0), rows_per_token * prepared.stride + top_k * SortedSlots::kBytesPerSlot);
 

@@ -44,9 +44,15 @@ using CContext = Owned<moemesh_context, moemesh_context_free>;
 inline CWeights borrowed(const Tensor& weight) {
   return CWeights([&](moemesh_weights** made) {
     if (!weight.scales().defined()) return moemesh_weights_borrow(CArray(weight), nullptr, made);
-    const CArray scales(weight.scales());
     const auto [rows, cols] = weight.scale_block();
-    const moemesh_borrow_options options{sizeof options, scales, rows, cols};
+    std::array<std::optional<CArray>, kSides.size()> sides;
+    const auto side = [&](Side which) -> const moemesh_array* {
+      if (!weight.side(which).defined()) return nullptr;
+      return sides.at(static_cast<size_t>(which)).emplace(weight.side(which));
+    };
+    const moemesh_borrow_options options{
+        sizeof options,         side(Side::Scales),      rows, cols, side(Side::ZeroPoints),
+        side(Side::RowFactors), side(Side::ColumnGroups)};
     return moemesh_weights_borrow(CArray(weight), &options, made);
   });
 }

@@ -54,7 +54,7 @@ TEST(CApi, TellsItsFailuresApart) {
   EXPECT_EQ(moemesh_layer_load((folder.path() + "/none").c_str(), 0, 0, &layer),
             MOEMESH_FILE_ERROR);
   EXPECT_EQ(moemesh_layer_load(nullptr, 0, 0, &layer), MOEMESH_INVALID_ARGUMENT);
-  EXPECT_EQ(moemesh_layer_load(folder.path().c_str(), 0, 2, &layer), MOEMESH_INVALID_ARGUMENT);
+  EXPECT_EQ(moemesh_layer_load(folder.path().c_str(), 0, 4, &layer), MOEMESH_INVALID_ARGUMENT);
   EXPECT_EQ(moemesh_layer_load(folder.path().c_str(), 7, 0, &layer), MOEMESH_INVALID_ARGUMENT);
   EXPECT_THAT(moemesh_last_error(), HasSubstr("layer 7 is out of range"));
   EXPECT_EQ(moemesh_layer_run(layer, MOEMESH_FLOAT32, 0, nullptr, nullptr),

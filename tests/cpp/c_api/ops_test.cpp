@@ -100,6 +100,29 @@ TEST_F(COps, ExpertsTakeEveryOptionAndOlderStructs) {
   EXPECT_TRUE(same_bits(y_, moe_experts(x_, ids_, weights_, w_, w_, w_)));
 }
 
+TEST_F(COps, EveryFormatIsBorrowedAndPackedInEitherLayout) {
+  const Tensor x = random_floats({9, 256}, random_);
+  const Tensor y = Tensor::empty({9, 2, 40}, DType::Float32);
+  for (const DType format : weight_formats()) {
+    const Tensor w = random_weights({4, 40, 256}, format, random_);
+    const CWeights stored = borrowed(w);
+    auto options = moemesh_pack_options_default();
+    ASSERT_EQ(moemesh_weights_affordable_layout(stored, INT64_MAX, 0, &options.layout), MOEMESH_OK);
+    EXPECT_EQ(options.layout, MOEMESH_LAYOUT_COMPACT);
+    ASSERT_EQ(moemesh_weights_affordable_layout(stored, w.nbytes(), 0, &options.layout),
+              MOEMESH_OK);
+    EXPECT_EQ(options.layout == MOEMESH_LAYOUT_FAST, format_of(format).fast_bytes != 0);
+    int64_t bytes = 0;
+    ASSERT_EQ(moemesh_weights_packed_bytes(stored, &options, &bytes), MOEMESH_OK);
+    EXPECT_EQ(bytes, packed_bytes(w, {.layout = Layout::Fast}));
+    const CWeights packed(
+        [&](auto** made) { return moemesh_weights_pack(nullptr, stored, &options, made); });
+    ASSERT_EQ(moemesh_grouped_matmul(nullptr, CArray(x), CArray(ids_), packed, nullptr, CArray(y)),
+              MOEMESH_OK);
+    EXPECT_TRUE(same_bits(y, grouped_matmul(x, ids_, pack(w)))) << dtype_name(format);
+  }
+}
+
 TEST_F(COps, ProductsTakeStackedSlicedAndPackedWeights) {
   const Tensor fp8 = random_weights({2, 96, 64}, DType::FP8_E4M3, random_);
   const CWeights first = borrowed(fp8.select(0, 0));

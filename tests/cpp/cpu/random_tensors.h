@@ -19,24 +19,69 @@ inline Tensor random_floats(const Shape& shape, std::mt19937& random, float spre
   return tensor;
 }
 
-inline Tensor random_weights(const Shape& shape, DType format, std::mt19937& random) {
-  if (format_of(format).kind != FormatKind::ScalesApart) {
-    return quantize(random_floats(shape, random), format);
+inline void fill_bytes(const Tensor& tensor, int64_t count, std::mt19937& random, int least,
+                       int most) {
+  std::generate_n(tensor.data<uint8_t>(), count,
+                  [&] { return least + random() % (most - least + 1); });
+}
+
+/// Without an encoder: random bytes, but for the bits that would make a scale large.
+inline Tensor random_blocks(const Shape& shape, DType format, std::mt19937& random) {
+  Tensor weights = Tensor::empty(shape, format);
+  fill_bytes(weights, weights.nbytes(), random, 0, 255);
+  for (int64_t at = 0; at < weights.nbytes(); at += format_of(format).block_bytes) {
+    uint8_t* block = weights.data<uint8_t>() + at;
+    const auto set_exponent = [block](int byte) { block[byte] = (block[byte] & 0x8f) | 0x10; };
+    if (format == DType::F8_E4M3 || format == DType::NVFP4) {
+      for (int byte = 0; byte < (format == DType::NVFP4 ? 4 : 1); ++byte) block[byte] &= 0x9f;
+    } else if (format == DType::IQ1_M) {
+      set_exponent(55);
+    } else if (format == DType::Q2_K) {
+      set_exponent(81);
+      set_exponent(83);
+    } else {
+      set_exponent(1);
+    }
   }
-  // Made by hand, for blocks of scales that quantize() never chooses.
-  const Tensor weights = Tensor::empty(shape, format);
+  return weights;
+}
+
+/// Made by hand, for blocks of scales that quantize() never chooses.
+inline Tensor random_scaled(const Shape& shape, DType format, std::mt19937& random) {
+  Storage storage = usual_storage(format);
+  if (format == DType::FP8_E4M3) storage.scale_block = {48, 64};
+  if (is_float(*storage.scale_dtype)) storage.scale_dtype = DType::BFloat16;
+  Tensor weights = Tensor::empty(shape, storage);
   const uint8_t finite = format == DType::FP8_E4M3 ? 0xbf : 0xff;
-  std::generate_n(weights.data<uint8_t>(), weights.nbytes(), [&] { return random() & finite; });
-  const ScaleBlock block = format == DType::FP8_E4M3 ? ScaleBlock{48, 64} : ScaleBlock{1, 32};
-  Shape scales_shape = shape;
-  scales_shape[shape.size() - 2] = ceil_div(shape[shape.size() - 2], block.rows);
-  scales_shape.back() = ceil_div(shape.back(), block.cols);
-  if (format != DType::MXFP4_HF) {
-    return weights.with_scales(random_floats(scales_shape, random).to(DType::BFloat16), block);
+  std::generate_n(weights.data<uint8_t>(), storage.value_bytes(shape),
+                  [&] { return random() & finite; });
+  for (const Side which : kSides) {
+    const Tensor& side = weights.side(which);
+    if (!side.defined()) continue;
+    if (is_float(side.dtype())) side.copy_from(random_floats(side.shape(), random, 0x1p-4F));
+    if (side.dtype() == DType::UInt8) fill_bytes(side, side.numel(), random, 122, 125);
+    if (side.dtype() == DType::F8_E4M3) fill_bytes(side, side.numel(), random, 0x28, 0x40);
+    if (which == Side::ZeroPoints) fill_bytes(side, side.numel(), random, 0, 15);
+    if (which != Side::ColumnGroups) continue;
+    std::generate_n(side.data<int32_t>(), side.numel(),
+                    [&] { return random() % storage.scale_groups; });
   }
-  const Tensor exponents = Tensor::empty(scales_shape, DType::UInt8);
-  std::generate_n(exponents.data<uint8_t>(), exponents.numel(), [&] { return 122 + random() % 4; });
-  return weights.with_scales(exponents, block);
+  return weights;
+}
+
+inline Tensor random_weights(const Shape& shape, DType format, std::mt19937& random) {
+  if (format_of(format).kind == FormatKind::ScalesApart)
+    return random_scaled(shape, format, random);
+  return has_encoder(format) ? quantize(random_floats(shape, random), format)
+                             : random_blocks(shape, format, random);
+}
+
+/// Ragged sizes, as far as a format allows them.
+inline int64_t rows_for(DType format, int64_t rows) {
+  return round_up(rows, format_of(format).block_rows);
+}
+inline int64_t depth_for(DType format, int64_t depth) {
+  return round_up(depth, format_of(format).block_values * format_of(format).block_rows);
 }
 
 inline std::vector<DType> weight_formats() {

@@ -4,6 +4,7 @@
 #include <atomic>
 
 #include "core/formats.h"
+#include "cpu/random_tensors.h"
 #include "dist/ranks.h"
 
 namespace moemesh::test {
@@ -240,9 +241,10 @@ TEST(MoeLayerOnMesh, QuantisedShardsLineUpOnOneGranule) {
 TEST(MoeLayerOnMesh, EveryFormatLoadsInEveryPlan) {
   const LayerSpec floats = random_layer(2, 512, 256, false);
   const Tensor x = sixteenths({2, 256}, 2);
+  std::mt19937 random(1);
   for (const KernelChoice& kernel : cpu_info().kernels) {
-    SCOPED_TRACE(dtype_name(kernel.format));
     const auto convert = [&](const Tensor& weight) {
+      if (!has_encoder(kernel.format)) return random_weights(weight.shape(), kernel.format, random);
       return is_quantized(kernel.format) ? quantize(weight, kernel.format)
                                          : weight.to(kernel.format);
     };
@@ -252,7 +254,12 @@ TEST(MoeLayerOnMesh, EveryFormatLoadsInEveryPlan) {
     const Tensor expected = MoeLayer(spec)(x);
     on_mesh({3}, [&](const ProcessMesh& mesh) {
       for (const char* plan : {"ep", "ep-a2a", "tp"}) {
-        EXPECT_LE(relative_error(MoeLayer(spec, {.mesh = mesh, .plan = plan})(x), expected), 1e-4);
+        for (const bool pack : {false, true}) {
+          const MoeLayer layer(spec,
+                               {.pack = pack, .mesh = mesh, .plan = plan, .layout = Layout::Fast});
+          EXPECT_LE(relative_error(layer(x), expected), 1e-4)
+              << plan << ' ' << dtype_name(kernel.format);
+        }
       }
     });
   }

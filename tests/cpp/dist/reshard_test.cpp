@@ -2,6 +2,7 @@
 
 #include <atomic>
 
+#include "cpu/random_tensors.h"
 #include "dist/ranks.h"
 #include "spmd/reshard_plan.h"
 
@@ -132,6 +133,26 @@ TEST(Reshard, HalfPrecisionTermsAreAddedInFloat32) {
     EXPECT_EQ(sum.dtype(), DType::Float16);
     EXPECT_EQ(values_of(sum), std::vector<double>{32});
   });
+}
+
+TEST(Reshard, MovesEverySideAndTheFastLayout) {
+  std::mt19937 random(1);
+  const Placements choices = {Replicate(), Shard(0), Shard(1, 32), Shard(2, 256)};
+  for (const DType format : {DType::IQ2_XS, DType::NVFP4_HF, DType::INT4_AWQ, DType::INT4_REORDERED,
+                             DType::INT8_SCALED}) {
+    const Tensor stored = random_weights({2, 40, 512}, format, random);
+    const Tensor values = dequantize(stored);
+    on_mesh({2}, [&](const ProcessMesh& mesh) {
+      for (const Tensor& weight : {stored, pack(stored, {.layout = Layout::Fast})}) {
+        for (size_t from = 0; from < choices.size(); ++from) {
+          const Placement& to = choices[(from + 1) % choices.size()];
+          const DistTensor moved = reshard(shard_tensor(weight, mesh, {choices[from]}), {to});
+          EXPECT_TRUE(same_bits(dequantize(moved).full(), values))
+              << describe(weight) << ", " << from;
+        }
+      }
+    });
+  }
 }
 
 TEST(Reshard, MovesQuantisedPackedAndScaledWeights) {

@@ -112,11 +112,11 @@ TEST(Gguf, RefusesDamagedHeaders) {
 TEST(Gguf, ListsAnUnsupportedTypeAndRefusesOnlyItsUse) {
   const samples::Folder folder;
   const Checkpoint checkpoint = Checkpoint::open(
-      folder.write("x.gguf", samples::gguf({}, {{"low", {256}, "Q2_K", std::string(84, '\0')}})));
-  EXPECT_EQ(checkpoint.tensors().front().type, "q2_k");
+      folder.write("x.gguf", samples::gguf({}, {{"low", {256}, "TQ2_0", std::string(66, '\0')}})));
+  EXPECT_EQ(checkpoint.tensors().front().type, "tq2_0");
   EXPECT_THAT([&] { return checkpoint.tensor("low"); },
               ThrowsMessage<InvalidArgument>(
-                  AllOf(HasSubstr("'low'"), HasSubstr("q2_k"), HasSubstr("q4_k, q5_k"))));
+                  AllOf(HasSubstr("'low'"), HasSubstr("tq2_0"), HasSubstr("q4_k, q5_k"))));
 }
 
 TEST(Npy, ReadsBigEndianFortranOrderAndWritesItBack) {

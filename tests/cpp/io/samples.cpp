@@ -98,7 +98,7 @@ std::string gguf(const std::vector<std::string>& keys, const Tensors& tensors) {
     align(data);
     file += gguf_string(tensor.name) + bytes_of<uint32_t>(tensor.shape.size());
     for (size_t dim = tensor.shape.size(); dim-- > 0;) file += bytes_of(tensor.shape[dim]);
-    const uint32_t quantised_type = tensor.type == "Q8_0" ? 8 : 10;
+    const uint32_t quantised_type = tensor.type == "Q8_0" ? 8 : 35;
     file += bytes_of(tensor.type == "F32" ? 0 : quantised_type) + bytes_of<uint64_t>(data.size());
     data += data_of(tensor);
   }
@@ -139,6 +139,50 @@ Model kimi_int4() {
           })};
 }
 
+namespace {
+
+/// `pieces` are those of one 32 x 32 matrix, by their names within its module.
+Model quantised_deepseek(std::string_view scheme, const Tensors& pieces) {
+  return {
+      config_of(
+          "deepseek_v3",
+          fmt::format(
+              R"(,"n_group":1,"topk_group":1,"routed_scaling_factor":1,"quantization_config":{{{}}})",
+              scheme)),
+      deepseek_tensors([&](const std::string& name) {
+        Tensors named = pieces;
+        for (Stored& piece : named) piece.name.insert(0, name.substr(0, name.rfind('.') + 1));
+        return named;
+      })};
+}
+
+std::vector<Model> low_bit_models() {
+  std::string groups;
+  for (int column = 0; column < 32; ++column) groups += bytes_of(column % 2);
+  const Stored fp4_scales{"weight_scale", {32, 2}, "F8_E4M3"};
+  return {
+      quantised_deepseek(R"("group_size":16,"desc_act":true,"checkpoint_format":"gptq")",
+                         {{"qweight", {4, 32}, "I32"},
+                          {"qzeros", {2, 4}, "I32"},
+                          {"scales", {2, 32}, "BF16"},
+                          {"g_idx", {32}, "I32", groups}}),
+      quantised_deepseek(
+          R"("quant_method":"awq","version":"gemm","group_size":32)",
+          {{"qweight", {32, 4}, "I32"}, {"qzeros", {1, 4}, "I32"}, {"scales", {1, 32}, "BF16"}}),
+      quantised_deepseek("", {{"weight_packed", {32, 4}, "I32"},
+                              {"weight_scale", {32, 1}},
+                              {"weight_zero_point", {4, 1}, "I32"}}),
+      quantised_deepseek(
+          "",
+          {{"weight", {32, 16}, "U8"}, fp4_scales, {"weight_scale_2", {}, "F32", bytes_of(0.5F)}}),
+      quantised_deepseek("", {{"weight_packed", {32, 16}, "U8"},
+                              fp4_scales,
+                              {"weight_global_scale", {1}, "F32", bytes_of(2.0F)}}),
+      quantised_deepseek("", {{"weight", {32, 32}, "I8"}, {"weight_scale", {32, 1}}})};
+}
+
+}  // namespace
+
 Model gpt_oss_mxfp4() {
   return {config_of("gpt_oss", R"(,"swiglu_limit":7.0,"limits":[Infinity,NaN,null])"),
           {{kMlp + "router.weight", {2, 32}},
@@ -173,7 +217,10 @@ Model nemotron_h() {
 }
 
 std::vector<Model> all_models() {
-  return {qwen2_moe(), deepseek_v3_fp8(), kimi_int4(), gpt_oss_mxfp4(), llama4(), nemotron_h()};
+  std::vector<Model> models = {qwen2_moe(),     deepseek_v3_fp8(), kimi_int4(),
+                               gpt_oss_mxfp4(), llama4(),          nemotron_h()};
+  for (const Model& model : low_bit_models()) models.push_back(model);
+  return models;
 }
 
 std::string gguf_model(std::string_view architecture) {
@@ -184,6 +231,7 @@ std::string gguf_model(std::string_view architecture) {
                      {"blk.0.exp_probs_b.bias", {2}},
                      {"blk.0.ffn_gate_exps.weight", {2, 2, 32}, "Q8_0"},
                      {"blk.0.ffn_up_exps.weight", {2, 2, 32}, "Q8_0"},
+                     {"blk.0.ffn_up_exps.scale", {2}},
                      {"blk.0.ffn_down_exps.weight", {2, 32, 2}}};
   if (architecture == "gpt-oss") {
     tensors.insert(tensors.end(), {{"blk.0.ffn_gate_inp.bias", {2}},

@@ -13,7 +13,7 @@ namespace moemesh::samples {
 struct Stored {
   std::string name;
   Shape shape;
-  std::string type = "F32";  // a safetensors dtype, or Q8_0 or Q2_K for GGUF
+  std::string type = "F32";  // a safetensors dtype, or Q8_0 or TQ2_0 for GGUF
   std::string bytes = {};    // seeded values of order 0.1 if left empty
 };
 using Tensors = std::vector<Stored>;

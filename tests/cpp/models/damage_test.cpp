@@ -49,8 +49,8 @@ TEST(Damage, IsRefusedCleanlyOrHarmless) {
       for (int round = 0; round < 40; ++round) read_and_run(target, damaged(seed, random));
     }
   }
-  // Six models through their weights and through their configs, and three GGUF files.
-  EXPECT_GE(layers_from_seeds, 15);
+  // Twelve models through their weights and through their configs, and three GGUF files.
+  EXPECT_GE(layers_from_seeds, 27);
 }
 
 }  // namespace

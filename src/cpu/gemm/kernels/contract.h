@@ -33,10 +33,19 @@ struct PrefetchShare {
 /// A stretch of one panel.
 struct PanelPiece {
   const std::byte* blocks;
-  const float* scales;  ///< [depth / 32][kPanelRows], for formats with scales apart
+  /// For formats with scales apart: [depth / 32][unit_scales()][kPanelRows]. With `groups`, it has
+  /// all the groups of the panel in place of the units.
+  const float* scales;
   int64_t depth;
   int64_t row_stride = 0;  ///< only for rowwise tiles, whose `blocks` is a row as it is stored
+  const int32_t* groups = nullptr;  ///< of each column, for a format with column groups
 };
+
+/// A scale and a zero point, two scales, one or none.
+constexpr int unit_scales(const Format& format) {
+  if (format.kind != FormatKind::ScalesApart) return 0;
+  return format.has_zero_points ? 2 : kDepthUnit / format.scale_values;
+}
 
 /// out[token][row] = or += the sum over the piece's depth of weight times activation. Each sum
 /// runs in one order, so neither the number of tokens nor the cut into pieces changes its bits.
@@ -48,14 +57,6 @@ struct Tile {
   int64_t out_stride;  ///< in floats
   bool accumulate;
   PrefetchShare prefetch;
-};
-
-/// 32 activations as the integer kernels read them.
-struct Int8Block {
-  int8_t codes[kDepthUnit];
-  float scale;
-  float sum;        ///< of the rounded values, for formats with an offset
-  int32_t bias[2];  ///< what each dot product starts from, to cancel the weights' zero point
 };
 
 /// `stride` leads to the next row of row-major weights, or to the next column of column-major ones.
@@ -70,7 +71,9 @@ inline constexpr float kShrinkFactor = 0x1p-64F;
 /// The form in which a kernel reads activations, and which the driver prepares for it.
 struct ActivationForm {
   PrepareFunction prepare = nullptr;
-  int unit_bytes = 0;  ///< for kDepthUnit activations
+  /// Rows are prepared and cut in whole units. A unit divides the block of the weights' panels.
+  int unit_values = kDepthUnit;
+  int unit_bytes = 0;
   /// Multiplies prepared activations by kShrinkFactor. Returns whether all of them are finite.
   bool (*shrink)(std::byte* prepared, int64_t count) = nullptr;
 };
@@ -111,8 +114,9 @@ struct PanelFields {
 struct FormatKernels {
   PanelFields fields;
   RepackFunction repack_rows = nullptr;
-  RepackFunction repack_columns = nullptr;  ///< only for formats of single values
+  RepackFunction repack_columns = nullptr;  ///< for formats whose block is one value or word
   WidenFunction to_float = nullptr;         ///< writes float [depth][kPanelRows]
+  WidenFunction from_compact = nullptr;     ///< makes the fast layout
   GemmKernel exact;                         ///< float32 activations
   GemmKernel int8;                          ///< for quantised formats
   GemmKernel bfloat16;                      ///< native bfloat16 products
@@ -145,9 +149,11 @@ struct RowKernels {
   int32_t (*read)(const std::byte* bytes, int64_t count, int streams);
 };
 
-/// What one instruction set offers. Null entries are served by the sets below it.
+/// What one instruction set offers. Null entries are served by the sets below it, and those of a
+/// format that has another's kernels stay null.
 struct KernelSet {
   FormatKernels formats[kFormats.size()];
+  FormatKernels fast[kFormats.size()];  ///< for the fast layout
   const RowKernels* rows = nullptr;
 };
 

@@ -45,32 +45,35 @@ class Linear : public ::testing::TestWithParam<DType> {
     set_num_threads(0);
   }
 
-  const bool single_values_ = format_of(GetParam()).block_values == 1;
-  const int64_t depth_ = single_values_ ? 709 : 1280;
+  const bool meets_floats_ =
+      is_float(GetParam()) || format_of(GetParam()).kernels == DType::FP8_E4M3;
+  const int64_t rows_ = rows_for(GetParam(), 70);
+  const int64_t depth_ =
+      depth_for(GetParam(), format_of(GetParam()).block_values < 32 ? 709 : 1280);
   std::mt19937 random_{7};
-  const Tensor weight_ = random_weights({70, depth_}, GetParam(), random_);
+  const Tensor weight_ = random_weights({rows_, depth_}, GetParam(), random_);
   const Tensor x_ = random_floats({13, depth_}, random_);
 };
 
 TEST_P(Linear, MatchesAFloat64Product) {
   const Tensor values = is_float(GetParam()) ? weight_.to(DType::Float32) : dequantize(weight_);
-  EXPECT_LT(product_error(product_of(x_, weight_), x_, values), single_values_ ? 2e-6 : 8e-3);
+  EXPECT_LT(product_error(product_of(x_, weight_), x_, values), meets_floats_ ? 2e-6 : 8e-3);
   const Tensor rounded = x_.to(DType::BFloat16);
   EXPECT_LT(product_error(product_of(rounded, weight_), rounded, values),
-            single_values_ ? 2e-6 : 8e-3);
+            meets_floats_ ? 2e-6 : 8e-3);
   set_exact_activations(true);
   EXPECT_LT(product_error(product_of(x_, weight_), x_, values), 2e-6);
 }
 
 TEST_P(Linear, NeitherLayoutNorBatchNorThreadsChangeABit) {
   set_batch_invariant(true);
-  const Tensor packed = pack(weight_);
-  EXPECT_TRUE(same_bits(dequantize(packed), dequantize(weight_)));
+  const Tensor layouts[] = {weight_, pack(weight_), pack(weight_, {.layout = Layout::Fast})};
+  for (const Tensor& held : layouts) EXPECT_TRUE(same_bits(dequantize(held), dequantize(weight_)));
   for (const Tensor& x : {x_, x_.to(DType::BFloat16)}) {
     const Tensor expected = product_of(x, weight_);
     for (int count = 1; count <= 9; ++count) {
-      set_num_threads(1 + count % 3);
-      EXPECT_TRUE(same_bits(product_of(x.slice(0, 2, 2 + count), count % 2 == 0 ? weight_ : packed),
+      set_num_threads(1 + count / 2 % 3);
+      EXPECT_TRUE(same_bits(product_of(x.slice(0, 2, 2 + count), layouts[count % 3]),
                             expected.slice(0, 2, 2 + count)))
           << count << " tokens";
     }
@@ -82,21 +85,21 @@ TEST_P(Linear, NeitherLayoutNorBatchNorThreadsChangeABit) {
 }
 
 TEST_P(Linear, LongBatchesRunInBandsWithTheSameBits) {
-  const Tensor weight = random_weights({33, 4096}, GetParam(), random_);
+  const Tensor weight = random_weights({rows_for(GetParam(), 33), 4096}, GetParam(), random_);
   const Tensor x = random_floats({1, 4096}, random_);
-  const Tensor expected = product_of(x, pack(weight)).broadcast_to({150, 33});
+  const Tensor expected = product_of(x, pack(weight)).broadcast_to({150, weight.size(0)});
   EXPECT_TRUE(same_bits(product_of(x.broadcast_to({150, 4096}), pack(weight)), expected));
 }
 
 TEST_P(Linear, FewTokensOnStoredRowsAreRightOnAnyNumberOfThreads) {
-  const Tensor weight = random_weights({70, 256}, GetParam(), random_);
+  const Tensor weight = random_weights({rows_, 256}, GetParam(), random_);
   const Tensor values = is_float(GetParam()) ? weight.to(DType::Float32) : dequantize(weight);
   for (int count = 1; count <= 7; ++count) {
     const Tensor x =
         random_floats({count, 256}, random_).to(count % 2 == 0 ? DType::BFloat16 : DType::Float32);
     set_num_threads(1);
     const Tensor out = product_of(x, weight);
-    EXPECT_LT(product_error(out, x, values), single_values_ ? 2e-6 : 8e-3) << count << " tokens";
+    EXPECT_LT(product_error(out, x, values), meets_floats_ ? 2e-6 : 8e-3) << count << " tokens";
     set_num_threads(3);
     EXPECT_TRUE(same_bits(product_of(x, weight), out));
   }
@@ -104,11 +107,15 @@ TEST_P(Linear, FewTokensOnStoredRowsAreRightOnAnyNumberOfThreads) {
 
 // Codes are summed before they are scaled, and offsets are kept apart: neither may overflow.
 TEST_P(Linear, HugeActivationsGiveTheSumsThatFit) {
-  const Tensor weight = quantize(random_floats({70, 256}, random_, 1e-3F), GetParam());
+  const Tensor weight = has_encoder(GetParam())
+                            ? quantize(random_floats({rows_, 256}, random_, 1e-3F), GetParam())
+                            : random_weights({rows_, 256}, GetParam(), random_);
   const Tensor values = dequantize(weight);
+  const auto [least, most] = std::ranges::minmax(std::span(values.data<float>(), values.numel()));
+  const float peak = 3e38F / std::max(1.0F, 256 * std::max(most, -least));
   for (const DType dtype : {DType::Float32, DType::BFloat16}) {
-    const Tensor x = random_floats({13, 256}, random_, 1e38F);
-    std::fill_n(x.data<float>(), 256, 3e38F);
+    const Tensor x = random_floats({13, 256}, random_, peak / 3);
+    std::fill_n(x.data<float>(), 256, peak);
     for (const int64_t count : {1, 13}) {
       const Tensor tokens = x.slice(0, 0, count).to(dtype);
       EXPECT_LT(product_error(product_of(tokens, weight), tokens, values), 8e-3) << count;

@@ -5,21 +5,23 @@
 namespace moemesh::test {
 namespace {
 
-class Packing : public ::testing::TestWithParam<DType> {
+class Packing : public ::testing::TestWithParam<Storage> {
  protected:
   [[nodiscard]] static std::vector<std::byte> codes_of(const Tensor& rows) {
     return {rows.bytes(), rows.bytes() + rows.storage().value_bytes(rows.dims())};
   }
 
   std::mt19937 random_{3};
-  const int64_t depth_ = format_of(GetParam()).block_values == 1 ? 77 : 512;
-  const Tensor weight_ = random_weights({2, 70, depth_}, GetParam(), random_);
+  const DType format_ = GetParam().dtype;
+  const PackOptions options_{.layout = GetParam().layout};
+  const int64_t depth_ = depth_for(format_, format_of(format_).block_values < 32 ? 77 : 512);
+  const Tensor weight_ = random_weights({2, rows_for(format_, 70), depth_}, format_, random_);
 };
 
 TEST_P(Packing, GivesBackTheOriginalBytes) {
   const Tensor listed = Tensor::from_list({weight_.select(0, 0), weight_.select(0, 1)});
   for (const Tensor& source : {weight_, listed}) {
-    const Tensor back = unpack(pack(source));
+    const Tensor back = unpack(pack(source, options_));
     EXPECT_EQ(back.storage(), weight_.storage());
     EXPECT_EQ(codes_of(back), codes_of(weight_));
     EXPECT_TRUE(same_bits(dequantize(back), dequantize(weight_)));
@@ -27,19 +29,23 @@ TEST_P(Packing, GivesBackTheOriginalBytes) {
 }
 
 TEST_P(Packing, StaysWithinTheCallersMemory) {
-  std::vector<std::byte> memory(packed_bytes(weight_));
-  const Tensor packed = pack(weight_, {.memory = memory});
+  std::vector<std::byte> memory(packed_bytes(weight_, options_));
+  PackOptions options = options_;
+  options.memory = memory;
+  const Tensor packed = pack(weight_, options);
+  EXPECT_EQ(packed.layout(), options.layout);
   EXPECT_EQ(packed.bytes(), memory.data());
   EXPECT_EQ(packed.nbytes(), std::ssize(memory));
   EXPECT_TRUE(same_bits(dequantize(packed), dequantize(weight_)));
-  EXPECT_THROW(pack(weight_, {.memory = std::span(memory).subspan(1)}), InvalidArgument);
-  EXPECT_THROW(pack(packed, {.memory = memory}), InvalidArgument);
+  EXPECT_THROW(pack(packed, options), InvalidArgument);
+  options.memory = options.memory.subspan(1);
+  EXPECT_THROW(pack(weight_, options), InvalidArgument);
 }
 
 TEST_P(Packing, TakesAndGivesAnyRangeOfBytes) {
   const std::vector<std::byte> codes = codes_of(weight_);
   const auto total = static_cast<int64_t>(codes.size());
-  const Tensor packed = reserve_packed(weight_);
+  const Tensor packed = reserve_packed(weight_, options_);
   std::vector<int64_t> cuts = {0, total / 140 * 32, total};
   for (int cut = 0; cut < 4; ++cut) cuts.push_back(static_cast<int64_t>(random_() % total));
   std::ranges::sort(cuts);
@@ -57,8 +63,20 @@ TEST_P(Packing, TakesAndGivesAnyRangeOfBytes) {
   EXPECT_THROW(write_bytes(weight_, 0, codes), InvalidArgument);
 }
 
-INSTANTIATE_TEST_SUITE_P(Formats, Packing, ::testing::ValuesIn(weight_formats()),
-                         [](const auto& info) { return std::string(dtype_name(info.param)); });
+std::vector<Storage> packed_storages() {
+  std::vector<Storage> storages;
+  for (const DType format : weight_formats()) {
+    storages.push_back({format, Layout::Packed});
+    if (format_of(format).fast_bytes != 0) storages.push_back({format, Layout::Fast});
+  }
+  return storages;
+}
+
+INSTANTIATE_TEST_SUITE_P(Formats, Packing, ::testing::ValuesIn(packed_storages()),
+                         [](const auto& info) {
+                           return std::string(dtype_name(info.param.dtype)) +
+                                  (info.param.layout == Layout::Fast ? "_fast" : "");
+                         });
 
 }  // namespace
 }  // namespace moemesh::test

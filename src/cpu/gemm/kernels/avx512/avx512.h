@@ -54,6 +54,13 @@ struct Avx512Operations : VectorTypes<16> {
     return as<Words>(_mm512_shuffle_epi8(as<__m512i>(table), as<__m512i>(indices)));
   }
 
+  static constexpr int kMostPermutedEntries = 1024;
+  /// Picks from two vectors of halves laid end to end, by the low bits of each index.
+  MOEMESH_INLINE static Shorts permute_halves(Shorts low, Shorts high, Shorts indices) {
+    return as<Shorts>(
+        _mm512_permutex2var_epi16(as<__m512i>(low), as<__m512i>(indices), as<__m512i>(high)));
+  }
+
   MOEMESH_INLINE static Words dot_pairs(Words sums, Words codes, Words values) {
     const __m512i products = _mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(values));
     return settled(as<Words>(_mm512_add_epi16(as<__m512i>(sums), products)));

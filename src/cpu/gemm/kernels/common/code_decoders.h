@@ -5,20 +5,32 @@
 // Formats of integer codes. A block is made of units of 32 values, and a unit of 8 quads.
 //   codes(columns, unit, quad)       four neighbouring codes in the bytes of each lane
 //   scales(columns, scale, offset)   one scale, and perhaps an offset, for each kGroup values
+// A decoder whose quads share work gives unit_codes(columns, unit, codes) for all eight instead.
 // A value is scale * (code - kZero), or scale * code + offset. In the second case kZero only
 // centres the codes, so that their sums fit int16.
 namespace moemesh::cpu {
 
-template <class S, DType Type>
-struct CodeDecoder : BlockOf<Type> {
+/// How large codes are, which decides how a set that multiplies bytes in pairs may sum them.
+enum class CodeRange : uint8_t {
+  Narrow,     // less kZero, within 512 / kGroup of 0
+  SevenBits,  // from 0 to 127
+  FullBytes,
+};
+
+template <class S, DType Type, Layout In = Layout::Packed>
+struct CodeDecoder : BlockOf<Type, In> {
   static constexpr int kGroup = 32;
   static constexpr bool kCheap = true;        // a quad takes at most three operations to decode
   static constexpr bool kSharedBytes = true;  // quads q and q + 4 are nibbles of the same bytes
   static constexpr bool kHasOffset = false;
-  static constexpr bool kFullBytes = false;   // codes need more than 6 bits
-  static constexpr bool kEvensFirst = false;  // a unit holds its even values, then its odd ones
+  static constexpr CodeRange kRange = CodeRange::Narrow;
+  // Each run of this many codes holds its even values, then its odd ones.
+  static constexpr int kEvensFirst = 0;
+  static constexpr bool kUnrollsUnits = true;
+  // Each size of tile costs a second of building, so the rarer formats are widened sooner.
+  static constexpr int kMostDirectTokens = kMostTileTokens;
   // Fields of 1 or 2 bytes before and after the block's 32-bit words.
-  static constexpr int kHeadBytes = BlockOf<Type>::kRowBytes % 4;
+  static constexpr int kHeadBytes = BlockOf<Type, In>::kRowBytes % 4;
   static constexpr int kTailBytes = 0;
 
   static constexpr uint32_t kLowNibbles = 0x0f0f0f0f;
@@ -29,14 +41,13 @@ struct CodeDecoder : BlockOf<Type> {
     return (columns.word(offset + 4 * (quad % 4)) >> (4 * (quad / 4))) & kLowNibbles;
   }
 
-  /// The quad's bits of a 32-bit mask, each as 0 or 16 in its byte.
-  MOEMESH_INLINE static auto fifth_bits(typename S::Words mask, int quad) {
+  /// The quad's bits of a 32-bit mask, each as 0 or `set` in its byte.
+  MOEMESH_INLINE static auto spread_bits(typename S::Words mask, int quad, uint8_t set = 16) {
     using Bytes = typename S::Bytes;
     const auto source = S::repeat_quad(Vector<uint32_t, 4>{0, 0x04040404, 0x08080808, 0x0c0c0c0c});
     const auto copies = S::shuffle_bytes(mask, source + 0x01010101U * (quad / 2));
     const auto bit = as<Bytes>(splat<typename S::Words>(0x08040201U << (4 * (quad % 2))));
-    return as<typename S::Words>((as<Bytes>(copies) & bit) == bit ? splat<Bytes>(uint8_t{16})
-                                                                  : Bytes{});
+    return as<typename S::Words>((as<Bytes>(copies) & bit) == bit ? splat<Bytes>(set) : Bytes{});
   }
 
   /// Looks 4-bit indices up in a table of 16 levels, and adds Zero.
@@ -60,7 +71,7 @@ struct CodeDecoder : BlockOf<Type> {
 template <class S>
 struct Q8_0Decoder : CodeDecoder<S, DType::Q8_0> {
   static constexpr bool kSharedBytes = false;
-  static constexpr bool kFullBytes = true;
+  static constexpr CodeRange kRange = CodeRange::FullBytes;
   static constexpr int kZero = Q8_0Decoder::kFullByteZero;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
     return columns.word(2 + 4 * quad) ^ (0x01010101U * kZero);
@@ -86,7 +97,7 @@ struct Q5_0Decoder : CodeDecoder<S, DType::Q5_0> {
   static constexpr bool kCheap = false;
   static constexpr int kZero = 16;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
-    return Q5_0Decoder::nibbles(columns, 6, quad) | Q5_0Decoder::fifth_bits(columns.word(2), quad);
+    return Q5_0Decoder::nibbles(columns, 6, quad) | Q5_0Decoder::spread_bits(columns.word(2), quad);
   }
   MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
     *scale = columns.float16(0);
@@ -118,7 +129,7 @@ struct Q5_1Decoder : CodeDecoder<S, DType::Q5_1> {
   static constexpr int kZero = 16;
   static constexpr bool kHasOffset = true;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
-    return Q5_1Decoder::nibbles(columns, 8, quad) | Q5_1Decoder::fifth_bits(columns.word(4), quad);
+    return Q5_1Decoder::nibbles(columns, 8, quad) | Q5_1Decoder::spread_bits(columns.word(4), quad);
   }
   MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
     *scale = half_of<S>(columns.word(0), 0);
@@ -183,6 +194,27 @@ struct Q5_KDecoder : KQuantDecoder<S, DType::Q5_K> {
 };
 
 template <class S>
+struct Q2_KDecoder : CodeDecoder<S, DType::Q2_K> {
+  static constexpr bool kSharedBytes = false;
+  static constexpr bool kHasOffset = true;
+  static constexpr int kZero = 0;
+  static constexpr int kGroup = 16;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    return (columns.word(16 + 32 * (unit / 4) + 4 * quad) >> (2 * (unit % 4))) & 0x03030303U;
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    const auto factor = half_of<S>(columns.word(80), 0);
+    const auto offset_factor = -half_of<S>(columns.word(80), 1);
+    MOEMESH_UNROLL
+    for (int group = 0; group < 16; ++group) {
+      const auto both = columns.word(group / 4 * 4) >> (8 * (group % 4));
+      scale[group] = factor * to_floats<S>(both & 0x0fU);
+      offset[group] = offset_factor * 0.0625F * to_floats<S>(both & 0xf0U);
+    }
+  }
+};
+
+template <class S>
 struct Q3_KDecoder : CodeDecoder<S, DType::Q3_K> {
   static constexpr bool kSharedBytes = false;
   static constexpr bool kCheap = false;
@@ -238,7 +270,7 @@ struct Q6_KDecoder : CodeDecoder<S, DType::Q6_K> {
 
 template <class S>
 struct Iq4NlDecoder : CodeDecoder<S, DType::IQ4_NL> {
-  static constexpr bool kFullBytes = true;
+  static constexpr CodeRange kRange = CodeRange::FullBytes;
   static constexpr int kZero = Iq4NlDecoder::kFullByteZero;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
     return Iq4NlDecoder::iq4_levels(Iq4NlDecoder::nibbles(columns, 2, quad));
@@ -250,7 +282,7 @@ struct Iq4NlDecoder : CodeDecoder<S, DType::IQ4_NL> {
 
 template <class S>
 struct Iq4XsDecoder : CodeDecoder<S, DType::IQ4_XS> {
-  static constexpr bool kFullBytes = true;
+  static constexpr CodeRange kRange = CodeRange::FullBytes;
   static constexpr int kZero = Iq4XsDecoder::kFullByteZero;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
     return Iq4XsDecoder::iq4_levels(Iq4XsDecoder::nibbles(columns, 8 + 16 * unit, quad));
@@ -280,42 +312,45 @@ struct Mxfp4Decoder : CodeDecoder<S, DType::MXFP4> {
   }
 };
 
-template <class S>
-struct Mxfp4HfDecoder : CodeDecoder<S, DType::MXFP4_HF> {
+/// NVFP4 has each 16 values in 8 bytes of their own.
+template <class S, DType Type>
+struct Fp4In16s : CodeDecoder<S, Type> {
+  static constexpr bool kSharedBytes = false;
   static constexpr int kZero = 12;
-  static constexpr bool kEvensFirst = true;
-  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
-    return Mxfp4HfDecoder::fp4_levels(Mxfp4HfDecoder::nibbles(columns, 0, quad));
-  }
-  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
-    *scale = columns.scale_apart() * 0.5F;
+  static constexpr int kGroup = 16;
+  static constexpr int kMostDirectTokens = 2;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    constexpr int kCodesAt = Fp4In16s::kRowBytes - Fp4In16s::kValues / 2;
+    const auto both = columns.word(kCodesAt + 16 * unit + 8 * (quad / 4) + 4 * (quad % 2));
+    return Fp4In16s::fp4_levels((both >> (4 * (quad / 2 % 2))) & Fp4In16s::kLowNibbles);
   }
 };
 
 template <class S>
-struct Int4CtDecoder : CodeDecoder<S, DType::INT4_CT> {
-  static constexpr int kZero = 8;
-  static constexpr bool kEvensFirst = true;
-  MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
-    return Int4CtDecoder::nibbles(columns, 0, quad);
-  }
+struct Nvfp4Decoder : Fp4In16s<S, DType::NVFP4> {
   MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
-    *scale = columns.scale_apart();
+    MOEMESH_UNROLL
+    for (int group = 0; group < 4; ++group) {
+      // ggml ignores the sign, and reads 0x7f as 0.
+      const auto stored = unsigned_byte<S>(columns.word(0), group);
+      scale[group] = e4m3_magnitude<S>(stored == 0x7f ? typename S::Words{} : stored) * 128.0F;
+    }
   }
 };
 
 /// The layout that all these formats widen to: a byte for each code, then float32 scales.
-template <class S, int Group, bool HasOffset, bool FullBytes>
+template <class S, int Group, bool HasOffset, CodeRange Range>
 struct WidenedDecoder {
   static constexpr bool kSharedBytes = false;
   static constexpr int kValues = 32;
   static constexpr int kGroup = Group;
   static constexpr int kZero = 0;  // already part of the offset
   static constexpr bool kHasOffset = HasOffset;
-  static constexpr bool kFullBytes = FullBytes;
+  static constexpr CodeRange kRange = Range;
   static constexpr bool kScalesApart = false;
+  static constexpr int kUnitScales = 0;
   static constexpr int kOffsetAt = 32 + 4 * (32 / Group);
-  static constexpr int kRowBytes = kOffsetAt + (HasOffset ? 4 : 0);
+  static constexpr int kRowBytes = kOffsetAt + (HasOffset ? 4 * (32 / Group) : 0);
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
     return columns.word(4 * quad);
   }
@@ -323,9 +358,26 @@ struct WidenedDecoder {
     MOEMESH_UNROLL
     for (int group = 0; group < 32 / Group; ++group) {
       scale[group] = columns.float32(32 + 4 * group);
+      if constexpr (HasOffset) offset[group] = columns.float32(kOffsetAt + 4 * group);
     }
-    if constexpr (HasOffset) *offset = columns.float32(kOffsetAt);
   }
 };
+
+template <class S, class Decoder>
+MOEMESH_INLINE void decode_unit(Columns<S> columns, int unit, typename S::Words (&codes)[8]) {
+  if constexpr (requires { Decoder::unit_codes(columns, unit, codes); }) {
+    Decoder::unit_codes(columns, unit, codes);
+  } else {
+    MOEMESH_UNROLL
+    for (int quad = 0; quad < 8; ++quad) codes[quad] = Decoder::codes(columns, unit, quad);
+  }
+}
+
+/// The column of the code at `place` of a block.
+template <class Decoder>
+MOEMESH_INLINE constexpr int column_of(int place) {
+  constexpr int kRun = Decoder::kEvensFirst == 0 ? 2 : Decoder::kEvensFirst;
+  return place / kRun * kRun + place % (kRun / 2) * 2 + place % kRun / (kRun / 2);
+}
 
 }  // namespace moemesh::cpu

@@ -32,24 +32,34 @@ struct Columns {
   [[nodiscard]] MOEMESH_INLINE typename S::Words byte(int64_t offset) const {
     return S::load_bytes(at<1>(offset));
   }
-  [[nodiscard]] MOEMESH_INLINE typename S::Floats scale_apart() const {
-    return load<typename S::Floats>(scales + first_row + vector * S::kLanes);
+  [[nodiscard]] MOEMESH_INLINE typename S::Floats scale_apart(int index = 0) const {
+    return load<typename S::Floats>(scales + index * kPanelRows + first_row + vector * S::kLanes);
   }
 };
 
 /// The geometry of a format's panel block.
-template <DType Type>
+template <DType Type, Layout In = Layout::Packed>
 struct BlockOf {
   static constexpr DType kFormat = Type;
+  static constexpr Layout kLayout = In;
   static constexpr int kValues = panel_block_values(Type);
-  static constexpr int kRowBytes = panel_block_row_bytes(Type);
+  static constexpr int kRowBytes = panel_block_row_bytes(Type, In);
+  static constexpr int kUnitScales = unit_scales(format_of(Type));
   static constexpr bool kScalesApart = format_of(Type).kind == FormatKind::ScalesApart;
 };
 
 template <class S, class Decoder>
 MOEMESH_INLINE Columns<S> columns_of(const PanelPiece& piece, int64_t block, int first_row) {
-  return {piece.blocks + block * (Decoder::kRowBytes * kPanelRows),
-          Decoder::kScalesApart ? piece.scales + block * kPanelRows : nullptr, first_row};
+  return {
+      piece.blocks + block * (Decoder::kRowBytes * kPanelRows),
+      Decoder::kScalesApart ? piece.scales + block * (Decoder::kUnitScales * kPanelRows) : nullptr,
+      first_row};
+}
+
+/// The E4M3 value of the low byte of each lane, less its sign and over 256. NaN is not kept.
+template <class S>
+MOEMESH_INLINE typename S::Floats e4m3_magnitude(typename S::Words bytes) {
+  return S::from_float16(low_halves<S>((bytes & 0x7fU) << 7));
 }
 
 }  // namespace moemesh::cpu

@@ -4,16 +4,39 @@
 
 namespace moemesh::cpu {
 
+/// 32 activations as the integer kernels read them.
+template <int Sums>
+struct Int8Block {
+  int8_t codes[kDepthUnit];
+  float scale;
+  float sum[Sums];  ///< of each group's rounded values, for formats with an offset
+  int32_t bias[2];  ///< what each dot product starts from, to cancel the weights' zero point
+};
+
+template <class Decoder>
+inline constexpr int kSumsFor = Decoder::kHasOffset ? kDepthUnit / Decoder::kGroup : 1;
+template <class Decoder>
+using Int8BlockFor = Int8Block<kSumsFor<Decoder>>;
+
+template <int Run>
+struct PickEvensFirst {
+  static constexpr int at(int lane) { return lane % (Run / 2) * 2 + lane / (Run / 2); }
+};
+
 /// Vector `index` of a unit of 32 activations, in the order that the weights' codes have.
-template <class S, bool EvensFirst>
+template <class S, int EvensFirst>
 MOEMESH_INLINE typename S::Floats unit_vector(const float* unit, int index) {
   using Floats = typename S::Floats;
-  if constexpr (EvensFirst) {
-    constexpr int kHalf = kDepthUnit / S::kLanes / 2;
-    const auto low = load<Floats>(unit + index % kHalf * 2 * S::kLanes);
-    const auto high = load<Floats>(unit + (index % kHalf * 2 + 1) * S::kLanes);
-    return index < kHalf ? shuffle<PickAlternate<0>>(low, high)
-                         : shuffle<PickAlternate<1>>(low, high);
+  if constexpr (EvensFirst == S::kLanes) {
+    const auto run = load<Floats>(unit + index * S::kLanes);
+    return shuffle<PickEvensFirst<EvensFirst>>(run, run);
+  } else if constexpr (EvensFirst != 0) {
+    constexpr int kHalf = EvensFirst / S::kLanes / 2;
+    const float* pair = unit + index / (2 * kHalf) * EvensFirst + index % kHalf * 2 * S::kLanes;
+    const auto low = load<Floats>(pair);
+    const auto high = load<Floats>(pair + S::kLanes);
+    return index % (2 * kHalf) < kHalf ? shuffle<PickAlternate<0>>(low, high)
+                                       : shuffle<PickAlternate<1>>(low, high);
   } else {
     return load<Floats>(unit + index * S::kLanes);
   }
@@ -21,7 +44,7 @@ MOEMESH_INLINE typename S::Floats unit_vector(const float* unit, int index) {
 
 /// Rounds activations to int8 with one scale for each 32, for weights with the given traits.
 /// It takes S::kLanes units at a time, so that their scales and sums are vectors too.
-template <class S, int Zero, int Group, bool Int16Sums, bool EvensFirst>
+template <class S, int Zero, int Group, int Sums, bool Int16Sums, int EvensFirst>
 void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
@@ -37,7 +60,7 @@ void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
   for (int64_t first = 0; first < count; first += kLanes * kDepthUnit) {
     const int64_t units =
         count - first < kLanes * kDepthUnit ? (count - first) / kDepthUnit : kLanes;
-    auto* blocks = reinterpret_cast<Int8Block*>(prepared) + first / kDepthUnit;
+    auto* blocks = reinterpret_cast<Int8Block<Sums>*>(prepared) + first / kDepthUnit;
 
     // Magnitudes compare as integers, where NaN is the largest and so reaches the scale.
     Ints largest[kLanes];
@@ -73,7 +96,7 @@ void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
       }
     }
 
-    Words total{};
+    Words totals[Sums] = {};
     Words bias[2] = {};
     MOEMESH_UNROLL
     for (int group = 0; group < kGroups; ++group) {
@@ -83,29 +106,35 @@ void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
       constexpr auto kFactor = static_cast<uint32_t>(-Zero);
       bias[group] =
           Int16Sums ? (front * kFactor & 0xffffU) | back * kFactor << 16 : (front + back) * kFactor;
-      total += front + back;
+      totals[group % Sums] += front + back;
     }
     const Floats scale = peak / 127.0F;
-    const Floats sum = scale * to_floats<S>(total);
+    Floats sums[Sums];
+    MOEMESH_UNROLL
+    for (int group = 0; group < Sums; ++group) sums[group] = scale * to_floats<S>(totals[group]);
     for (int unit = 0; unit < units; ++unit) {
       blocks[unit].scale = scale[unit];
-      blocks[unit].sum = sum[unit];
+      MOEMESH_UNROLL
+      for (int group = 0; group < Sums; ++group) blocks[unit].sum[group] = sums[group][unit];
       blocks[unit].bias[0] = static_cast<int32_t>(bias[0][unit]);
       blocks[unit].bias[1] = static_cast<int32_t>(bias[1][unit]);
     }
   }
 }
 
-template <class S>
+template <class S, int Sums>
 bool shrink_int8(std::byte* prepared, int64_t count) {
-  auto* blocks = reinterpret_cast<Int8Block*>(prepared);
-  for (Int8Block* block = blocks; block != blocks + count / kDepthUnit; ++block) {
+  auto* blocks = reinterpret_cast<Int8Block<Sums>*>(prepared);
+  for (auto* block = blocks; block != blocks + count / kDepthUnit; ++block) {
     if (__builtin_isfinite(block->scale) == 0) return false;
-    // The sum may have overflowed, so it is taken again.
-    int total = 0;
-    for (const int8_t code : block->codes) total += code;
     block->scale *= kShrinkFactor;
-    block->sum = block->scale * static_cast<float>(total);
+    // The sums may have overflowed, so they are taken again.
+    const int8_t* code = block->codes;
+    for (float& sum : block->sum) {
+      int total = 0;
+      for (int index = 0; index < kDepthUnit / Sums; ++index) total += *code++;
+      sum = block->scale * static_cast<float>(total);
+    }
   }
   return true;
 }

@@ -1,15 +1,20 @@
 #pragma once
 
 #include "cpu/gemm/kernels/common/code_decoders.h"
+#include "cpu/gemm/kernels/common/int8_activations.h"
 #include "cpu/gemm/kernels/common/tile_sums.h"
 
 // Products of integer codes with int8 activations: exact within a group, then scaled in float32.
 namespace moemesh::cpu {
 
-/// Whether the format's products are summed in int16 lanes. Those sums may wrap on the way, but
-/// they start from the bias, and the centred total always fits: 16 * 16 * 127 or 8 * 32 * 127.
+/// How a format's products are summed. Narrow ones stay in int16 lanes. Those sums may wrap on the
+/// way, but they start from the bias, and the centred total always fits: 16 * 16 * 127 or
+/// 8 * 32 * 127. A set that sums quads at once treats all codes alike.
 template <class S, class Decoder>
-inline constexpr bool kInt16Sums = S::kByteDot == ByteDot::Int16Pairs && !Decoder::kFullBytes;
+inline constexpr CodeRange kSummedAs =
+    S::kByteDot == ByteDot::Int16Pairs ? Decoder::kRange : CodeRange::FullBytes;
+template <class S, class Decoder>
+inline constexpr bool kInt16Sums = kSummedAs<S, Decoder> == CodeRange::Narrow;
 
 template <class S, class Decoder>
 struct BlockScales {
@@ -29,11 +34,13 @@ struct BlockScales {
   }
 };
 
-template <class S, bool Int16Sums>
+template <class S, CodeRange Range>
 MOEMESH_INLINE typename S::Words add_products(typename S::Words sums, typename S::Words codes,
                                               typename S::Words activations) {
-  if constexpr (Int16Sums) {
+  if constexpr (Range == CodeRange::Narrow) {
     return S::dot_pairs(sums, codes, activations);
+  } else if constexpr (Range == CodeRange::SevenBits) {
+    return S::settled(sums + S::add_pairs(S::dot_pairs(typename S::Words{}, codes, activations)));
   } else {
     return S::dot_quads(sums, codes, activations);
   }
@@ -43,6 +50,7 @@ template <class S, class Decoder>
 struct Int8Tiles {
   using Floats = typename S::Floats;
   using Words = typename S::Words;
+  using Input = Int8BlockFor<Decoder>;
   static constexpr int kUnits = Decoder::kValues / kDepthUnit;
   static constexpr int kGroupsPerUnit = kDepthUnit / Decoder::kGroup;
   static constexpr int kQuadsPerGroup = Decoder::kGroup / 4;
@@ -67,11 +75,11 @@ struct Int8Tiles {
         MOEMESH_NO_UNROLL
         for (int unit = 0; unit < kUnits; ++unit) {
           prefetcher.step();
-          const Int8Block* inputs[Tokens];
+          const Input* inputs[Tokens];
           MOEMESH_UNROLL
           for (int token = 0; token < Tokens; ++token) {
             inputs[token] =
-                reinterpret_cast<const Int8Block*>(tokens.at[token]) + block * kUnits + unit;
+                reinterpret_cast<const Input*>(tokens.at[token]) + block * kUnits + unit;
           }
           MOEMESH_UNROLL
           for (int part = 0; part < kGroupsPerUnit; ++part) {
@@ -87,7 +95,7 @@ struct Int8Tiles {
   MOEMESH_INLINE static void add_group(TileSums<S, Tokens, Vectors>& sums,
                                        const Columns<S>* columns,
                                        const BlockScales<S, Decoder>* scales,
-                                       const Int8Block* const* inputs, int unit, int part) {
+                                       const Input* const* inputs, int unit, int part) {
     Words dots[Tokens][Vectors];
     MOEMESH_UNROLL
     for (int token = 0; token < Tokens; ++token) {
@@ -108,8 +116,7 @@ struct Int8Tiles {
         const auto values = splat<Words>(load<uint32_t>(inputs[token]->codes + 4 * quad));
         MOEMESH_UNROLL
         for (int v = 0; v < Vectors; ++v) {
-          dots[token][v] =
-              add_products<S, kInt16Sums<S, Decoder>>(dots[token][v], codes[v], values);
+          dots[token][v] = add_products<S, kSummedAs<S, Decoder>>(dots[token][v], codes[v], values);
         }
       }
     }
@@ -123,7 +130,7 @@ struct Int8Tiles {
         Floats& sum = sums.at[token][v];
         sum = S::fma(to_floats<S>(dot), scales[v].scale[group] * inputs[token]->scale, sum);
         if constexpr (Decoder::kHasOffset) {
-          sum = S::fma(scales[v].offset[group], splat<Floats>(inputs[token]->sum), sum);
+          sum = S::fma(scales[v].offset[group], splat<Floats>(inputs[token]->sum[part]), sum);
         }
       }
     }
@@ -131,9 +138,23 @@ struct Int8Tiles {
 };
 
 template <class S, class Decoder>
-using WidenedFrom = WidenedDecoder<S, Decoder::kGroup, Decoder::kHasOffset, Decoder::kFullBytes>;
+using WidenedFrom = WidenedDecoder<S, Decoder::kGroup, Decoder::kHasOffset, kSummedAs<S, Decoder>>;
 
-template <class S, class Decoder>
+/// Calls visit(unit) for a block's units. Unrolling pays only where it turns shifts into constants.
+template <class Decoder, class Visit>
+MOEMESH_INLINE void for_each_unit(Visit visit) {
+  constexpr int kUnits = Decoder::kValues / kDepthUnit;
+  if constexpr (Decoder::kUnrollsUnits) {
+    MOEMESH_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) visit(unit);
+  } else {
+    MOEMESH_NO_UNROLL
+    for (int unit = 0; unit < kUnits; ++unit) visit(unit);
+  }
+}
+
+/// `Centre` is taken from each code, for tiles that need no bias.
+template <class S, class Decoder, int Centre = 0>
 void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare prefetch) {
   using Widened = WidenedFrom<S, Decoder>;
   constexpr int kUnits = Decoder::kValues / kDepthUnit;
@@ -147,22 +168,24 @@ void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare pref
       const auto columns = columns_of<S, Decoder>(source, block, row);
       BlockScales<S, Decoder> scales;
       scales.read_centred(columns);
-      MOEMESH_UNROLL
-      for (int unit = 0; unit < kUnits; ++unit) {
+      for_each_unit<Decoder>([&](int unit) MOEMESH_INLINE_LAMBDA {
         std::byte* out =
             widened + (block * kUnits + unit) * Widened::kRowBytes * kPanelRows + 4 * row;
+        typename S::Words codes[8];
+        decode_unit<S, Decoder>(columns, unit, codes);
         MOEMESH_UNROLL
         for (int quad = 0; quad < 8; ++quad) {
-          store(out + 4 * quad * kPanelRows, Decoder::codes(columns, unit, quad));
+          store(out + 4 * quad * kPanelRows, as<typename S::Bytes>(codes[quad]) - uint8_t{Centre});
         }
         MOEMESH_UNROLL
         for (int part = 0; part < kGroupsPerUnit; ++part) {
-          store(out + (32 + 4 * part) * kPanelRows, scales.scale[unit * kGroupsPerUnit + part]);
+          const int group = unit * kGroupsPerUnit + part;
+          store(out + (32 + 4 * part) * kPanelRows, scales.scale[group]);
+          if constexpr (Decoder::kHasOffset) {
+            store(out + (Widened::kOffsetAt + 4 * part) * kPanelRows, scales.offset[group]);
+          }
         }
-        if constexpr (Decoder::kHasOffset) {
-          store(out + Widened::kOffsetAt * kPanelRows, scales.offset[unit]);
-        }
-      }
+      });
     }
   }
 }
@@ -170,7 +193,7 @@ void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare pref
 /// The values themselves, rounded as the formats' definitions round them.
 template <class S, class Decoder>
 void codes_to_float(const PanelPiece& piece, std::byte* widened, PrefetchShare prefetch) {
-  constexpr bool kSigned = Decoder::kFullBytes && Decoder::kZero == 0;
+  constexpr bool kSigned = Decoder::kRange == CodeRange::FullBytes && Decoder::kZero == 0;
   const PanelPiece source = piece;
   Prefetcher<S> prefetcher(prefetch, source.depth / 4 * (kPanelRows / S::kLanes));
   for (int64_t block = 0; block < source.depth / Decoder::kValues; ++block) {
@@ -179,9 +202,11 @@ void codes_to_float(const PanelPiece& piece, std::byte* widened, PrefetchShare p
       BlockScales<S, Decoder> scales;
       Decoder::scales(columns, scales.scale, scales.offset);
       std::byte* out = widened + 4 * (block * Decoder::kValues * kPanelRows + row);
+      typename S::Words unit[8] = {};
       for (int first = 0; first < Decoder::kValues; first += 4) {
         prefetcher.step();
-        const auto codes = Decoder::codes(columns, first / kDepthUnit, first % kDepthUnit / 4);
+        if (first % kDepthUnit == 0) decode_unit<S, Decoder>(columns, first / kDepthUnit, unit);
+        const auto codes = unit[first % kDepthUnit / 4];
         const int group = first / Decoder::kGroup;
         MOEMESH_UNROLL
         for (int index = 0; index < 4; ++index) {
@@ -189,20 +214,18 @@ void codes_to_float(const PanelPiece& piece, std::byte* widened, PrefetchShare p
           if constexpr (!Decoder::kHasOffset) code -= uint32_t{Decoder::kZero};
           auto value = scales.scale[group] * to_floats<S>(code);
           if constexpr (Decoder::kHasOffset) value += scales.offset[group];
-          const int place = first + index;
-          const int column = Decoder::kEvensFirst ? place % 16 * 2 + place / 16 : place;
-          store(out + 4 * column * kPanelRows, value);
+          store(out + 4 * column_of<Decoder>(first + index) * kPanelRows, value);
         }
       }
     }
   }
 }
 
-template <class S, bool Int16Sums>
+template <class S, CodeRange Range>
 int64_t spin_int8(int64_t rounds, uint32_t operand, std::byte* out) {
   using Words = typename S::Words;
   return spin_chains<S, Words>(rounds, operand, out, 8, [](Words sums, Words factor) {
-    return add_products<S, Int16Sums>(sums, factor, sums);
+    return add_products<S, Range>(sums, factor, sums);
   });
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "cpu/gemm/kernels/common/vectors.h"
+#include "cpu/gemm/kernels/common/columns.h"
 
 // Turns weights as they are stored into panels. pack() does this once; weights read in place go
 // through it a piece at a time, so both run on the same tiles and give the same bits.
@@ -160,12 +160,12 @@ void repack_block_rows(const std::byte* source, int64_t stride, int64_t depth, s
 }
 
 /// For column-major weights, whose columns only need to be brought together or paired.
-template <class S, int ValueBytes, int FieldBytes>
+template <class S, int ValueBytes, int FieldBytes, int CellValues = 1>
 void repack_columns(const std::byte* source, int64_t stride, int64_t depth, std::byte* panel,
                     PrefetchShare prefetch) {
   constexpr int kColumnBytes = ValueBytes * kPanelRows;
-  Prefetcher<S> prefetcher(prefetch, depth / 2);
-  for (int64_t column = 0; column < depth; column += 2) {
+  Prefetcher<S> prefetcher(prefetch, depth / CellValues / 2);
+  for (int64_t column = 0; column < depth / CellValues; column += 2) {
     prefetcher.step();
     const std::byte* in = source + column * stride;
     std::byte* out = panel + column * kColumnBytes;
@@ -213,8 +213,15 @@ void transpose_scales(const std::byte* scales, int64_t row_stride, DType dtype, 
       } else {
         MOEMESH_UNROLL
         for (int index = 0; index < 4; ++index) {
-          const Words exponent = unsigned_byte<S>(column, index);
-          emit(exponent == 0 ? splat<Words>(0x00400000U) : exponent << 23);
+          const Words byte = unsigned_byte<S>(column, index);
+          if (dtype == DType::UInt8) {
+            emit(byte == 0 ? splat<Words>(0x00400000U) : byte << 23);
+          } else if (dtype == DType::Int8) {
+            emit(to_floats<S>(signed_byte<S>(column, index)));
+          } else {
+            const auto value = as<Words>(e4m3_magnitude<S>(byte) * 256.0F) | (byte & 0x80U) << 24;
+            emit((byte & 0x7fU) == 0x7f ? splat<Words>(0x7fc00000U) : value);
+          }
         }
       }
     }

@@ -1,6 +1,8 @@
 #pragma once
 
+#include "cpu/gemm/kernels/common/apart_decoders.h"
 #include "cpu/gemm/kernels/common/bfloat16_tiles.h"
+#include "cpu/gemm/kernels/common/codebook_decoders.h"
 #include "cpu/gemm/kernels/common/float_tiles.h"
 #include "cpu/gemm/kernels/common/int8_activations.h"
 #include "cpu/gemm/kernels/common/int8_tiles.h"
@@ -11,23 +13,42 @@
 // Builds an instruction set's KernelSet at compile time.
 namespace moemesh::cpu {
 
-/// A new format of integer codes is a decoder and a line here.
-template <class S, class Visit>
-constexpr void for_each_code_decoder(Visit visit) {
+/// Calls add(decoder, its entry of `set`). A new format of integer codes is a decoder and a line
+/// here.
+template <class S, class Add>
+constexpr void for_each_code_decoder(KernelSet& set, Add add) {
+  const auto visit = [&]<class Decoder>(Decoder decoder) {
+    add(decoder, set.formats[static_cast<int>(Decoder::kFormat)]);
+    if constexpr (requires { typename Decoder::Fast; }) {
+      add(typename Decoder::Fast{}, set.fast[static_cast<int>(Decoder::kFormat)]);
+    }
+  };
   visit(Q8_0Decoder<S>{});
   visit(Q4_0Decoder<S>{});
   visit(Q4_1Decoder<S>{});
   visit(Q5_0Decoder<S>{});
   visit(Q5_1Decoder<S>{});
+  visit(Q2_KDecoder<S>{});
   visit(Q3_KDecoder<S>{});
   visit(Q4_KDecoder<S>{});
   visit(Q5_KDecoder<S>{});
   visit(Q6_KDecoder<S>{});
+  visit(Iq1SDecoder<S>{});
+  visit(Iq1MDecoder<S>{});
+  visit(Iq2XxsDecoder<S>{});
+  visit(Iq2XsDecoder<S>{});
+  visit(Iq2SDecoder<S>{});
+  visit(Iq3XxsDecoder<S>{});
+  visit(Iq3SDecoder<S>{});
   visit(Iq4NlDecoder<S>{});
   visit(Iq4XsDecoder<S>{});
   visit(Mxfp4Decoder<S>{});
   visit(Mxfp4HfDecoder<S>{});
+  visit(Nvfp4Decoder<S>{});
+  visit(Nvfp4HfDecoder<S>{});
   visit(Int4CtDecoder<S>{});
+  visit(Int4ZpDecoder<S>{});
+  visit(Int8Decoder<S>{});
 }
 
 template <class Tiles, int MostTokens, int LeastTokens = (MostTokens + 1) / 2>
@@ -42,7 +63,7 @@ constexpr TileSet tile_set() {
 /// Float32 activations, with weights that `widen` turns into float32.
 template <class S>
 constexpr GemmKernel widening_float_kernel(WidenFunction widen) {
-  return {.input = {prepare_float32<S>, 4 * kDepthUnit, shrink_float32<S>},
+  return {.input = {prepare_float32<S>, kDepthUnit, 4 * kDepthUnit, shrink_float32<S>},
           .direct = {},
           .most_direct_tokens = 0,
           .widen = widen,
@@ -71,22 +92,43 @@ constexpr void add_float_format(KernelSet& set) {
 }
 
 /// Tiles may replace Int8Tiles for the widened layout, where an instruction set has a better loop.
-template <class S, template <class, class> class Tiles = Int8Tiles>
+/// With `Centres`, they get codes less their zero point.
+template <class S, template <class, class> class Tiles = Int8Tiles, bool Centres = false>
 constexpr void add_int8_kernels(KernelSet& set) {
-  for_each_code_decoder<S>([&set]<class Decoder>(Decoder) {
+  for_each_code_decoder<S>(set, []<class Decoder>(Decoder, FormatKernels& format) {
     using Widened = WidenedFrom<S, Decoder>;
-    set.formats[static_cast<int>(Decoder::kFormat)].int8 = {
-        .input = {prepare_int8<S, Decoder::kZero, Decoder::kGroup, kInt16Sums<S, Decoder>,
+    constexpr int kSums = kSumsFor<Decoder>;
+    constexpr bool kIsCapped = Decoder::kMostDirectTokens < S::kDirectInt8Tokens;
+    constexpr int kDirect = kIsCapped ? Decoder::kMostDirectTokens : S::kDirectInt8Tokens;
+    format.int8 = {
+        .input = {prepare_int8<S, Decoder::kZero, Decoder::kGroup, kSums, kInt16Sums<S, Decoder>,
                                Decoder::kEvensFirst>,
-                  sizeof(Int8Block), shrink_int8<S>},
-        .direct = tile_set<Int8Tiles<S, Decoder>, S::kDirectInt8Tokens>(),
-        .most_direct_tokens = S::kDirectInt8Tokens * (Decoder::kCheap ? S::kCheapDirectTiles : 1),
-        .widen = widen_codes<S, Decoder>,
+                  kDepthUnit, sizeof(Int8Block<kSums>), shrink_int8<S, kSums>},
+        .direct = tile_set<Int8Tiles<S, Decoder>, kDirect>(),
+        .most_direct_tokens = kDirect * (Decoder::kCheap && !kIsCapped ? S::kCheapDirectTiles : 1),
+        .widen = widen_codes < S,
+        Decoder,
+        Centres ? Decoder::kZero : 0 >,
         .widened_unit_bytes = Widened::kRowBytes * kPanelRows,
         .widened = tile_set<Tiles<S, Widened>, S::kInt8Tokens>(),
         .rowwise = {},
-        .spin = spin_int8<S, kInt16Sums<S, Decoder>>};
+        .spin = spin_int8<S, kSummedAs<S, Decoder>>};
   });
+}
+
+/// How the blocks of a format of codes become a panel.
+template <class S, class Block>
+constexpr void add_repacking(FormatKernels& format) {
+  constexpr Format kFormat = format_of(Block::kFormat);
+  if constexpr (!Block::kScalesApart) {
+    format.repack_rows = repack_block_rows<S, Block::kValues, Block::kRowBytes, Block::kHeadBytes,
+                                           Block::kTailBytes>;
+  } else {
+    format.repack_rows = repack_field_rows<S, Block::kRowBytes, 4>;
+    if constexpr (kFormat.block_bytes == 4) {
+      format.repack_columns = repack_columns<S, 4, 4, kFormat.block_values>;
+    }
+  }
 }
 
 /// Everything, for an instruction set with a vector width of its own.
@@ -98,27 +140,29 @@ constexpr KernelSet full_kernel_set() {
   add_float_format<S, Float16Decoder<S>>(set);
   add_float_format<S, BFloat16Decoder<S>>(set);
   add_float_format<S, Fp8Decoder<S>>(set);
-  for_each_code_decoder<S>([&set]<class Decoder>(Decoder) {
-    FormatKernels& format = set.formats[static_cast<int>(Decoder::kFormat)];
+  for_each_code_decoder<S>(set, [&set]<class Decoder>(Decoder, FormatKernels& format) {
     format.fields = {Decoder::kHeadBytes, 4, Decoder::kTailBytes};
-    if constexpr (Decoder::kScalesApart) {
-      format.repack_rows = repack_field_rows<S, Decoder::kRowBytes, 4>;
-    } else {
-      format.repack_rows = repack_block_rows<S, Decoder::kValues, Decoder::kRowBytes,
-                                             Decoder::kHeadBytes, Decoder::kTailBytes>;
+    if constexpr (Decoder::kLayout == Layout::Packed) add_repacking<S, Decoder>(format);
+    if constexpr (requires { typename Decoder::Fast; }) {
+      set.fast[static_cast<int>(Decoder::kFormat)].from_compact = compact_to_fast<S, Decoder>;
     }
     format.to_float = codes_to_float<S, Decoder>;
     format.exact = widening_float_kernel<S>(format.to_float);
   });
+  FormatKernels& reordered = set.formats[static_cast<int>(DType::INT4_REORDERED)];
+  reordered.fields = {0, 4, 0};
+  add_repacking<S, BlockOf<DType::INT4_REORDERED>>(reordered);
+  reordered.to_float = reordered_int4_to_float<S>;
+  reordered.exact = widening_float_kernel<S>(reordered.to_float);
   add_int8_kernels<S>(set);
   return set;
 }
 
 /// For an extension that only adds a dot product of bytes.
-template <class S, template <class, class> class Tiles = Int8Tiles>
+template <class S, template <class, class> class Tiles = Int8Tiles, bool Centres = false>
 constexpr KernelSet int8_kernel_set() {
   KernelSet set;
-  add_int8_kernels<S, Tiles>(set);
+  add_int8_kernels<S, Tiles, Centres>(set);
   return set;
 }
 
@@ -127,7 +171,7 @@ template <class S>
 constexpr KernelSet bfloat16_kernel_set() {
   KernelSet set;
   GemmKernel& fp8 = set.formats[static_cast<int>(DType::FP8_E4M3)].bfloat16;
-  fp8.input = {row_to_bfloat16<S>, 2 * kDepthUnit, shrink_bfloat16<S>};
+  fp8.input = {row_to_bfloat16<S>, kDepthUnit, 2 * kDepthUnit, shrink_bfloat16<S>};
   fp8.direct = tile_set<BFloat16Tiles<S, DType::FP8_E4M3>, S::kFloatTokens, S::kLeastFloatTokens>();
   fp8.spin = spin_bfloat16<S>;
   GemmKernel& plain = set.formats[static_cast<int>(DType::BFloat16)].bfloat16;

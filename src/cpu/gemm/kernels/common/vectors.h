@@ -10,6 +10,7 @@
 // shows what it holds. S lives in an unnamed namespace and every helper is forced inline, so no
 // code built for one instruction set can be linked into the path of another.
 #define MOEMESH_INLINE [[gnu::always_inline]] inline
+#define MOEMESH_INLINE_LAMBDA __attribute__((always_inline))
 #define MOEMESH_UNROLL _Pragma("GCC unroll 16")
 #define MOEMESH_NO_UNROLL _Pragma("GCC unroll 1")
 
@@ -42,6 +43,10 @@ struct VectorTypes {
   using Halves = Vector<uint16_t, Lanes>;  // half as wide as the others
   using Shorts = Vector<uint16_t, 2 * Lanes>;
   using Bytes = Vector<uint8_t, 4 * Lanes>;
+  /// Codebooks of up to this many entries go through permute_halves instead of memory.
+  static constexpr int kMostPermutedEntries = 0;
+
+  MOEMESH_INLINE static Words settled(Words sums) { return sums; }
 };
 
 template <class T>

@@ -31,13 +31,15 @@ constexpr TileSet kFloatTiles =
 
 constexpr KernelSet neon_kernel_set() {
   KernelSet set = full_kernel_set<Neon>();
-  for (FormatKernels& format : set.formats) {
-    if (format.exact.input.unit_bytes == 0) continue;
+  const auto widen_once = [](FormatKernels& format) {
+    if (format.exact.input.unit_bytes == 0) return;
     // Conversions share the multiply units too, so many tiles of tokens convert only once.
     format.exact.widen = format.to_float;
     format.exact.widened = kFloatTiles<Float32Decoder>;
     format.exact.spin = spin_fmla;
-  }
+  };
+  for (FormatKernels& format : set.formats) widen_once(format);
+  for (FormatKernels& format : set.fast) widen_once(format);
   const auto exact = [&set](DType format) -> GemmKernel& {
     return set.formats[static_cast<int>(format)].exact;
   };

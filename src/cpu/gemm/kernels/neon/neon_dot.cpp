@@ -8,17 +8,11 @@ namespace {
 
 struct NeonDot : NeonDotOperations {};
 
-template <class Decoder>
-struct CentredDecoder : Decoder {
-  MOEMESH_INLINE static auto codes(Columns<NeonDot> columns, int unit, int quad) {
-    return NeonDot::centred<Decoder::kZero>(Decoder::codes(columns, unit, quad));
-  }
-};
-
 /// Multiplies centred, widened codes. One load brings four quads of a token, picked by lane.
 template <class S, class Widened>
 struct LaneDotTiles {
   using Floats = typename S::Floats;
+  using Input = Int8BlockFor<Widened>;
   static constexpr int kVectors = 2;
   static constexpr int kGroups = kDepthUnit / Widened::kGroup;
 
@@ -33,10 +27,10 @@ struct LaneDotTiles {
       Sums sums(tile, first_row);
       for (int64_t unit = 0; unit < units; ++unit) {
         prefetcher.step();
-        const Int8Block* inputs[Tokens];
+        const Input* inputs[Tokens];
         MOEMESH_UNROLL
         for (int token = 0; token < Tokens; ++token) {
-          inputs[token] = reinterpret_cast<const Int8Block*>(tokens.at[token]) + unit;
+          inputs[token] = reinterpret_cast<const Input*>(tokens.at[token]) + unit;
         }
         // All fields are words, so rows further on are the same columns at a later address.
         const std::byte* block = columns_of<S, Widened>(piece, unit, first_row).template at<4>(0);
@@ -49,7 +43,7 @@ struct LaneDotTiles {
 
   template <int Tokens>
   MOEMESH_INLINE static void add_group(TileSums<S, Tokens, kVectors>& sums, const std::byte* block,
-                                       const Int8Block* const* inputs, int group) {
+                                       const Input* const* inputs, int group) {
     int32x4_t dots[Tokens][kVectors];
     MOEMESH_UNROLL
     for (int index = 0; index < Tokens * kVectors; ++index) {
@@ -79,7 +73,8 @@ struct LaneDotTiles {
         sum = S::fma(S::from_origin(dots[token][v]),
                      vmulq_lane_f32(scales.scale[group], scale_and_sum, 0), sum);
         if constexpr (Widened::kHasOffset) {
-          sum = vfmaq_lane_f32(sum, scales.offset[group], scale_and_sum, 1);
+          sum = group == 0 ? vfmaq_lane_f32(sum, scales.offset[0], scale_and_sum, 1)
+                           : vfmaq_n_f32(sum, scales.offset[group], inputs[token]->sum[group]);
         }
       }
     }
@@ -100,17 +95,8 @@ struct LaneDotTiles {
   }
 };
 
-constexpr KernelSet neon_dot_kernel_set() {
-  KernelSet set = int8_kernel_set<NeonDot, LaneDotTiles>();
-  for_each_code_decoder<NeonDot>([&set]<class Decoder>(Decoder) {
-    set.formats[static_cast<int>(Decoder::kFormat)].int8.widen =
-        widen_codes<NeonDot, CentredDecoder<Decoder>>;
-  });
-  return set;
-}
-
 }  // namespace
 
-constinit const KernelSet kNeonDotKernels = neon_dot_kernel_set();
+constinit const KernelSet kNeonDotKernels = int8_kernel_set<NeonDot, LaneDotTiles, true>();
 
 }  // namespace moemesh::cpu

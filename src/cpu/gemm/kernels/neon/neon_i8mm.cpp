@@ -22,7 +22,7 @@ struct RowPair {
   static constexpr int kGroups = kDepthUnit / Widened::kGroup;
   static constexpr int kScalesAt = 2 * kDepthUnit;
   static constexpr int kOffsetAt = kScalesAt + 16 * kGroups;
-  static constexpr int kBytes = kOffsetAt + (Widened::kHasOffset ? 16 : 0);
+  static constexpr int kBytes = kOffsetAt + (Widened::kHasOffset ? 16 * kGroups : 0);
   static constexpr int kUnitBytes = kBytes * kPanelRows / 2;
 };
 
@@ -48,8 +48,7 @@ void widen_to_row_pairs(const PanelPiece& piece, std::byte* widened, PrefetchSha
       const auto columns = columns_of<S, Decoder>(source, block, row);
       BlockScales<S, Decoder> scales;
       scales.read_centred(columns);
-      MOEMESH_UNROLL
-      for (int unit = 0; unit < kUnits; ++unit) {
+      for_each_unit<Decoder>([&](int unit) MOEMESH_INLINE_LAMBDA {
         std::byte* out =
             widened + (block * kUnits + unit) * Pair::kUnitBytes + row / 2 * Pair::kBytes;
         const auto write = [out](int offset, auto first_pair, auto second_pair) {
@@ -60,10 +59,9 @@ void widen_to_row_pairs(const PanelPiece& piece, std::byte* widened, PrefetchSha
           write(offset, join_halves(rows, rows, 0), join_halves(rows, rows, 1));
         };
         typename S::Words codes[8];
+        decode_unit<S, Decoder>(columns, unit, codes);
         MOEMESH_UNROLL
-        for (int quad = 0; quad < 8; ++quad) {
-          codes[quad] = S::template centred<Decoder::kZero>(Decoder::codes(columns, unit, quad));
-        }
+        for (auto& quad : codes) quad = S::template centred<Decoder::kZero>(quad);
         MOEMESH_UNROLL
         for (int quad = 0; quad < 8; quad += 2) {
           write(8 * quad, vzip1q_u32(codes[quad], codes[quad + 1]),
@@ -72,9 +70,11 @@ void widen_to_row_pairs(const PanelPiece& piece, std::byte* widened, PrefetchSha
         MOEMESH_UNROLL
         for (int group = 0; group < Pair::kGroups; ++group) {
           write_twice(Pair::kScalesAt + 16 * group, scales.scale[unit * Pair::kGroups + group]);
+          if constexpr (Decoder::kHasOffset) {
+            write_twice(Pair::kOffsetAt + 16 * group, scales.offset[unit * Pair::kGroups + group]);
+          }
         }
-        if constexpr (Decoder::kHasOffset) write_twice(Pair::kOffsetAt, scales.offset[unit]);
-      }
+      });
     }
   }
 }
@@ -83,6 +83,7 @@ template <class S, class Widened>
 struct RowPairTiles {
   using Floats = typename S::Floats;
   using Pair = RowPair<Widened>;
+  using Input = Int8BlockFor<Widened>;
   static constexpr int kVectors = 4;
   static constexpr int kRowPairs = 2 * kVectors;
   static constexpr int kSteps = Widened::kGroup / 8;
@@ -113,15 +114,17 @@ struct RowPairTiles {
       const std::byte* rows = piece.blocks + first_row / 2 * Pair::kBytes;
       for (int64_t unit = 0; unit < units; ++unit, rows += Pair::kUnitBytes) {
         prefetcher.step();
-        const Int8Block* inputs[kPairs][2];
+        const Input* inputs[kPairs][2];
         MOEMESH_UNROLL
         for (int index = 0; index < 2 * kPairs; ++index) {
           const std::byte* row = tokens.at[index < Tokens ? index : Tokens - 1];
-          inputs[index / 2][index % 2] = reinterpret_cast<const Int8Block*>(row) + unit;
+          inputs[index / 2][index % 2] = reinterpret_cast<const Input*>(row) + unit;
         }
         MOEMESH_UNROLL
-        for (int group = 0; group < Pair::kGroups; ++group) add_group(paired, rows, inputs, group);
-        if constexpr (Widened::kHasOffset) add_offsets(paired, rows, inputs);
+        for (int group = 0; group < Pair::kGroups; ++group) {
+          add_group(paired, rows, inputs, group);
+          if constexpr (Widened::kHasOffset) add_offsets(paired, rows, inputs, group);
+        }
       }
       MOEMESH_UNROLL
       for (int index = 0; index < Tokens * kVectors; ++index) {
@@ -140,7 +143,7 @@ struct RowPairTiles {
 
   template <int Pairs>
   MOEMESH_INLINE static void add_group(Floats (&sums)[Pairs][kRowPairs], const std::byte* rows,
-                                       const Int8Block* (&inputs)[Pairs][2], int group) {
+                                       const Input* (&inputs)[Pairs][2], int group) {
     int8x16_t values[Pairs][kSteps];
     Floats token_scales[Pairs];
     MOEMESH_UNROLL
@@ -177,14 +180,15 @@ struct RowPairTiles {
 
   template <int Pairs>
   MOEMESH_INLINE static void add_offsets(Floats (&sums)[Pairs][kRowPairs], const std::byte* rows,
-                                         const Int8Block* (&inputs)[Pairs][2]) {
+                                         const Input* (&inputs)[Pairs][2], int group) {
     MOEMESH_UNROLL
     for (int row = 0; row < kRowPairs; ++row, rows += Pair::kBytes) {
       MOEMESH_UNROLL
       for (int pair = 0; pair < Pairs; ++pair) {
-        sums[pair][row] = S::add_in_place(load<Floats>(rows + Pair::kOffsetAt),
-                                          for_both_rows(inputs[pair][0]->sum, inputs[pair][1]->sum),
-                                          sums[pair][row]);
+        sums[pair][row] =
+            S::add_in_place(load<Floats>(rows + Pair::kOffsetAt + 16 * group),
+                            for_both_rows(inputs[pair][0]->sum[group], inputs[pair][1]->sum[group]),
+                            sums[pair][row]);
       }
     }
   }
@@ -199,8 +203,8 @@ int64_t spin_smmla(int64_t rounds, uint32_t operand, std::byte* out) {
 
 constexpr KernelSet neon_i8mm_kernel_set() {
   KernelSet set = int8_kernel_set<NeonI8mm, RowPairTiles>();
-  for_each_code_decoder<NeonI8mm>([&set]<class Decoder>(Decoder) {
-    GemmKernel& kernel = set.formats[static_cast<int>(Decoder::kFormat)].int8;
+  for_each_code_decoder<NeonI8mm>(set, []<class Decoder>(Decoder, FormatKernels& format) {
+    GemmKernel& kernel = format.int8;
     kernel.widen = widen_to_row_pairs<NeonI8mm, Decoder>;
     kernel.widened_unit_bytes = RowPair<WidenedFrom<NeonI8mm, Decoder>>::kUnitBytes;
     kernel.spin = spin_smmla;

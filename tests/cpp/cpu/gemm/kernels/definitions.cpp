@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <stdexcept>
 
 namespace moemesh::cpu::definition {
 namespace {
@@ -11,11 +10,6 @@ constexpr double kE2M1[] = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2
 constexpr double kIq4[] = {-127, -104, -83, -65, -49, -35, -22, -10,
                            1,    13,   25,  38,  53,  69,  89,  113};
 
-uint32_t little_endian(const uint8_t* bytes, int count) {
-  uint32_t value = 0;
-  while (count-- > 0) value = value * 256 + bytes[count];
-  return value;
-}
 void put_little_endian(uint8_t* bytes, int count, uint32_t value) {
   for (int index = 0; index < count; ++index, value /= 256) bytes[index] = value % 256;
 }
@@ -31,14 +25,6 @@ int five_bits(const uint8_t* qh, int i) {
   return split_nibble(qh + 4, i) + 16 * ((qh[i / 8] >> (i % 8)) & 1);
 }
 
-double e4m3(uint8_t byte) {
-  if (byte % 128 == 127) return NAN;
-  const int exponent = byte / 8 % 16;
-  const double size =
-      exponent == 0 ? std::ldexp(byte % 8, -9) : std::ldexp(8 + byte % 8, exponent - 10);
-  return byte < 128 ? size : -size;
-}
-
 Weight k_quant(const uint8_t* block, int i, bool fifth_bit) {
   const int j = i / 32;
   const uint8_t* s = block + 4;
@@ -48,6 +34,19 @@ Weight k_quant(const uint8_t* block, int i, bool fifth_bit) {
   int code = nibble(qs[32 * (j / 2) + i % 32], j % 2);
   if (fifth_bit) code += 16 * ((block[16 + i % 32] >> j) & 1);
   return {half_at(block) * scale, 1.0 * code, -half_at(block + 2) * minimum};
+}
+
+Weight q2_k(const uint8_t* block, int i) {
+  const int code = (block[16 + 32 * (i / 128) + i % 32] >> i % 128 / 32 * 2) % 4;
+  return {half_at(block + 80) * nibble(block[i / 16], 0), 1.0 * code,
+          -half_at(block + 82) * nibble(block[i / 16], 1)};
+}
+
+Weight nvfp4(const uint8_t* block, int i) {
+  const uint8_t scale = block[i / 16];
+  // ggml ignores the sign, reads 0x7f as 0, and has no NaN.
+  const double size = scale == 0x7f ? 0 : scale == 0xff ? 480 : std::abs(e4m3(scale));
+  return {size, kE2M1[nibble(block[4 + i / 16 * 8 + i % 8], i % 16 / 8)]};
 }
 
 Weight q3_k(const uint8_t* block, int i) {
@@ -74,6 +73,20 @@ Weight iq4_xs(const uint8_t* block, int i) {
 }
 
 }  // namespace
+
+uint32_t little_endian(const uint8_t* bytes, int count) {
+  uint32_t value = 0;
+  while (count-- > 0) value = value * 256 + bytes[count];
+  return value;
+}
+
+double e4m3(uint8_t byte) {
+  if (byte % 128 == 127) return NAN;
+  const int exponent = byte / 8 % 16;
+  const double size =
+      exponent == 0 ? std::ldexp(byte % 8, -9) : std::ldexp(8 + byte % 8, exponent - 10);
+  return byte < 128 ? size : -size;
+}
 
 double Binary::decode(uint32_t bits) const {
   const int top = (1 << exponent_bits) - 1;
@@ -104,7 +117,7 @@ uint32_t Binary::encode(double value) const {
          static_cast<uint32_t>(std::ldexp(size, fraction_bits - exponent));
 }
 
-Weight decode(DType format, const uint8_t* block, int i, double scale_apart) {
+Weight decode(DType format, const uint8_t* block, int i, double scale_apart, double zero_point) {
   switch (format) {
     case DType::Float32:
       return {kFloat32.decode(little_endian(block, 4)), 1};
@@ -122,6 +135,8 @@ Weight decode(DType format, const uint8_t* block, int i, double scale_apart) {
       return {half_at(block), five_bits(block + 2, i) - 16.0};
     case DType::Q5_1:
       return {half_at(block), 1.0 * five_bits(block + 4, i), half_at(block + 2)};
+    case DType::Q2_K:
+      return q2_k(block, i);
     case DType::Q3_K:
       return q3_k(block, i);
     case DType::Q4_K:
@@ -138,12 +153,21 @@ Weight decode(DType format, const uint8_t* block, int i, double scale_apart) {
       return {std::ldexp(1, block[0] - 127), kE2M1[split_nibble(block + 1, i)]};
     case DType::FP8_E4M3:
       return {scale_apart, e4m3(block[0])};
+    case DType::NVFP4:
+      return nvfp4(block, i);
+    case DType::INT8_SCALED:
+      return {scale_apart, with_sign(block[0])};
+    case DType::INT4_ZP:
+      return {scale_apart, 1.0 * paired_nibble(block, i), -scale_apart * zero_point};
+    case DType::INT4_REORDERED:
+      return {scale_apart, paired_nibble(block, i) - zero_point};
+    case DType::NVFP4_HF:
     case DType::MXFP4_HF:
       return {scale_apart, kE2M1[paired_nibble(block, i)]};
     case DType::INT4_CT:
       return {scale_apart, paired_nibble(block, i) - 8.0};
     default:
-      throw std::logic_error("the tester lacks this format's definition");
+      return decode_from_codebook(format, block, i);
   }
 }
 
@@ -159,6 +183,19 @@ void set_scales(DType format, uint8_t* block, double value) {
     case DType::Q5_K:
       put_little_endian(block + 2, 2, kFloat16.encode(-0.7 * value));
       return put_little_endian(block, 2, kFloat16.encode(value));
+    case DType::Q2_K:
+      put_little_endian(block + 82, 2, kFloat16.encode(-0.7 * value));
+      return put_little_endian(block + 80, 2, kFloat16.encode(value));
+    case DType::IQ1_M:
+      for (int part = 0; part < 4; ++part) {
+        uint8_t& byte = block[49 + 2 * part];
+        byte = byte % 16 + (kFloat16.encode(value) >> 4 * part) % 16 * 16;
+      }
+      return;
+    case DType::NVFP4:
+      // Every byte is a finite scale, and a small value asks for the smallest exponent.
+      for (int group = 0; std::abs(value) < 0x1p-9 && group < 4; ++group) block[group] %= 2;
+      return;
     case DType::Q3_K:
       return put_little_endian(block + 108, 2, kFloat16.encode(value));
     case DType::Q6_K:
@@ -168,7 +205,11 @@ void set_scales(DType format, uint8_t* block, double value) {
       return;
     case DType::FP8_E4M3:
     case DType::MXFP4_HF:
+    case DType::NVFP4_HF:
     case DType::INT4_CT:
+    case DType::INT4_ZP:
+    case DType::INT4_REORDERED:
+    case DType::INT8_SCALED:
       return;
     default:
       return put_little_endian(block, 2, kFloat16.encode(value));

@@ -30,8 +30,14 @@ struct Weight {
   [[nodiscard]] double value() const { return scale * code + offset; }
 };
 
-/// Value `index` of a block. `scale_apart` is 1 for formats that hold their own scales.
-Weight decode(DType format, const uint8_t* block, int index, double scale_apart);
+/// Value `index` of a block. Formats that hold their own scales ignore the last two.
+Weight decode(DType format, const uint8_t* block, int index, double scale_apart, double zero_point);
+
+/// The same for the IQ formats below 4 bits.
+Weight decode_from_codebook(DType format, const uint8_t* block, int index);
+
+double e4m3(uint8_t byte);
+uint32_t little_endian(const uint8_t* bytes, int count);
 
 /// Sets the block's floating-point fields to about `value`. Every other byte may hold anything.
 void set_scales(DType format, uint8_t* block, double value);

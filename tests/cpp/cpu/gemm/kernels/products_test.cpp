@@ -65,9 +65,9 @@ std::vector<double> as_rounded(const std::vector<float>& values, Rounding roundi
 /// One kernel with one panel and a full tile of tokens.
 class ProductTester {
  public:
-  ProductTester(const GemmKernel& kernel, const TestWeights& weights, const TokenRecipe& recipe,
-                Edge edge)
-      : kernel_(kernel), weights_(weights), panel_(weights, edge), edge_(edge) {
+  ProductTester(const GemmKernel& kernel, const TestWeights& weights, Layout layout,
+                const TokenRecipe& recipe, Edge edge)
+      : kernel_(kernel), weights_(weights), panel_(weights, layout, edge), edge_(edge) {
     Dice dice;
     const int count = std::max(
         {kernel.direct.most_tokens, kernel.widened.most_tokens, kernel.rowwise.most_tokens});
@@ -115,7 +115,7 @@ class ProductTester {
     return route == Route::Widened && kernel_.widen == nullptr ? 0 : tiles(route).most_tokens;
   }
   [[nodiscard]] int64_t prepared_bytes(int64_t depth) const {
-    return depth / kDepthUnit * kernel_.input.unit_bytes;
+    return depth / kernel_.input.unit_values * kernel_.input.unit_bytes;
   }
 
   void check_tiles(Route route, int64_t cut, const std::vector<float>& all) const {
@@ -240,20 +240,23 @@ void check_cases(const KernelSet& set, std::initializer_list<Case> cases, bool s
       if (each.weights.fill && !is_quantized(format.dtype)) continue;
       const TestWeights weights(format.dtype, each.blocks * panel_block_values(format.dtype),
                                 each.weights);
-      const auto check = [&](const char* name, const GemmKernel& kernel, Rounding rounding) {
+      const auto check = [&](const char* name, const GemmKernel& kernel, Rounding rounding,
+                             Layout layout = Layout::Packed) {
         if (kernel.input.prepare == nullptr) return;
         SCOPED_TRACE(testing::Message() << format.name << ", " << name << ", " << each.name);
         TokenRecipe tokens = each.tokens;
         if (format.dtype == DType::FP8_E4M3 && rounding == Rounding::BFloat16 && !shrunk) {
           tokens.peak = std::min(tokens.peak, kMostUnscaledFp8Peak);
         }
-        ProductTester tester(kernel, weights, tokens, edge);
+        ProductTester tester(kernel, weights, layout, tokens, edge);
         if (shrunk) tester.shrink();
         tester.check(rounding);
       };
       check("exact", kernels.exact, Rounding::None);
       check("int8", kernels.int8, Rounding::Int8);
       check("bfloat16", kernels.bfloat16, Rounding::BFloat16);
+      check("fast int8", set.fast[static_cast<size_t>(format.dtype)].int8, Rounding::Int8,
+            Layout::Fast);
     }
   }
 }

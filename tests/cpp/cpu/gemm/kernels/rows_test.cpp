@@ -156,6 +156,8 @@ double defined_scale(DType dtype, uint32_t bits) {
   if (dtype == DType::Float32) return definition::kFloat32.decode(bits);
   if (dtype == DType::Float16) return definition::kFloat16.decode(bits);
   if (dtype == DType::BFloat16) return definition::kBFloat16.decode(bits);
+  if (dtype == DType::F8_E4M3) return definition::e4m3(bits);
+  if (dtype == DType::Int8) return static_cast<int8_t>(bits);
   return bits == 255 ? INFINITY : std::ldexp(1, static_cast<int>(bits) - 127);
 }
 
@@ -166,7 +168,8 @@ TEST_P(Kernels, ScalesAreTransposed) {
   constexpr int kStride = 19;
   std::vector<uint8_t> stored((kPanelRows - 1) * kStride + kRowBytes);
   for (size_t index = 0; index < stored.size(); ++index) stored[index] = index * 77;
-  for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16, DType::UInt8}) {
+  for (const DType dtype : {DType::Float32, DType::Float16, DType::BFloat16, DType::UInt8,
+                            DType::Int8, DType::F8_E4M3}) {
     const int bytes = format_of(dtype).block_bytes;
     std::vector<float> expected(kRowBytes / bytes * kPanelRows);
     for (size_t index = 0; index < expected.size(); ++index) {

@@ -27,30 +27,36 @@ struct TestWeights {
   [[nodiscard]] std::vector<std::byte> panel_from_columns(RepackFunction repack, int64_t gap,
                                                           Edge edge) const;
   /// The panel as the portable kernels make it; every other set must agree with them.
-  [[nodiscard]] std::vector<std::byte> panel() const;
+  [[nodiscard]] std::vector<std::byte> panel(Layout layout = Layout::Packed) const;
+  [[nodiscard]] std::vector<std::byte> fast_panel(WidenFunction from_compact, Edge edge) const;
 
   DType format;
   int64_t depth;
   int64_t row_bytes;
   std::vector<uint8_t> stored;              ///< [kPanelRows][row_bytes]
-  std::vector<float> scales_apart;          ///< [depth / 32][kPanelRows], or none
+  std::vector<float> scales_apart;          ///< as in a PanelPiece, or none
+  std::vector<int32_t> groups;              ///< [depth], or none
   std::vector<definition::Weight> defined;  ///< [kPanelRows][depth]
 };
 
 /// A panel and its scales between guard pages.
 class GuardedPanel {
  public:
-  GuardedPanel(const TestWeights& weights, Edge edge)
+  GuardedPanel(const TestWeights& weights, Layout layout, Edge edge)
       : format_(weights.format),
-        blocks_(weights.panel(), edge),
-        scales_(weights.scales_apart, edge) {}
+        layout_(layout),
+        blocks_(weights.panel(layout), edge),
+        scales_(weights.scales_apart, edge),
+        groups_(weights.groups, edge) {}
 
   [[nodiscard]] PanelPiece piece(int64_t first, int64_t depth) const;
 
  private:
   DType format_;
+  Layout layout_;
   Guarded blocks_;
   Guarded scales_;
+  Guarded groups_;
 };
 
 }  // namespace moemesh::cpu

@@ -33,9 +33,9 @@ INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::ValuesIn(sets_under_test()),
 TEST(KernelTable, HasNoMemberThatTheTesterMisses) {
   constexpr size_t kWord = sizeof(void*);
   EXPECT_EQ(sizeof(GemmKernel), 7 * kWord + 3 * sizeof(TileSet));
-  EXPECT_EQ(sizeof(FormatKernels), 5 * kWord + 3 * sizeof(GemmKernel));
+  EXPECT_EQ(sizeof(FormatKernels), 6 * kWord + 3 * sizeof(GemmKernel));
   EXPECT_EQ(sizeof(RowKernels), 9 * kWord);
-  EXPECT_EQ(sizeof(KernelSet), kWord + kFormats.size() * sizeof(FormatKernels));
+  EXPECT_EQ(sizeof(KernelSet), kWord + 2 * kFormats.size() * sizeof(FormatKernels));
 }
 
 TEST_P(Kernels, OfferEverythingOrOnlyAddProducts) {
@@ -44,9 +44,14 @@ TEST_P(Kernels, OfferEverythingOrOnlyAddProducts) {
   for (const Format& format : kFormats) {
     SCOPED_TRACE(format.name);
     const FormatKernels& kernels = kernels_of(format.dtype);
-    const bool offered = full && is_weight_format(format.dtype);
+    const bool offered = full && is_weight_format(format.dtype) && format.kernels == format.dtype;
     EXPECT_EQ(kernels.repack_rows != nullptr, offered);
-    EXPECT_EQ(kernels.repack_columns != nullptr, offered && format.block_values == 1);
+    EXPECT_EQ(kernels.repack_columns != nullptr,
+              offered && (format.block_values == 1 || format.block_bytes == 4) &&
+                  format.dtype != DType::INT8_SCALED);
+    const FormatKernels& fast = kernels_of(format.dtype, Layout::Fast);
+    EXPECT_EQ(fast.from_compact != nullptr, offered && format.fast_bytes != 0);
+    EXPECT_EQ(fast.to_float != nullptr, offered && format.fast_bytes != 0);
     EXPECT_EQ(kernels.to_float != nullptr, offered);
     EXPECT_EQ(kernels.exact.input.prepare != nullptr, offered);
     added +=

@@ -23,8 +23,9 @@ class Kernels : public testing::TestWithParam<SetUnderTest> {
  protected:
   void SetUp() override;
 
-  static const FormatKernels& kernels_of(DType format) {
-    return GetParam().kernels->formats[static_cast<size_t>(format)];
+  static const FormatKernels& kernels_of(DType format, Layout layout = Layout::Packed) {
+    const KernelSet& set = *GetParam().kernels;
+    return (layout == Layout::Fast ? set.fast : set.formats)[static_cast<size_t>(format)];
   }
 };
 
