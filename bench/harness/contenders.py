@@ -21,6 +21,7 @@ CONTENDERS = {
     "fast": ("moemesh", "fast"),
     "in-place": ("moemesh", "in-place"),
     "ggml": ("ggml", "repack"),
+    "ggml-in-place": ("ggml", "in-place"),
     "ik": ("ik", "repack"),
     "ik-in-place": ("ik", "in-place"),
     "transformers": ("transformers", "in-place"),

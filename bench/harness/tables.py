@@ -18,6 +18,7 @@ TITLES = {
     "ik": "ik_llama.cpp",
     "ik-in-place": "ik_llama.cpp in place",
     "ggml": "ggml",
+    "ggml-in-place": "ggml in place",
     "transformers": "transformers",
 }
 
@@ -50,7 +51,7 @@ def bandwidth_share(row: Row) -> float:
     return float(row["bandwidth_ms"] / row["results"]["packed"]["ms"])
 
 
-GGUF_PEERS = ("ik", "ik-in-place", "ggml")
+GGUF_PEERS = ("ik", "ik-in-place", "ggml", "ggml-in-place")
 TIMES, PERCENT = "{:.2f}x", "{:.0%}"
 SUMMARY: list[tuple[str, Figure, Callable[[list[float]], float], str]] = [
     ("packed, over ik_llama.cpp", speedup("packed", "ik"), geometric_mean, TIMES),
