@@ -47,8 +47,8 @@ class PackedLinear(_PackedModule):
                 y: Tensor = mm.matmul(x, weight, False, True)
                 return y
             # Before its factor, the product may be too large for float16.
-            y = mm.matmul(x.float(), weight, False, True)
-            return y.mul_(factor).to(dtype)
+            wide: Tensor = mm.matmul(x.float(), weight, False, True)
+            return wide.mul_(factor).to(dtype)
 
         self.out_features, self.in_features = weight.shape
         description = f"{self.in_features} -> {self.out_features}, {weight.dtype}"

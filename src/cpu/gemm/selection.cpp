@@ -23,6 +23,7 @@ constexpr std::array kKernelSets = {
     NamedKernels{"avx512_bw", &kAvx512Kernels},
     NamedKernels{"avx512_vnni", &kAvx512VnniKernels},
     NamedKernels{"avx512_bf16", &kAvx512Bf16Kernels},
+    NamedKernels{"avx512_gather", &kAvx512GatherKernels},
 #elif defined(__aarch64__)
     NamedKernels{"neon_base", &kNeonKernels},
     NamedKernels{"neon_dot", &kNeonDotKernels},

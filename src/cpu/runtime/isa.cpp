@@ -34,6 +34,13 @@ bool has_avx512() {
 }
 bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 bool has_avx512_bf16() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
+// No flag says that gathers are fast. AVX512-FP16 marks Sapphire Rapids and its successors.
+bool has_fast_gathers() {
+  constexpr unsigned kAvx512Fp16 = 1U << 23;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  return has_avx512_bf16() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & kAvx512Fp16) != 0;
+}
 #elif defined(__aarch64__) && defined(__linux__)
 bool has_neon_dot() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 bool has_neon_i8mm() { return has_neon_dot() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
@@ -50,6 +57,7 @@ constexpr std::array kInstructionSets = {
     InstructionSet{"avx512_bw", has_avx512},
     InstructionSet{"avx512_vnni", has_avx512_vnni},
     InstructionSet{"avx512_bf16", has_avx512_bf16},
+    InstructionSet{"avx512_gather", has_fast_gathers},
 #elif defined(__aarch64__)
     InstructionSet{"neon_base", [] { return true; }},
     InstructionSet{"neon_dot", has_neon_dot},

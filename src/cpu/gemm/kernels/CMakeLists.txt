@@ -20,6 +20,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   moemesh_add_kernels(avx512/avx512.cpp ${avx512})
   moemesh_add_kernels(avx512/avx512_vnni.cpp ${avx512} -mavx512vnni)
   moemesh_add_kernels(avx512/avx512_bf16.cpp ${avx512} -mavx512bf16)
+  moemesh_add_kernels(avx512/avx512_gather.cpp ${avx512} -mavx512vnni)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's scheduling before register allocation hoists loads until the sums spill.
   set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

@@ -1,21 +1,12 @@
-#include "cpu/gemm/kernels/avx512/avx512.h"
+#include "cpu/gemm/kernels/avx512/avx512_vnni.h"
+
 #include "cpu/gemm/kernels/common/table.h"
 #include "cpu/gemm/kernels/sets.h"
 
 namespace moemesh::cpu {
 namespace {
 
-struct Avx512Vnni : Avx512Operations {
-  static constexpr int kInt8Tokens = 8;
-  static constexpr int kDirectInt8Tokens = 8;
-  static constexpr int kCheapDirectTiles = 6;
-  static constexpr ByteDot kByteDot = ByteDot::UnsignedBySigned;
-
-  MOEMESH_INLINE static Words dot_quads(Words sums, Words codes, Words values) {
-    return as<Words>(
-        _mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(codes), as<__m512i>(values)));
-  }
-};
+struct Avx512Vnni : Avx512VnniOperations {};
 
 }  // namespace
 

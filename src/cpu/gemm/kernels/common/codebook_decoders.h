@@ -23,7 +23,7 @@ MOEMESH_INLINE typename S::Shorts permute_tree(const uint16_t* table, typename S
   }
 }
 
-/// Replaces each half of each lane by that entry. Plain loads beat the gather instructions here.
+/// Replaces each half of each lane by that entry.
 template <class S, int Entries, int Count>
 MOEMESH_INLINE void look_up(const uint16_t (&table)[Entries], typename S::Words (&pairs)[Count]) {
   if constexpr (Entries <= S::kMostPermutedEntries) {
@@ -31,8 +31,17 @@ MOEMESH_INLINE void look_up(const uint16_t (&table)[Entries], typename S::Words 
     for (auto& pair : pairs) {
       pair = as<typename S::Words>(permute_tree<S, Entries>(table, as<typename S::Shorts>(pair)));
     }
+  } else if constexpr (requires { S::gather_words(table, pairs[0]); }) {
+    // A word holds an even entry and the next one.
+    MOEMESH_UNROLL
+    for (auto& pair : pairs) {
+      const auto low = S::gather_words(table, (pair >> 1) & 0x7fffU) >> ((pair << 4) & 16U);
+      const auto high = S::gather_words(table, pair >> 17) << (~(pair >> 12) & 16U);
+      pair = (low & 0xffffU) | (high & 0xffff0000U);
+    }
   } else {
-    // Volatile, or the compiler moves each index through the vector units, which is slower.
+    // On most processors plain loads beat the gather instructions. Volatile, or the compiler moves
+    // each index through the vector units, which is slower.
     alignas(64) uint16_t halves[2 * S::kLanes * Count];
     store(halves, pairs);
     volatile uint16_t* const each = halves;
@@ -49,6 +58,7 @@ struct CodebookDecoder : LevelDecoder<S, Type, Layout::Packed, Levels> {
   static constexpr int kMostDirectTokens = 0;  // beside the look-ups, widening costs nothing
   static constexpr int kQuadsPerEntry = Levels::kIndexBits == 4 ? 1 : 2;
   static constexpr int kPairs = 4 / kQuadsPerEntry;
+  static constexpr int kEntries = sizeof Codebook / sizeof Codebook[0];
 
   MOEMESH_INLINE static void unit_indices(Columns<S> columns, int unit, Words (&quads)[8]) {
     Words pairs[kPairs];

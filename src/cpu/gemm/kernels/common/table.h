@@ -93,27 +93,25 @@ constexpr void add_float_format(KernelSet& set) {
 
 /// Tiles may replace Int8Tiles for the widened layout, where an instruction set has a better loop.
 /// With `Centres`, they get codes less their zero point.
-template <class S, template <class, class> class Tiles = Int8Tiles, bool Centres = false>
-constexpr void add_int8_kernels(KernelSet& set) {
-  for_each_code_decoder<S>(set, []<class Decoder>(Decoder, FormatKernels& format) {
-    using Widened = WidenedFrom<S, Decoder>;
-    constexpr int kSums = kSumsFor<Decoder>;
-    constexpr bool kIsCapped = Decoder::kMostDirectTokens < S::kDirectInt8Tokens;
-    constexpr int kDirect = kIsCapped ? Decoder::kMostDirectTokens : S::kDirectInt8Tokens;
-    format.int8 = {
-        .input = {prepare_int8<S, Decoder::kZero, Decoder::kGroup, kSums, kInt16Sums<S, Decoder>,
-                               Decoder::kEvensFirst>,
-                  kDepthUnit, sizeof(Int8Block<kSums>), shrink_int8<S, kSums>},
-        .direct = tile_set<Int8Tiles<S, Decoder>, kDirect>(),
-        .most_direct_tokens = kDirect * (Decoder::kCheap && !kIsCapped ? S::kCheapDirectTiles : 1),
-        .widen = widen_codes < S,
-        Decoder,
-        Centres ? Decoder::kZero : 0 >,
-        .widened_unit_bytes = Widened::kRowBytes * kPanelRows,
-        .widened = tile_set<Tiles<S, Widened>, S::kInt8Tokens>(),
-        .rowwise = {},
-        .spin = spin_int8<S, kSummedAs<S, Decoder>>};
-  });
+template <class S, class Decoder, template <class, class> class Tiles = Int8Tiles,
+          bool Centres = false>
+constexpr GemmKernel int8_kernel() {
+  using Widened = WidenedFrom<S, Decoder>;
+  constexpr int kSums = kSumsFor<Decoder>;
+  constexpr int kCentre = Centres ? Decoder::kZero : 0;
+  constexpr bool kIsCapped = Decoder::kMostDirectTokens < S::kDirectInt8Tokens;
+  constexpr int kDirect = kIsCapped ? Decoder::kMostDirectTokens : S::kDirectInt8Tokens;
+  return {
+      .input = {prepare_int8<S, Decoder::kZero, Decoder::kGroup, kSums, kInt16Sums<S, Decoder>,
+                             Decoder::kEvensFirst>,
+                kDepthUnit, sizeof(Int8Block<kSums>), shrink_int8<S, kSums>},
+      .direct = tile_set<Int8Tiles<S, Decoder>, kDirect>(),
+      .most_direct_tokens = kDirect * (Decoder::kCheap && !kIsCapped ? S::kCheapDirectTiles : 1),
+      .widen = widen_codes<S, Decoder, kCentre>,
+      .widened_unit_bytes = Widened::kRowBytes * kPanelRows,
+      .widened = tile_set<Tiles<S, Widened>, S::kInt8Tokens>(),
+      .rowwise = {},
+      .spin = spin_int8<S, kSummedAs<S, Decoder>>};
 }
 
 /// How the blocks of a format of codes become a panel.
@@ -148,13 +146,13 @@ constexpr KernelSet full_kernel_set() {
     }
     format.to_float = codes_to_float<S, Decoder>;
     format.exact = widening_float_kernel<S>(format.to_float);
+    format.int8 = int8_kernel<S, Decoder>();
   });
   FormatKernels& reordered = set.formats[static_cast<int>(DType::INT4_REORDERED)];
   reordered.fields = {0, 4, 0};
   add_repacking<S, BlockOf<DType::INT4_REORDERED>>(reordered);
   reordered.to_float = reordered_int4_to_float<S>;
   reordered.exact = widening_float_kernel<S>(reordered.to_float);
-  add_int8_kernels<S>(set);
   return set;
 }
 
@@ -162,7 +160,21 @@ constexpr KernelSet full_kernel_set() {
 template <class S, template <class, class> class Tiles = Int8Tiles, bool Centres = false>
 constexpr KernelSet int8_kernel_set() {
   KernelSet set;
-  add_int8_kernels<S, Tiles, Centres>(set);
+  for_each_code_decoder<S>(set, []<class Decoder>(Decoder, FormatKernels& format) {
+    format.int8 = int8_kernel<S, Decoder, Tiles, Centres>();
+  });
+  return set;
+}
+
+/// For processors that only add a faster way through the codebooks that are too large to permute.
+template <class S>
+constexpr KernelSet codebook_kernel_set() {
+  KernelSet set;
+  for_each_code_decoder<S>(set, []<class Decoder>(Decoder, FormatKernels& format) {
+    if constexpr (requires { requires Decoder::kEntries > S::kMostPermutedEntries; }) {
+      format.int8 = int8_kernel<S, Decoder>();
+    }
+  });
   return set;
 }
 

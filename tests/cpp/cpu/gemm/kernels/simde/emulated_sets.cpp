@@ -18,6 +18,9 @@ const KernelSet* emulated_kernels([[maybe_unused]] std::string_view name) {
 #ifdef kAvx512Bf16Kernels
   if (name == "avx512_bf16") return &kAvx512Bf16Kernels;
 #endif
+#ifdef kAvx512GatherKernels
+  if (name == "avx512_gather") return &kAvx512GatherKernels;
+#endif
   return nullptr;
 }
 

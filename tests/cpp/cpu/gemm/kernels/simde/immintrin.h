@@ -42,18 +42,30 @@ static inline simde__mmask32 testn_epi16_mask(simde__m512i left, simde__m512i ri
   return ~simde_mm512_test_epi16_mask(left, right);
 }
 
+template <int Scale>
+static inline simde__m512i i32gather_epi32(simde__m512i indices, const void* table) {
+  const auto [low, high] = __builtin_bit_cast(Halves<__m256i>, indices);
+  const auto* words = static_cast<const int*>(table);
+  return __builtin_bit_cast(simde__m512i,
+                            (Halves<__m256i>{_mm256_i32gather_epi32(words, low, Scale),
+                                             _mm256_i32gather_epi32(words, high, Scale)}));
+}
+
 }  // namespace simde_shims
 
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepu8_epi32
 #undef _mm512_cvtph_ps
 #undef _mm512_cvtps_ph
+#undef _mm512_i32gather_epi32
 #undef _mm512_testn_epi16_mask
 #undef _mm256_dpbusd_avx_epi32
 #define _mm512_cvtepu16_epi32 simde_shims::cvtepu16_epi32
 #define _mm512_cvtepu8_epi32 simde_shims::cvtepu8_epi32
 #define _mm512_cvtph_ps simde_shims::cvtph_ps
 #define _mm512_cvtps_ph(values, rounding) simde_shims::cvtps_ph<rounding>(values)
+#define _mm512_i32gather_epi32(indices, table, scale) \
+  simde_shims::i32gather_epi32<scale>(indices, table)
 #define _mm512_testn_epi16_mask simde_shims::testn_epi16_mask
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
 
