@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "cpu/gemm/float_rows.h"
 #include "cpu/gemm/selection.h"
+#include "cpu/runtime/isa.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -18,6 +19,10 @@ constexpr int64_t kPieceBytes = 32 << 10;
 constexpr int64_t kStreamedPieceBytes = 12 << 10;
 // Column-major weights are prefetched a band of columns at a time.
 constexpr int64_t kColumnBandBytes = 256 << 10;
+// Where the prefetch fans out, it takes this much at a time, and runs that much further ahead.
+constexpr int64_t kFanBytes = int64_t{kFanPages} * kPageBytes;
+// Past this many tokens, one stream keeps up with the arithmetic.
+constexpr int64_t kMostFannedTokens = 48;
 // The time of a stage, in tokens, which is its share of the prefetching.
 constexpr int64_t kRepackCost = 3;
 constexpr int64_t kWidenCost = 2;
@@ -73,7 +78,10 @@ class ProductRun {
   void run() {
     const Range rows = product_.rows;
     // A single cell is read before any prefetch of it could arrive.
-    if (rows.size() > kPanelRows || depth_ > kDepthUnit) fetch_first_stretch();
+    if (rows.size() > kPanelRows || depth_ > kDepthUnit) {
+      choose_fan();
+      fetch_first_stretch();
+    }
     for (int64_t first = 0; first < depth_; first += band_depth_) {
       const Range band = band_at(first);
       if (weights_.is_column_major()) {
@@ -107,22 +115,50 @@ class ProductRun {
   }
   [[nodiscard]] Range strip_at(int64_t row) const { return {row, row + strip_rows_}; }
 
+  /// The prefetch can fan out over weights that are read once, in the order of their addresses.
+  void choose_fan() {
+    if (!reads_pages_side_by_side_faster() || tokens_ > kMostFannedTokens) return;
+    if (band_depth_ < depth_ || weights_.is_column_major()) return;
+    const int64_t bytes = weights_.locate(product_.rows, {0, depth_}, cursor_).bytes;
+    if (bytes != cursor_.run_bytes || bytes < 2 * kFanBytes) return;
+    fan_start_ = cursor_.next / kPageBytes * kPageBytes;
+    fan_bytes_ = round_up(bytes, kFanBytes);
+  }
+
+  /// Aims the cursor at a stretch of the fanned weights, and returns how far it should walk.
+  int64_t fan_out(int64_t offset, int64_t bytes) {
+    const uintptr_t fan = fan_start_ + offset / kFanBytes * kFanBytes;
+    cursor_ = {.next = fan + offset % kFanBytes / kFanPages,
+               .run_end = fan + kPageBytes,
+               .run_bytes = kPageBytes,
+               .run_stride = kFanBytes,
+               .fans_out = true};
+    return std::clamp<int64_t>(fan_bytes_ - offset, 0, bytes) / kFanPages;
+  }
+
   /// Nothing has prefetched the start, and a kernel's own loads would fetch it at half the speed.
   void fetch_first_stretch() {
     const Range rows = weights_.is_column_major() ? product_.rows : strip_at(product_.rows.begin);
     const Range depth = weights_.packed ? piece_at(0, band_at(0)) : band_at(0);
-    const int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
+    int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
+    if (fan_bytes_ > 0) bytes = fan_out(0, bytes + kFanBytes + kPageBytes);
     for (int64_t run = 0; run * cursor_.run_bytes < bytes; ++run) {
-      for (int64_t byte = 0; byte < cursor_.run_bytes; byte += 64) {
-        const uintptr_t line = cursor_.next + run * cursor_.run_stride + byte;
-        __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(*-int-to-ptr)
+      const int64_t run_bytes = std::min(cursor_.run_bytes, bytes - run * cursor_.run_bytes);
+      for (int64_t byte = 0; byte < run_bytes; byte += 64) {
+        for (int64_t page = 0; page < (cursor_.fans_out ? kFanPages : 1); ++page) {
+          const uintptr_t line = cursor_.next + run * cursor_.run_stride + byte + page * kPageBytes;
+          __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(*-int-to-ptr)
+        }
       }
     }
   }
 
   /// Spreads the prefetch of a region over the next `columns` columns of work.
   void aim(Range rows, Range depth, int64_t columns) {
-    const int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
+    int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
+    if (fan_bytes_ > 0 && bytes > 0) {
+      bytes = fan_out(static_cast<int64_t>(cursor_.next - fan_start_) + kFanBytes, bytes);
+    }
     bytes_per_work_ = static_cast<float>(bytes) / static_cast<float>(columns * cost_);
   }
   PrefetchShare share(int64_t columns, int64_t cost) {
@@ -194,6 +230,8 @@ class ProductRun {
   int64_t piece_depth_ = 0;
   std::byte* widened_ = nullptr;
   PrefetchCursor cursor_;
+  uintptr_t fan_start_ = 0;
+  int64_t fan_bytes_ = 0;  // 0 for one stream
   float bytes_per_work_ = 0;
 };
 

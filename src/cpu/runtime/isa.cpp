@@ -34,8 +34,8 @@ bool has_avx512() {
 }
 bool has_avx512_vnni() { return has_avx512() && __builtin_cpu_supports("avx512vnni"); }
 bool has_avx512_bf16() { return has_avx512_vnni() && __builtin_cpu_supports("avx512bf16"); }
-// No flag says that gathers are fast. AVX512-FP16 marks Sapphire Rapids and its successors.
-bool has_fast_gathers() {
+// No flag says how fast gathers or prefetches are. AVX512-FP16 marks this core and its successors.
+bool is_sapphire_rapids() {
   constexpr unsigned kAvx512Fp16 = 1U << 23;
   unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
   return has_avx512_bf16() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
@@ -57,7 +57,7 @@ constexpr std::array kInstructionSets = {
     InstructionSet{"avx512_bw", has_avx512},
     InstructionSet{"avx512_vnni", has_avx512_vnni},
     InstructionSet{"avx512_bf16", has_avx512_bf16},
-    InstructionSet{"avx512_gather", has_fast_gathers},
+    InstructionSet{"avx512_gather", is_sapphire_rapids},
 #elif defined(__aarch64__)
     InstructionSet{"neon_base", [] { return true; }},
     InstructionSet{"neon_dot", has_neon_dot},
@@ -68,6 +68,15 @@ constexpr std::array kInstructionSets = {
 }  // namespace
 
 std::span<const InstructionSet> instruction_sets() { return kInstructionSets; }
+
+bool reads_pages_side_by_side_faster() {
+#ifdef __x86_64__
+  static const bool is_faster = is_sapphire_rapids();
+  return is_faster;
+#else
+  return false;
+#endif
+}
 
 std::span<const InstructionSet> allowed_sets() {
   const char* variable = std::getenv("MOEMESH_ISA");

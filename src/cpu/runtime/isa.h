@@ -16,4 +16,7 @@ std::span<const InstructionSet> instruction_sets();
 /// The sets that MOEMESH_ISA allows: up to the last one that it names, alone or as a family.
 std::span<const InstructionSet> allowed_sets();
 
+/// Whether memory serves several pages at once faster than one stream.
+bool reads_pages_side_by_side_faster();
+
 }  // namespace moemesh::cpu

@@ -15,6 +15,9 @@ inline constexpr int kDepthUnit = 32;
 inline constexpr int kMostTileTokens = 8;
 inline constexpr int kRowwiseRows = 4;
 
+inline constexpr int kPageBytes = 4096;
+inline constexpr int kFanPages = 4;
+
 /// Walks through equally spaced runs of bytes that will be needed soon. Addresses are integers
 /// because the walk may leave the weights; a prefetch of any address is harmless.
 struct PrefetchCursor {
@@ -22,6 +25,7 @@ struct PrefetchCursor {
   uintptr_t run_end = 0;
   int64_t run_bytes = 0;
   int64_t run_stride = 0;
+  bool fans_out = false;  ///< each address stands for that place in kFanPages pages
 };
 
 /// A kernel advances the cursor by `bytes`, evenly over its run time.

@@ -132,7 +132,14 @@ class Prefetcher {
   MOEMESH_INLINE void step() {
     for (uint32_t line = lines_; line != 0; --line) {
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      __builtin_prefetch(reinterpret_cast<const void*>(cursor_.next), 0, 2);
+      const auto* address = reinterpret_cast<const std::byte*>(cursor_.next);
+      __builtin_prefetch(address, 0, 2);
+      if (cursor_.fans_out) {
+        MOEMESH_UNROLL
+        for (int page = 1; page < kFanPages; ++page) {
+          __builtin_prefetch(address + page * kPageBytes, 0, 2);
+        }
+      }
       cursor_.next += advance_;
       if (__builtin_expect(cursor_.next >= cursor_.run_end, 0)) {
         cursor_.run_end += cursor_.run_stride;
