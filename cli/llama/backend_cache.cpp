@@ -82,7 +82,7 @@ fs::path compiled_backend(const GgmlSource& source) {
     if (fs::is_regular_file(file)) inputs += contents_of(file);
   }
   const fs::path folder = cache_home() / "moemesh" / "llama.cpp" / fingerprint(inputs);
-  const fs::path library = folder / "libggml-moemesh.so";
+  fs::path library = folder / "libggml-moemesh.so";
   const fs::path checksum = folder / "checksum";
   const auto is_ready = [&] { return contents_of(checksum) == fingerprint(contents_of(library)); };
   if (is_ready()) return library;

@@ -121,7 +121,7 @@ fs::path find_program(const std::string& name) {
 std::optional<fs::path> load_ggml_of(const fs::path& program) {
   // ldd would take a link's own folder for $ORIGIN.
   const std::string listing = run_shell("ldd " + shell_word(fs::canonical(program))).output;
-  const auto library = listed_library(listing, "libggml-base.so");
+  auto library = listed_library(listing, "libggml-base.so");
   if (!library) {
     if (listed_library(listing, "libggml.so")) refuse_as_old(program, "no libggml-base");
     listed_library(listing, "libllama");  // If that is missing, ldd sees nothing behind it.

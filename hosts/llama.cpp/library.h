@@ -22,8 +22,10 @@ bool succeeds(const char* what, Action action) noexcept {
     return true;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "moemesh: %s: %s\n", what, error.what());
-    return false;
+  } catch (...) {
+    std::fprintf(stderr, "moemesh: %s\n", what);
   }
+  return false;
 }
 
 /// Nothing for a type that the library cannot multiply by.

@@ -78,19 +78,19 @@ Packed::Packed(const ggml_tensor& tensor, int64_t layout)
 
 Packed::~Packed() { bytes_packed -= bytes_; }
 
-void Packed::write(size_t offset, const void* bytes, size_t count) noexcept {
+void Packed::write(size_t offset, const void* bytes, size_t count) {
   const auto write = [&] {
     check(moemesh_weights_write(nullptr, weights_.get(), offset, bytes, count));
   };
   if (!succeeds("cannot pack weights", write)) is_damaged_ = true;
 }
 
-void Packed::read(size_t offset, void* bytes, size_t count) noexcept {
+void Packed::read(size_t offset, void* bytes, size_t count) {
   const auto read = [&] { check(moemesh_weights_read(nullptr, weights(), offset, bytes, count)); };
   if (!succeeds("cannot unpack weights", read)) is_damaged_ = true;
 }
 
-void Packed::fill(uint8_t byte) noexcept {
+void Packed::fill(uint8_t byte) {
   std::array<uint8_t, size_t{64} << 10> bytes;
   bytes.fill(byte);
   for (size_t offset = 0; offset < original_bytes_; offset += bytes.size()) {

@@ -39,9 +39,9 @@ class Packed {
 
   /// By offsets into the tensor's original bytes. ggml lets none of them fail, so a failure makes
   /// every later use of the weights an error.
-  void write(size_t offset, const void* bytes, size_t count) noexcept;
-  void read(size_t offset, void* bytes, size_t count) noexcept;
-  void fill(uint8_t byte) noexcept;
+  void write(size_t offset, const void* bytes, size_t count);
+  void read(size_t offset, void* bytes, size_t count);
+  void fill(uint8_t byte);
 
   const moemesh_weights* weights() const;
 

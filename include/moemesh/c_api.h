@@ -14,6 +14,7 @@
 #ifdef __cplusplus
 extern "C" {
 #endif
+/* NOLINTBEGIN(modernize-use-nullptr): this is C. */
 
 /* After any status but MOEMESH_OK, moemesh_last_error() says why. A wrong call writes no output;
  * one that is interrupted or runs out of memory may have written a part. */
@@ -227,6 +228,7 @@ MOEMESH_API moemesh_status moemesh_layer_run_experts(const moemesh_layer* layer,
                                                      const int32_t* ids, const float* weights,
                                                      void* y);
 
+/* NOLINTEND(modernize-use-nullptr) */
 #ifdef __cplusplus
 }
 #endif

@@ -19,9 +19,11 @@ HEAD = """\
 
 #ifdef __cplusplus
 extern "C" {
-#endif"""
+#endif
+/* NOLINTBEGIN(modernize-use-nullptr): this is C. */"""
 
 TAIL = """\
+/* NOLINTEND(modernize-use-nullptr) */
 #ifdef __cplusplus
 }
 #endif

@@ -113,7 +113,7 @@ nb::object export_dlpack(const Tensor& tensor, nb::handle stream, nb::handle max
 nb::object export_numpy(const Tensor& tensor, nb::handle dtype, nb::handle copy) {
   const std::optional<bool> wanted = Arguments("__array__").optional_boolean("copy", copy);
   const nb::object values = to_numpy(tensor);
-  const nb::object result =
+  nb::object result =
       nb::module_::import_("numpy").attr(wanted == true ? "array" : "asarray")(values, dtype);
   const auto is_shared = [&] {
     return can_share(tensor) && view_array(result).bytes() == tensor.bytes();

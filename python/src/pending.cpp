@@ -19,7 +19,7 @@ struct PendingArray {
 
   /// Waits as result() does. A destructor cannot raise, so a signal handler's exception cancels the
   /// call and is raised at Python's next step.
-  ~PendingArray() {
+  ~PendingArray() {  // NOLINT(bugprone-exception-escape): all that is thrown is caught
     const nb::error_scope earlier_error;
     const auto ends_within = [this](double seconds) {
       return without_gil([&] { return call.wait_for(std::chrono::duration<double>(seconds)); });

@@ -27,12 +27,12 @@ int64_t infer_scale_span(int64_t size, int64_t count) {
   return even;
 }
 
-Tensor view_codes(const Tensor& raw, DType format, Shape shape) {
+Tensor view_codes(const Tensor& raw, DType format, const Shape& shape) {
   if (!raw.defined() || raw.is_list() || raw.is_distributed() || raw.device() != Device{} ||
       raw.layout() != Layout::Strided || format_of(raw.dtype()).block_values != 1) {
     fail("from_blocks: raw must be one array of bytes on the CPU; got {}", describe(raw));
   }
-  Tensor codes = Tensor::view(raw.bytes(), std::move(shape), format, {}, raw.owner());
+  Tensor codes = Tensor::view(raw.bytes(), shape, format, {}, raw.owner());
   const int64_t raw_bytes = raw.numel() * format_of(raw.dtype()).block_bytes;
   if (raw_bytes != codes.nbytes()) {
     fail("from_blocks: {} takes {} bytes; raw has {}", describe(codes), codes.nbytes(), raw_bytes);
@@ -98,10 +98,11 @@ Tensor::Sides sides_for(const Tensor& codes, const FromBlocksOptions& options) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the released signature
 Tensor from_blocks(const Tensor& raw, DType format, Shape shape, const FromBlocksOptions& options) {
   if (options.scales.defined()) format = as_weight_format(format);
   if (!is_weight_format(format)) fail("from_blocks: {} is no weight format", dtype_name(format));
-  return with_given_sides(view_codes(raw, format, std::move(shape)), options);
+  return with_given_sides(view_codes(raw, format, shape), options);
 }
 
 Tensor with_given_sides(const Tensor& codes, const FromBlocksOptions& options) {

@@ -45,8 +45,8 @@ std::string decline_groups(const Tensor& /*x*/, const Tensor& /*router*/, int64_
   return options.groups > 1 ? "no groups here" : "";
 }
 
-Tensor floats(const std::vector<float>& values, Shape shape) {
-  return Tensor::view(values.data(), std::move(shape), DType::Float32).clone();
+Tensor floats(const std::vector<float>& values, const Shape& shape) {
+  return Tensor::view(values.data(), shape, DType::Float32).clone();
 }
 
 std::vector<float> values_of(const Tensor& tensor) {
@@ -151,8 +151,8 @@ TEST(Kernels, WriteFloat32WhenTheOutputAsksForIt) {
 }
 
 TEST(Ops, TakeEmptyTensorsWithNullData) {
-  const auto none = [](Shape shape, DType dtype = DType::Float32) {
-    return Tensor::view(nullptr, std::move(shape), dtype);
+  const auto none = [](const Shape& shape, DType dtype = DType::Float32) {
+    return Tensor::view(nullptr, shape, dtype);
   };
   const Tensor weight = Tensor::zeros({2, 3, 3}, DType::Float16);
   const Tensor ids = none({0, 2}, DType::Int64);
