@@ -159,7 +159,7 @@ def test_quantize_sees_only_values(format, rng):
         (np.ones((2, 32), "i4"), "q8_0", "must be floats"),
         (np.ones((2, 32), "f4"), "int32", "format"),
         (np.ones((2, 32), "f4"), "tq1_0", "expected one of.*q4_k"),
-        (np.ones((2, 256), "f4"), "iq1_s", "has an encoder"),
+        (np.ones((2, 256), "f4"), "iq1_s", "expected one of.*q4_k"),
         (np.full((2, 32), np.inf, "f4"), "mxfp4", "must be finite"),
         (np.full((2, 32), 1e9, "f4"), "q4_0", "too large"),
     ],

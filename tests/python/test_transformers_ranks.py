@@ -24,9 +24,9 @@ def run_rank(folder):
     mm.set_exact_activations(True)
     packed_experts, pack = [], mm.pack
 
-    def counting_pack(weight, **options):
+    def counting_pack(weight):
         packed_experts.extend([len(weight)] if isinstance(weight, list) else weight.shape[:-2])
-        return pack(weight, **options)
+        return pack(weight)
 
     greedy = {"max_new_tokens": 6, "do_sample": False}
     for load in (

@@ -100,7 +100,7 @@ def _converter(pack: bool | str) -> Convert:
         raise ValueError(
             f"from_pretrained: pack must be off, compact, fast or a bool; got {pack!r}"
         )
-    return functools.partial(mm.pack, layout="fast" if pack == "fast" else "compact")
+    return functools.partial(mm.pack, layout="fast") if pack == "fast" else mm.pack
 
 
 def _override(config: Any, options: dict[str, Any]) -> None:
