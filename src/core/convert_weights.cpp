@@ -99,7 +99,7 @@ void check_quantize_arguments(const Tensor& array, DType format) {
     for (const Format& other : kFormats) {
       if (has_encoder(other.dtype)) known.append(known.empty() ? "" : ", ").append(other.name);
     }
-    fail("quantize: {} has no encoder; expected one of {}", target.name, known);
+    fail("quantize: format {} has no encoder; expected one of {}", target.name, known);
   }
   const int least_dims = target.kind == FormatKind::ScalesApart ? 2 : 1;
   if (array.ndim() < least_dims || array.is_distributed() || array.device() != Device{} ||
