@@ -146,7 +146,7 @@ def ten_times(rng):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--calls", type=int, default=100_000)
+    parser.add_argument("--calls", type=int, default=500_000)
     count = parser.parse_args().calls
     generator = np.random.default_rng(0)
     mixed_calls(generator, count)
