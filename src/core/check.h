@@ -32,4 +32,7 @@ constexpr int64_t ceil_div(int64_t value, int64_t unit) {
 }
 constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value, unit) * unit; }
 
+/// The names of the formats that qualify, with commas between them.
+std::string format_names(bool (*qualifies)(DType));
+
 }  // namespace moemesh

@@ -95,11 +95,8 @@ void for_panels_in(const char* function, const Tensor& packed, int64_t offset, i
 void check_quantize_arguments(const Tensor& array, DType format) {
   const Format& target = format_of(format);
   if (!has_encoder(format)) {
-    std::string known;
-    for (const Format& other : kFormats) {
-      if (has_encoder(other.dtype)) known.append(known.empty() ? "" : ", ").append(other.name);
-    }
-    fail("quantize: format {} has no encoder; expected one of {}", target.name, known);
+    fail("quantize: format {} has no encoder; expected one of {}", target.name,
+         format_names(has_encoder));
   }
   const int least_dims = target.kind == FormatKind::ScalesApart ? 2 : 1;
   if (array.ndim() < least_dims || array.is_distributed() || array.device() != Device{} ||

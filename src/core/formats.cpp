@@ -23,12 +23,18 @@ DType parse_dtype(std::string_view name) {
   if (name == "f32") return DType::Float32;
   if (name == "f16") return DType::Float16;
   if (name == "bf16") return DType::BFloat16;
-  std::string known;
   for (const Format& format : kFormats) {
     if (format.name == name) return format.dtype;
-    if (is_weight_format(format.dtype)) known.append(known.empty() ? "" : ", ").append(format.name);
   }
-  fail("unknown format '{}'; expected one of {}", name, known);
+  fail("unknown format '{}'; expected one of {}", name, format_names(is_weight_format));
+}
+
+std::string format_names(bool (*qualifies)(DType)) {
+  std::string names;
+  for (const Format& format : kFormats) {
+    if (qualifies(format.dtype)) names.append(names.empty() ? "" : ", ").append(format.name);
+  }
+  return names;
 }
 
 }  // namespace moemesh
