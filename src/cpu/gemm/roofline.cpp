@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <chrono>
-#include <cstring>
 
 #include "core/check.h"
 #include "core/memory.h"
@@ -13,38 +13,52 @@ namespace moemesh {
 namespace cpu {
 namespace {
 
-/// The median over a few runs of the amount that `work` reports from all threads, per second.
+/// The amount that `work` reports from all threads, per second.
 template <class Work>
-double median_rate(Team& team, Work work) {
-  std::array<double, 5> rates{};
-  for (double& rate : rates) {
-    std::atomic<int64_t> amount{0};
-    const auto start = std::chrono::steady_clock::now();
-    team.for_each(team.size(), [&](int64_t thread, Team&) { amount += work(thread); });
-    const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
-    rate = static_cast<double>(amount) / seconds.count();
-  }
-  std::sort(rates.begin(), rates.end());
-  return rates[rates.size() / 2];
+double joint_rate(Team& team, Work work) {
+  std::atomic<int64_t> amount{0};
+  const auto start = std::chrono::steady_clock::now();
+  team.for_each(team.size(), [&](int64_t thread, Team&) { amount += work(thread); });
+  const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
+  return static_cast<double>(amount) / seconds.count();
 }
 
-/// The best of several ways to read, since the best number of streams differs between machines.
 double read_bandwidth(Team& team) {
+  constexpr int64_t kSmallestPage = 4096;
+  constexpr int kTrials = 4;
   const int threads = team.size();
   // Far more than the caches that these threads can reach.
   const int64_t share = std::max<int64_t>(512 / threads, 32) << 20;
   const auto memory = allocate_host(share * threads, "measuring the bandwidth");
   team.for_each(threads, [&](int64_t thread, Team&) {
-    std::memset(memory.get() + thread * share, 1, share);
+    std::byte* own = memory.get() + thread * share;
+    for (int64_t offset = 0; offset < share; offset += kSmallestPage) own[offset] = std::byte{1};
   });
-  double best = 0;
-  for (const int streams : {1, 2, 4, 8}) {
-    best = std::max(best, median_rate(team, [&](int64_t thread) {
-                      row_kernels().read(memory.get() + thread * share, share, streams);
-                      return share;
-                    }));
+  const auto read = [&](int64_t offset, int64_t bytes, int streams) {
+    return joint_rate(team, [&](int64_t thread) {
+      row_kernels().read(memory.get() + thread * share + offset, bytes, streams);
+      return bytes;
+    });
+  };
+  // The best number of streams differs between machines. Each trial reads the part that was
+  // touched longest ago, and the winner is timed anew, since the best of short runs is a lucky one.
+  const int64_t part = share / kTrials;
+  std::array<double, kTrials> rates{};
+  for (int trial = 0; trial < kTrials; ++trial) rates[trial] = read(trial * part, part, 1 << trial);
+  return read(0, share, 1 << (std::ranges::max_element(rates) - rates.begin()));
+}
+
+double peak_rate(Team& team, const GemmKernel& kernel) {
+  constexpr int64_t kRounds = 1 << 20;
+  std::array<double, 3> rates{};
+  for (double& rate : rates) {
+    rate = joint_rate(team, [&](int64_t) {
+      std::array<std::byte, kMostSpinBytes> sums{};
+      return kernel.spin(kRounds, 0, sums.data());
+    });
   }
-  return best;
+  std::ranges::sort(rates);
+  return rates[rates.size() / 2];
 }
 
 }  // namespace
@@ -54,14 +68,10 @@ Roofline measure_roofline(DType format, DType x_dtype) {
   format = as_weight_format(format);
   if (!is_weight_format(format))
     fail("measure_roofline: {} is no weight format", dtype_name(format));
-  constexpr int64_t kRounds = 8 << 20;
   cpu::Team team;
-  const auto spin = [&kernel = cpu::select_gemm({format}, x_dtype, team.settings())](int64_t) {
-    std::array<std::byte, cpu::kMostSpinBytes> sums{};
-    return kernel.spin(kRounds, 0, sums.data());
-  };
+  const cpu::GemmKernel& kernel = cpu::select_gemm({format}, x_dtype, team.settings());
   return {.bytes_per_second = cpu::read_bandwidth(team),
-          .ops_per_second = cpu::median_rate(team, spin)};
+          .ops_per_second = cpu::peak_rate(team, kernel)};
 }
 
 }  // namespace moemesh
