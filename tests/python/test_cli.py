@@ -270,6 +270,7 @@ def test_bench_figures_follow_from_the_time():
         )
         shares = [row[rate] / limit for rate, limit in result["limits"].items()]
         assert row["roofline_share"] == pytest.approx(max(shares))
+        assert row["mismeasured"] == (row["roofline_share"] > 1)
 
 
 def test_a_benchmark_shows_progress_and_stops_at_ctrl_c(example):
