@@ -13,14 +13,16 @@ import argparse
 import json
 import subprocess
 import sys
-import time
 from collections.abc import Callable, Collection
 from itertools import product
 from pathlib import Path
+from statistics import median
 
-from harness import contenders, measure, tables
-from harness.contenders import CONTENDERS, BenchError, Settings
-from harness.problem import CODEBOOK_FORMATS, FLOAT_FORMATS, FORMATS, SHAPES, Problem
+from harness import contenders, data, machine, measure, tables
+from harness.contenders import BenchError, Settings
+from harness.data import Row
+from harness.names import COMMON_FORMATS, CONTENDERS
+from harness.problem import FORMATS, SHAPES, Problem
 
 
 def some_of(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -39,6 +41,10 @@ def counts(text: str) -> list[int]:
     return values
 
 
+def exponents(text: str) -> list[float]:
+    return [float(word) for word in text.split(",")]
+
+
 def parse_options() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
@@ -46,28 +52,29 @@ def parse_options() -> argparse.Namespace:
     add("--ik", type=Path, metavar="PREFIX", help="where ik_llama.cpp's ggml is installed")
     add("--transformers", action="store_true", help="add transformers, for the float formats")
     add("--contenders", type=some_of(CONTENDERS), help=f"only these of {','.join(CONTENDERS)}")
-    add("--shapes", type=some_of(SHAPES), default="base,qwen3-30b")
-    add("--formats", type=some_of(FORMATS), default="f16,bf16,q8_0,q4_0,q4_k,q6_k,mxfp4")
-    add("--tokens", type=counts, help="default: 1,8,128,512, or 1,128 with --accuracy")
-    add("--isa", choices=contenders.REQUIRED_FEATURES, default=contenders.native_isa())
-    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
-    add("--skew", type=float, default=0.0, help="Zipf exponent of the routing; 1 is strong")
+    add("--shapes", type=some_of(SHAPES), default="qwen3-30b,wide", help=",".join(SHAPES))
+    formats = ",".join((*COMMON_FORMATS, "f16", "bf16"))
+    add("--formats", type=some_of(FORMATS), default=formats, help=", ".join(FORMATS))
+    add("--tokens", type=counts, help="default: 1,4,8,32,128,512, or 1,128 with --accuracy")
+    add("--skew", type=exponents, default="0", help="Zipf exponents of the routing; 1 is strong")
     add("--accuracy", action="store_true", help="measure errors, with and without outliers")
-    add("--rounds", type=int, default=3, help="the least rounds of a row (default: 3)")
+    add("--rounds", type=int, default=5, help="the least rounds of a row (default: 5)")
     add("--seconds", type=float, default=1.0, help="the least time of a row (default: 1)")
     add("--build", type=Path, default=contenders.ROOT / "build/release", help="moemesh's build")
-    add("--json", type=Path, metavar="FILE", help="save the run for report.py")
+    machine.add_options(parser)
+    data.add_options(parser)
     options = parser.parse_args()
 
-    options.tokens = options.tokens or ([1, 128] if options.accuracy else [1, 8, 128, 512])
+    options.tokens = options.tokens or counts("1,128" if options.accuracy else "1,4,8,32,128,512")
     usable = [
         name
-        for name, (program, _) in CONTENDERS.items()
-        if program == "moemesh" or getattr(options, program)
+        for name, entry in CONTENDERS.items()
+        if entry.program == "moemesh" or getattr(options, entry.program)
     ]
-    options.contenders = [name for name in CONTENDERS if name in (options.contenders or usable)]
+    chosen = options.contenders or [name for name in usable if CONTENDERS[name].by_default]
+    options.contenders = [name for name in CONTENDERS if name in chosen]
     for name in set(options.contenders) - set(usable):
-        parser.error(f"the contender {name} needs --{CONTENDERS[name][0]}")
+        parser.error(f"the contender {name} needs --{CONTENDERS[name].program}")
     return options
 
 
@@ -79,22 +86,20 @@ def command_of(program: str, options: argparse.Namespace) -> list[str]:
     return [str(contenders.link_peer(program, getattr(options, program), options.build / "peers"))]
 
 
-def compare(
-    case: dict[str, str], options: argparse.Namespace, settings: Settings
-) -> tuple[tables.Row, list[tables.Row]]:
+def compare(case: Row, options: argparse.Namespace, settings: Settings) -> tuple[Row, list[Row]]:
     """The set-up of one shape, format and kind of input, and a row for each token count."""
+    names = [n for n in options.contenders if case["format"] in (CONTENDERS[n].formats or FORMATS)]
+    if not names:
+        raise BenchError(f"none of {','.join(options.contenders)} runs {case['format']}")
     problem = Problem(
         SHAPES[case["shape"]],
         case["format"],
-        skew=options.skew,
+        skew=case["skew"],
         outliers=case["input"] == "outliers",
         input_count=max(1024, 3 * max(options.tokens)),
     )
-    only_for = {"transformers": FLOAT_FORMATS, "fast": CODEBOOK_FORMATS}
-    names = [n for n in options.contenders if problem.format in only_for.get(n, FORMATS)]
-    rows: list[tables.Row] = []
-    limits: dict[str, float] = {}
-    start, foreign = time.monotonic(), measure.foreign_cpu_seconds()
+    rows: list[Row] = []
+    foreign_cores = machine.watch_foreign_cores()
     with measure.started(problem, names, settings) as (running, facts):
         for tokens in options.tokens:
             if options.accuracy:
@@ -103,46 +108,37 @@ def compare(
                 row = measure.speed_row(
                     problem, running, tokens, rounds=options.rounds, seconds=options.seconds
                 )
-                # A busy host only ever lowers a limit, so the best of several is the true one.
-                measured = running[0].facts("roofline") if "packed" in names else {}
-                for key, rate in measured.items():
-                    limits[key] = max(limits.get(key, 0), float(rate))
-            rows.append(case | {"tokens": tokens} | row)
             figures = (f"{n} {r.get('ms', r['error']):.4g}" for n, r in row["results"].items())
-            print(*case.values(), f"T={tokens}:", ", ".join(figures), file=sys.stderr)
-    busy = (measure.foreign_cpu_seconds() - foreign) / (time.monotonic() - start)
-    for row in rows if limits else []:
-        row["bandwidth_ms"] = 1e3 * row["bytes"] / limits["bytes_per_second"]
-        arithmetic_ms = 1e3 * row["operations"] / limits["ops_per_second"]
-        row["roofline_ms"] = max(row["bandwidth_ms"], arithmetic_ms)
-    return case | {"contenders": facts, "limits": limits, "foreign_cores": round(busy, 2)}, rows
+            label = f"{tables.subject_of(case)} {case['format']} {case['input']} T={tokens}:"
+            print(label, ", ".join(figures), file=sys.stderr)
+            rows.append(
+                row | {"tokens": tokens, "results": measure.described(row["results"], facts)}
+            )
+    shared = case | {"foreign_cores": foreign_cores()}
+    limits = {key: median(row["limits"][key] for row in rows) for key in rows[0].get("limits", {})}
+    return shared | {"contenders": facts, "limits": limits}, [shared | row for row in rows]
 
 
 def main() -> None:
     options = parse_options()
-    programs = {CONTENDERS[name][0] for name in options.contenders}
+    programs = {CONTENDERS[name].program for name in options.contenders}
     commands = {program: command_of(program, options) for program in sorted(programs)}
     settings = Settings(commands, options.isa, options.threads)
-    run: tables.Run = {
-        "mode": "accuracy" if options.accuracy else "speed",
-        "cpu": contenders.cpu_facts().get("model name", os.uname().machine),
-        "isa": options.isa,
-        "threads": options.threads,
-        "skew": options.skew,
-        "setups": [],
-        "rows": [],
-    }
+    shared = {key: getattr(options, key) for key in data.MACHINE}
+    shared["mode"] = "accuracy" if options.accuracy else "speed"
+    run: Row = shared | {"skew": options.skew[0], "setups": [], "rows": []}
     inputs = ["gaussian", "outliers"] if options.accuracy else ["gaussian"]
-    for shape, format_name, kind in product(options.shapes, options.formats, inputs):
-        case = {"shape": shape, "format": format_name, "input": kind}
+    for values in product(options.shapes, options.skew, options.formats, inputs):
+        case = shared | dict(zip(("shape", "skew", "format", "input"), values, strict=True))
         setup, rows = compare(case, options, settings)
         run["setups"].append(setup)
         run["rows"] += rows
-        if options.json:  # after every case, so that an interrupted run keeps what it measured
-            partial = options.json.with_suffix(".partial")
-            partial.write_text(json.dumps(run) + "\n")
-            partial.replace(options.json)
-    print(tables.report(run))
+        # After every case, so that an interrupted run keeps what it measured.
+        if options.data:
+            data.update(options.data, rows)
+        if options.json:
+            data.write_whole(options.json, json.dumps(run) + "\n")
+    print(tables.report(run["rows"], in_full=True))
 
 
 if __name__ == "__main__":

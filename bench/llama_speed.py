@@ -1,6 +1,6 @@
 #!/usr/bin/env python3
 """Times whole GGUF models with llama-bench: llama.cpp with and without moemesh, and ik_llama.cpp.
-docs/llama-cpp.md has the method."""
+bench/README.md gives the method."""
 
 import argparse
 import itertools
@@ -10,112 +10,112 @@ import re
 import shutil
 import subprocess
 import sys
-import time
-from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
-from statistics import geometric_mean, median
 from typing import Any
 
-from harness.measure import foreign_cpu_seconds
-from harness.tables import MOST_FOREIGN_CORES, markdown
+import report
+from harness import data, machine, tables
+from harness.contenders import PEER_ENVIRONMENT, BenchError
+from harness.names import MODEL_TITLES
+from harness.rounds import alternate, quartiles
+from harness.tables import MODEL_PHASES
 
-OURS = "llama.cpp with moemesh"
-PHASES = ("prompt", "generation")
-# A setting that comes this close to its contender's best in the first round runs in all rounds.
+# A setting that comes this close to its contender's best in the first pass runs in all rounds.
 CLOSE = 0.95
-ENVIRONMENT = {
-    "OMP_PROC_BIND": "true",
-    "OMP_PLACES": "cores",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
 
 Speeds = dict[str, float]
-Run = dict[str, Any]
+Samples = dict[str, dict[str, list[Speeds]]]  # by contender and setting
 
 
 def combinations(*choices: list[str]) -> list[str]:
-    return [" ".join(filter(None, words)) for words in itertools.product(*choices)]
+    return [" ".join(words) for words in itertools.product(*choices)]
 
 
-def contenders(args: argparse.Namespace) -> dict[str, tuple[list[str], list[str]]]:
-    """Each one's command, and the settings to try."""
+def ik_rounds_to_bf16(model: str) -> bool:
+    """Whether its repacking would change the experts' values."""
+    if "avx512_bf16" not in machine.cpu_flags():
+        return False
+    import gguf
+
+    experts = (tensor for tensor in gguf.GGUFReader(model).tensors if "_exps." in tensor.name)
+    return any(tensor.tensor_type == gguf.GGMLQuantizationType.F16 for tensor in experts)
+
+
+def settings_to_try(args: argparse.Namespace) -> dict[str, list[str]]:
     attention = ["-fa on", "-fa off"]
-    found = {
-        OURS: ([args.moemesh, "llama", args.llama_bench], attention),
-        "llama.cpp": ([args.llama_bench], combinations(["--repack 1", "--repack 0"], attention)),
-    }
+    found = {"packed": attention, "ggml": combinations(["--repack 1", "--repack 0"], attention)}
     if args.ik_bench:
         layouts = ["-rtr 0", "-rtr 1", "-rtr 1 -mqkv 1 -muge 1"]
-        found["ik_llama.cpp"] = ([args.ik_bench], combinations(layouts, ["-fa 1", "-fa 0"]))
+        if ik_rounds_to_bf16(args.model):
+            layouts = ["-rtr 0", "-rtr 0 -mqkv 1 -muge 1"]
+        found["ik"] = combinations(layouts, ["-fa 1", "-fa 0"])
     return found
 
 
-def measure(command: list[str], setting: str, args: argparse.Namespace) -> Speeds:
-    options = f"-p 512 -n 64 -r 1 -t {args.threads} -o json {setting}".split()
+def measure(name: str, setting: str, args: argparse.Namespace) -> Speeds:
+    launcher = [args.moemesh, "llama"] if name == "packed" else []
+    command = [*launcher, args.ik_bench if name == "ik" else args.llama_bench, "-m", args.model]
+    options = f"-p {MODEL_PHASES['prompt']} -n 64 -r 1 -t {args.threads} -o json {setting}"
     result = subprocess.run(
-        [*command, "-m", args.model, *options],
-        env=os.environ | ENVIRONMENT,
+        command + options.split(),
+        env=os.environ | PEER_ENVIRONMENT | {"MOEMESH_ISA": args.isa},
         capture_output=True,
         text=True,
     )
-    is_ours = command[0] == args.moemesh
-    if result.returncode != 0 or is_ours != ("fused expert layer" in result.stderr):
-        sys.exit(f"{' '.join(command)} {setting} did not run as it should:\n{result.stderr}")
+    if result.returncode != 0 or bool(launcher) != ("fused expert layer" in result.stderr):
+        raise BenchError(
+            f"{' '.join(command)} {setting} did not run as it should:\n{result.stderr}"
+        )
     # ik_llama.cpp logs to standard output too.
-    speeds = re.findall(r'"avg_ts": ([\d.]+)', result.stdout)
-    return dict(zip(PHASES, map(float, speeds), strict=True))
+    found = re.findall(r'"avg_ts": ([\d.]+)', result.stdout)
+    speeds = dict(zip(MODEL_PHASES, map(float, found), strict=True))
+    print(MODEL_TITLES[name], setting, speeds, file=sys.stderr)
+    return speeds
 
 
-def is_close(speeds: Speeds, rivals: list[Speeds]) -> bool:
-    return any(speeds[phase] >= CLOSE * max(r[phase] for r in rivals) for phase in PHASES)
+def sample(settings: dict[str, list[str]], rounds: int, args: argparse.Namespace) -> Samples:
+    def turn(name: str, setting: str) -> Any:
+        return lambda _round: measure(name, setting, args)
+
+    taken = alternate({(n, s): turn(n, s) for n, own in settings.items() for s in own}, rounds)
+    return {name: {s: taken[name, s] for s in own} for name, own in settings.items()}
 
 
-def run(args: argparse.Namespace) -> Run:
-    began, foreign = time.monotonic(), foreign_cpu_seconds()
-    turns = []
-    for name, (command, settings) in contenders(args).items():
-        first = {setting: measure(command, setting, args) for setting in settings}
-        print(name, first, file=sys.stderr)
-        turns += [(name, command, s) for s in settings if is_close(first[s], [*first.values()])]
-    samples: dict[str, dict[str, list[Speeds]]] = defaultdict(lambda: defaultdict(list))
-    for number in range(args.rounds):
-        for name, command, setting in turns if number % 2 == 0 else reversed(turns):
-            samples[name][setting].append(measure(command, setting, args))
-    return {
-        "model": args.name or Path(args.model).stem,
-        "threads": args.threads,
-        "foreign_cores": (foreign_cpu_seconds() - foreign) / (time.monotonic() - began),
-        "samples": samples,
-    }
+def close_to_the_best(tried: dict[str, list[Speeds]]) -> list[str]:
+    best = {phase: max(speeds[phase] for (speeds,) in tried.values()) for phase in MODEL_PHASES}
+    return [s for s, (speeds,) in tried.items() if any(speeds[p] >= CLOSE * best[p] for p in best)]
 
 
-def best(run: Run, name: str, phase: str) -> tuple[float, str]:
-    """The median of the contender's best setting for this phase, and that setting."""
-    settings = run["samples"][name].items()
-    return max((median(speeds[phase] for speeds in rounds), words) for words, rounds in settings)
+def rows_of(samples: Samples) -> Iterator[data.Row]:
+    """A row for each phase, with each contender in its best setting for that phase."""
+    for phase, tokens in MODEL_PHASES.items():
+        results = {}
+        for name, settings in samples.items():
+            timed: list[data.Row] = [
+                {"setting": setting, **quartiles([1e3 * tokens / turn[phase] for turn in turns])}
+                for setting, turns in settings.items()
+            ]
+            results[name] = min(timed, key=lambda result: result["ms"])
+        yield {"tokens": tokens, "results": results}
 
 
-def tables(runs: list[Run]) -> str:
-    names = list(runs[0]["samples"])
-    rows = [
-        [run["model"], name, *("{:.1f} (`{}`)".format(*best(run, name, p)) for p in PHASES)]
-        for run in runs
-        for name in names
-    ]
-
-    def gain(peer: str, phase: str) -> str:
-        ratios = [best(run, OURS, phase)[0] / best(run, peer, phase)[0] for run in runs]
-        return f"{geometric_mean(ratios):.2f}x"
-
-    peers = [name for name in names if name != OURS]
-    gains = [[phase.title(), *(gain(peer, phase) for peer in peers)] for phase in PHASES]
-    parts = [
-        markdown(["Model", "Program", "Prompt", "Generation"], rows),
-        markdown(["", *(f"Over {peer}" for peer in peers)], gains),
-    ]
-    if any(run["foreign_cores"] > MOST_FOREIGN_CORES for run in runs):
-        parts.append("Unreliable: other processes were busy on these cores.")
-    return "\n\n".join(parts)
+def run(args: argparse.Namespace) -> None:
+    foreign_cores = machine.watch_foreign_cores()
+    first_pass = sample(settings_to_try(args), 1, args)
+    chosen = {name: close_to_the_best(tried) for name, tried in first_pass.items()}
+    samples = sample(chosen, args.rounds, args)
+    model = args.name or Path(args.model).stem
+    shared = {key: getattr(args, key) for key in data.MACHINE} | {"foreign_cores": foreign_cores()}
+    case = {"mode": "model", "shape": model, "format": "", "skew": 0.0, "input": ""}
+    rows = [shared | case | {"rounds": args.rounds} | row for row in rows_of(samples)]
+    print(tables.report(rows, in_full=True))
+    if args.data:
+        data.update(args.data, rows)
+    if args.json:
+        titled = {MODEL_TITLES[name]: own for name, own in samples.items()}
+        saved = shared | {"model": model, "samples": titled, "rows": rows}
+        data.write_whole(args.json, json.dumps(saved) + "\n")
 
 
 def main() -> None:
@@ -127,30 +127,18 @@ def main() -> None:
     timer.add_argument("--llama-bench", required=True, help="llama.cpp's program")
     timer.add_argument("--ik-bench", help="ik_llama.cpp's llama-bench")
     timer.add_argument("--moemesh", default=shutil.which("moemesh") or "moemesh")
-    timer.add_argument("--threads", type=int, default=len(os.sched_getaffinity(0)))
     timer.add_argument("--rounds", type=int, default=5)
-    timer.add_argument("--json", type=Path, help="where to save the run")
-    reporter = commands.add_parser("report", help="combine saved runs")
-    reporter.add_argument("runs", type=Path, nargs="+")
-    reporter.add_argument("--chart", type=Path, help="an .svg or .png to write; needs matplotlib")
+    machine.add_options(timer)
+    data.add_options(timer)
+    report.add_options(commands.add_parser("report", help="the same as report.py"))
     args = parser.parse_args()
-
-    if args.command == "run":
-        runs = [run(args)]
-        if args.json:
-            args.json.write_text(json.dumps(runs[0]))
-    else:
-        runs = [json.loads(path.read_text()) for path in args.runs]
-    print(tables(runs))
-    if args.command == "report" and args.chart:
-        from harness.chart import draw_models
-
-        speeds = {
-            phase: {r["model"]: {n: best(r, n, phase)[0] for n in r["samples"]} for r in runs}
-            for phase in PHASES
-        }
-        draw_models(speeds, args.chart)
+    (run if args.command == "run" else report.show)(args)
 
 
 if __name__ == "__main__":
-    main()
+    try:
+        main()
+    except (BenchError, OSError) as error:
+        sys.exit(f"llama_speed.py: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -33,7 +34,8 @@ struct Problem {
   int top_k = 0;
   int threads = 0;
   bool repack = false;
-  bool fast_layout = false;
+  /// The words that set one contender of a program apart from another, such as "exact".
+  std::set<std::string> options;
   std::vector<float> router;
   PooledWeight gate;
   PooledWeight up;

@@ -37,7 +37,8 @@ class IkLlama : public GgmlLayer {
     ggml_tensor* tensor = declare(weight);
     allocate(tensor, ggml_backend_cpu_buffer_type());
     weight.write_to(tensor->data);
-    if (problem_.repack) iqk_repack_tensor(tensor);
+    // Its only repacking of f16 rounds the values to bf16, which would be another problem.
+    if (problem_.repack && tensor->type != GGML_TYPE_F16) iqk_repack_tensor(tensor);
     return tensor;
   }
 

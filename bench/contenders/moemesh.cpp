@@ -10,10 +10,15 @@ namespace {
 using moemesh::DType;
 using moemesh::Tensor;
 
+moemesh::Context context_for(const Problem& problem) {
+  return moemesh::Context({.exact_activations = problem.options.contains("exact")});
+}
+
 class Moemesh : public Contender {
  public:
   explicit Moemesh(const Problem& problem)
       : problem_(problem),
+        scope_(context_for(problem)),
         format_(moemesh::parse_dtype(problem.format)),
         // The peers round activations to bfloat16 for bfloat16 weights too.
         x_dtype_(format_ == DType::BFloat16 ? DType::BFloat16 : DType::Float32) {
@@ -64,7 +69,8 @@ class Moemesh : public Contender {
   Tensor prepared(const Tensor& weight) {
     if (!problem_.repack) return weight;
     const auto start = std::chrono::steady_clock::now();
-    const auto layout = problem_.fast_layout ? moemesh::Layout::Fast : moemesh::Layout::Packed;
+    const auto layout =
+        problem_.options.contains("fast") ? moemesh::Layout::Fast : moemesh::Layout::Packed;
     Tensor packed = moemesh::pack(weight, {.layout = layout});
     pack_time_ += std::chrono::steady_clock::now() - start;
     packed_bytes_ += static_cast<double>(weight.nbytes());
@@ -72,6 +78,7 @@ class Moemesh : public Contender {
   }
 
   const Problem& problem_;
+  moemesh::ContextScope scope_;
   DType format_;
   DType x_dtype_;
   std::chrono::duration<double> pack_time_{};

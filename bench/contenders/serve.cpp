@@ -104,11 +104,11 @@ std::shared_ptr<void> PooledWeight::expand() const {
 
 int main(int argc, char** argv) {
   try {
-    if (argc != 4) throw std::runtime_error("expected FOLDER THREADS repack|fast|in-place");
+    if (argc < 3) throw std::runtime_error("expected FOLDER THREADS [OPTION...]");
     bench::Problem problem = bench::read_problem(argv[1]);
     problem.threads = std::stoi(argv[2]);
-    problem.repack = std::string(argv[3]) != "in-place";
-    problem.fast_layout = std::string(argv[3]) == "fast";
+    problem.options = {argv + 3, argv + argc};
+    problem.repack = !problem.options.contains("in-place");
     bench::serve(argv[1], problem);
     return 0;
   } catch (const std::exception& error) {

@@ -1,1 +1,1 @@
-"""The parts of compare.py and report.py."""
+"""The parts of compare.py, llama_speed.py and report.py."""

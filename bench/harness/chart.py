@@ -1,65 +1,55 @@
-"""The manual's charts: tokens per second of each contender, for one layer and for whole models."""
+"""The manual's chart: tokens per second of each program, in whole models and in one layer."""
 
 from pathlib import Path
 
 import matplotlib
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from .tables import TITLES, Run, present
+from .data import Row, grouped
+from .tables import GGML, IK, MODEL_PHASES, machine_title, tokens_per_second
 
-COLOURS = {"packed": "#0969da", "ik": "#e0823d", "ggml": "#8c959f", "transformers": "#c9b458"}
-MODEL_COLOURS = (COLOURS["packed"], COLOURS["ggml"], COLOURS["ik"])
+SERIES = (
+    ("moemesh", ("packed",), "#0969da"),
+    ("ik_llama.cpp", IK, "#e0823d"),
+    ("llama.cpp (ggml)", GGML, "#8c959f"),
+)
+WIDTH = 0.28
 # Text stays text, and ids are fixed, so that the file is small and a rerun changes little.
 matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "moemesh", "font.size": 9})
+matplotlib.rcParams.update({"font.sans-serif": ["DejaVu Sans"], "xtick.bottom": False})
 
 
-def save(figure: Figure, path: Path) -> None:
+def draw_panel(axes: Axes, title: str, rows: list[Row]) -> None:
+    for index, (label, names, colour) in enumerate(SERIES):
+        speeds = {
+            place + (index - 1) * WIDTH: speed
+            for place, row in enumerate(rows)
+            if (speed := tokens_per_second(row, names))
+        }
+        if speeds:
+            axes.bar([*speeds], [*speeds.values()], WIDTH, color=colour, label=label, clip_on=False)
+    axes.set_xticks(range(len(rows)), [row["format"] or row["shape"] for row in rows], fontsize=8)
+    axes.locator_params(axis="y", nbins=4)
+    axes.set_title(title, loc="left", fontsize=9, weight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def panels(rows: list[Row], shape: str) -> list[tuple[str, list[Row]]]:
+    models = grouped((row for row in rows if row["mode"] == "model"), "tokens")
+    even = (r for r in rows if r["mode"] == "speed" and r["shape"] == shape and not r["skew"])
+    layers = grouped(even, "tokens")
+    found = [(f"Whole models, {p}", models[(t,)]) for p, t in MODEL_PHASES.items() if models]
+    ends = dict.fromkeys((max(layers), min(layers))) if layers else {}
+    return found + [(f"One {shape} layer, T = {t}", layers[(t,)]) for (t,) in ends]
+
+
+def draw(shown: list[tuple[str, list[Row]]], path: Path) -> None:
+    lines = (len(shown) + 1) // 2
+    figure = Figure(figsize=(10, 0.7 + 2.1 * lines), layout="constrained")
+    for index, (title, rows) in enumerate(shown):
+        draw_panel(figure.add_subplot(lines, 2, index + 1), title, rows)
+    legend = figure.axes[0].get_legend_handles_labels()
+    figure.legend(*legend, loc="outside lower center", ncols=len(SERIES), frameon=False)
+    figure.suptitle(f"Tokens per second: {machine_title(shown[0][1][0])}")
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)
-
-
-def draw_models(speeds: dict[str, dict[str, dict[str, float]]], path: Path) -> None:
-    """`speeds` is by phase, model and contender. Each model has a row, with a scale of its own."""
-    models = list(next(iter(speeds.values())))
-    figure = Figure(figsize=(9, 1.25 * len(models)), layout="constrained")
-    for row, model in enumerate(models):
-        for column, (phase, by_model) in enumerate(speeds.items()):
-            axes = figure.add_subplot(len(models), len(speeds), row * len(speeds) + column + 1)
-            bars = axes.barh([*by_model[model]], [*by_model[model].values()], color=MODEL_COLOURS)
-            axes.bar_label(bars, fmt="%.0f", padding=3)
-            axes.set_title(f"{model}: {phase}, tokens/s", loc="left", fontsize=9, weight="bold")
-            axes.invert_yaxis()
-            axes.margins(x=0.12)
-            axes.set_xticks([])
-            axes.tick_params(left=False, labelleft=column == 0)
-            axes.spines[["top", "right", "bottom"]].set_visible(False)
-    save(figure, path)
-
-
-def draw(run: Run, shape: str, path: Path) -> None:
-    rows = [row for row in run["rows"] if row["shape"] == shape]
-    names = [name for name in present(rows) if name in COLOURS]
-    counts = sorted({row["tokens"] for row in rows})
-    counts = sorted({counts[0], counts[-1]})
-    figure = Figure(figsize=(10, 3.3), layout="constrained")
-    width = 0.84 / len(names)
-    for index, tokens in enumerate(counts):
-        axes = figure.add_subplot(1, len(counts), index + 1)
-        panel = [row for row in rows if row["tokens"] == tokens]
-        for offset, name in enumerate(names):
-            speeds = {
-                place + offset * width: 1e3 * tokens / row["results"][name]["ms"]
-                for place, row in enumerate(panel)
-                if name in row["results"]
-            }
-            title = TITLES[name] if index == 0 else None
-            axes.bar([*speeds], [*speeds.values()], width, color=COLOURS[name], label=title)
-        centres = [place + width * (len(names) - 1) / 2 for place in range(len(panel))]
-        axes.set_xticks(centres, [row["format"] for row in panel])
-        axes.set_title(f"{tokens} token{'s' * (tokens > 1)} per call")
-        axes.set_ylabel("tokens per second")
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", color="#eaeef2")
-        axes.set_axisbelow(True)
-    figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
-    figure.suptitle(f"One {shape} MoE layer: {run['cpu']}, {run['isa']}, {run['threads']} threads")
-    save(figure, path)

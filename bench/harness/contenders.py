@@ -12,20 +12,11 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
+from .machine import cpu_flags
+from .names import CONTENDERS
+
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "bench" / "contenders"
-
-# Each name's program, and the layout of its weights.
-CONTENDERS = {
-    "packed": ("moemesh", "repack"),
-    "fast": ("moemesh", "fast"),
-    "in-place": ("moemesh", "in-place"),
-    "ggml": ("ggml", "repack"),
-    "ggml-in-place": ("ggml", "in-place"),
-    "ik": ("ik", "repack"),
-    "ik-in-place": ("ik", "in-place"),
-    "transformers": ("transformers", "in-place"),
-}
 
 # What a peer must be built with at each instruction set, where /proc/cpuinfo has the flag.
 AVX2 = {"AVX2": "avx2", "FMA": "fma", "F16C": "f16c"}
@@ -35,25 +26,16 @@ REQUIRED_FEATURES = {
     "avx512": AVX2 | AVX512,
     "neon": {"NEON": "asimd", "MATMUL_INT8": "i8mm"},
 }
+# Pinned threads and huge pages, without which a peer is not at its best.
+PEER_ENVIRONMENT = {
+    "OMP_PROC_BIND": "true",
+    "OMP_PLACES": "cores",
+    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
+}
 
 
 class BenchError(Exception):
     """The comparison would be unfair or wrong."""
-
-
-def cpu_facts() -> dict[str, str]:
-    lines = (line.partition(":") for line in Path("/proc/cpuinfo").read_text().splitlines())
-    return {key.strip(): value.strip() for key, _, value in lines}
-
-
-def cpu_flags() -> set[str]:
-    facts = cpu_facts()
-    return set(facts.get("flags", facts.get("Features", "")).split())
-
-
-def native_isa() -> str:
-    flags = cpu_flags()
-    return "avx512" if "avx512bw" in flags else "neon" if "asimd" in flags else "avx2"
 
 
 def check_features(name: str, features: str, isa: str) -> None:
@@ -105,13 +87,8 @@ class Settings:
 def _environment(program: str, settings: Settings) -> dict[str, str]:
     environment = os.environ | {"MOEMESH_ISA": settings.isa}
     if program != "moemesh":  # which runs as its users get it
-        environment |= {
-            "OMP_NUM_THREADS": str(settings.threads),
-            "MKL_NUM_THREADS": str(settings.threads),
-            "OMP_PROC_BIND": "true",
-            "OMP_PLACES": "cores",
-            "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-        }
+        environment |= PEER_ENVIRONMENT
+        environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(settings.threads))
     if settings.isa == "avx2":
         environment |= {
             "ATEN_CPU_CAPABILITY": "avx2",
@@ -130,9 +107,9 @@ def _die_with_parent() -> None:
 class Contender:
     def __init__(self, name: str, folder: Path, settings: Settings) -> None:
         self.name = name
-        self.program, layout = CONTENDERS[name]
+        self.program = CONTENDERS[name].program
         self._folder = folder
-        arguments = [str(folder), str(settings.threads), layout]
+        arguments = [str(folder), str(settings.threads), *CONTENDERS[name].options]
         self._process = subprocess.Popen(
             settings.commands[self.program] + arguments,
             env=_environment(self.program, settings),

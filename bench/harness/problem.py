@@ -13,11 +13,12 @@ import gguf
 import numpy as np
 from numpy.typing import NDArray
 
+from .names import FLOAT_FORMATS
+
 Floats = NDArray[np.float64]
 Bytes = NDArray[np.uint8]
 
 POOL_ROWS = 509
-FLOAT_FORMATS = ("f32", "f16", "bf16")
 # Where a block keeps its float16 scale, and the multiple of it in the next field that centres the
 # values on zero.
 SCALE_FIELDS: dict[str, tuple[int, float | None]] = {
@@ -36,8 +37,6 @@ SCALE_FIELDS: dict[str, tuple[int, float | None]] = {
     **dict.fromkeys(("iq3_s", "iq3_xxs", "iq2_s", "iq2_xs", "iq2_xxs", "iq1_s"), (0, None)),
 }
 FORMATS = (*FLOAT_FORMATS, *SCALE_FIELDS, "iq1_m", "mxfp4")
-# Those that the fast layout changes.
-CODEBOOK_FORMATS = tuple(name for name in FORMATS if name.startswith(("iq1", "iq2", "iq3")))
 # A closer race for the last expert could end differently in a contender's own precision.
 LEAST_LOGIT_GAP = 0.02
 
@@ -53,6 +52,8 @@ class Shape:
 SHAPES = {
     "base": Shape(2048, 8192, 16, 2),
     "qwen3-30b": Shape(2048, 768, 128, 8),
+    # DeepSeek-V3's matrices, but so few that eight contenders' f16 copies take 11 GB.
+    "wide": Shape(7168, 2048, 16, 2),
     "tiny": Shape(256, 512, 8, 2),
 }
 

@@ -1,30 +1,28 @@
-"""Markdown tables of one run of compare.py."""
+"""The report, in Markdown."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from statistics import geometric_mean
-from typing import Any
 
-Row = dict[str, Any]
-Run = dict[str, Any]
-Figure = Callable[[Row], float]
+from .data import MACHINE, Row, grouped
+from .names import (
+    CODEBOOK_FORMATS,
+    COMMON_FORMATS,
+    CONTENDERS,
+    FLOAT_FORMATS,
+    MODEL_TITLES,
+    contenders_of,
+)
 
-FLOAT_FORMATS = ("f32", "f16", "bf16")
+# None where the row lacks it.
+Figure = Callable[[Row], float | None]
+
 # Pinned threads that spin at barriers lose far more to a busy machine than its share of the cores.
 MOST_FOREIGN_CORES = 0.1
-TITLES = {
-    "packed": "moemesh",
-    "fast": "moemesh, fast layout",
-    "in-place": "moemesh in place",
-    "ik": "ik_llama.cpp",
-    "ik-in-place": "ik_llama.cpp in place",
-    "ggml": "ggml",
-    "ggml-in-place": "ggml in place",
-    "transformers": "transformers",
-}
-
-
-def is_decode(row: Row) -> bool:
-    return bool(row["tokens"] <= 16)
+MOST_LOSSES_SHOWN = 8
+PHASES = {"Decode": (1, 8), "T = 4": (4,), "T = 32": (32,), "Prefill": (128, 512)}
+MODEL_PHASES = {"prompt": 512, "generation": 1}
+TIMES, PERCENT = "{:.2f}x", "{:.0%}"
+IK, GGML = contenders_of("ik"), contenders_of("ggml")
 
 
 def markdown(header: list[str], lines: Iterable[list[str]]) -> str:
@@ -33,150 +31,240 @@ def markdown(header: list[str], lines: Iterable[list[str]]) -> str:
 
 
 def present(rows: list[Row]) -> list[str]:
-    return [name for name in TITLES if any(name in row["results"] for row in rows)]
-
-
-def speedup(ours: str, *peers: str) -> Figure:
-    """Over the fastest of the peers."""
-    return lambda row: float(
-        min(row["results"][peer]["ms"] for peer in peers) / row["results"][ours]["ms"]
-    )
-
-
-def roofline_share(row: Row) -> float:
-    return float(row["roofline_ms"] / row["results"]["packed"]["ms"])
-
-
-def bandwidth_share(row: Row) -> float:
-    return float(row["bandwidth_ms"] / row["results"]["packed"]["ms"])
-
-
-GGUF_PEERS = ("ik", "ik-in-place", "ggml", "ggml-in-place")
-TIMES, PERCENT = "{:.2f}x", "{:.0%}"
-SUMMARY: list[tuple[str, Figure, Callable[[list[float]], float], str]] = [
-    ("packed, over ik_llama.cpp", speedup("packed", "ik"), geometric_mean, TIMES),
-    ("packed, worst row over ik_llama.cpp", speedup("packed", "ik"), min, TIMES),
-    (
-        "packed, over the faster of ik_llama.cpp's two layouts",
-        speedup("packed", "ik", "ik-in-place"),
-        geometric_mean,
-        TIMES,
-    ),
-    *(
-        (f"{name}, over the fastest peer", speedup(name, *GGUF_PEERS), geometric_mean, TIMES)
-        for name in ("packed", "fast")
-    ),
-    ("packed, over ggml", speedup("packed", "ggml"), geometric_mean, TIMES),
-    ("packed, over transformers", speedup("packed", "transformers"), geometric_mean, TIMES),
-    ("packed, share of the roofline", roofline_share, geometric_mean, PERCENT),
-    ("packed, share of the bandwidth", bandwidth_share, geometric_mean, PERCENT),
-    ("in place, over ik_llama.cpp", speedup("in-place", "ik"), geometric_mean, TIMES),
-    (
-        "in place, over ik_llama.cpp in place",
-        speedup("in-place", "ik-in-place"),
-        geometric_mean,
-        TIMES,
-    ),
-]
+    return [name for name in CONTENDERS if any(name in row["results"] for row in rows)]
 
 
 def distinct(rows: list[Row], key: str) -> str:
-    return ", ".join(str(value) for value in dict.fromkeys(row[key] for row in rows))
+    return ", ".join(dict.fromkeys(str(row[key]) for row in rows))
 
 
-def summary_table(rows: list[Row]) -> str:
-    phases = [[r for r in rows if is_decode(r)], [r for r in rows if not is_decode(r)]]
-    phases = [phase for phase in phases if phase]
+def title_of(name: str, row: Row) -> str:
+    return MODEL_TITLES[name] if row["mode"] == "model" else CONTENDERS[name].title
+
+
+def subject_of(row: Row) -> str:
+    return f"{row['shape']}, skew {row['skew']:g}" if row["skew"] else str(row["shape"])
+
+
+def fastest(row: Row, names: Iterable[str]) -> str | None:
+    ran = [name for name in names if name in row["results"]]
+    return min(ran, key=lambda name: row["results"][name]["ms"], default=None)
+
+
+def tokens_per_second(row: Row, names: Iterable[str]) -> float | None:
+    best = fastest(row, names)
+    return float(1e3 * row["tokens"] / row["results"][best]["ms"]) if best else None
+
+
+def speedup(ours: str, peers: tuple[str, ...]) -> Figure:
+    """Over the fastest of the peers, row by row."""
+
+    def figure(row: Row) -> float | None:
+        own, other = tokens_per_second(row, [ours]), tokens_per_second(row, peers)
+        return own / other if own and other else None
+
+    return figure
+
+
+def is_mismeasured(row: Row) -> bool:
+    return "roofline_ms" in row and row["roofline_ms"] > row["results"]["packed"]["ms"]
+
+
+def share(limit: str) -> Figure:
+    def figure(row: Row) -> float | None:
+        if limit not in row or is_mismeasured(row):
+            return None
+        return float(row[limit] / row["results"]["packed"]["ms"])
+
+    return figure
+
+
+def cell(value: float | None, style: str) -> str:
+    return "" if value is None else style.format(value)
+
+
+def means_by(key: str, rows: list[Row], figure: Figure) -> dict[str, float]:
+    values = {
+        name: [*filter(None, map(figure, own))] for (name,), own in grouped(rows, key).items()
+    }
+    return {name: geometric_mean(own) for name, own in values.items() if own}
+
+
+def mean_cell(rows: list[Row], figure: Figure, style: str) -> str:
+    """Each format counts once, however many rows it has."""
+    means = means_by("format", rows, figure)
+    if not means:
+        return ""
+    worst = min(means, key=means.__getitem__)
+    mean = style.format(geometric_mean(means.values()))
+    return f"{mean} ({worst} {style.format(means[worst])})" if len(means) > 1 else mean
+
+
+def comparisons(rows: list[Row]) -> Iterator[tuple[str, list[Row], Figure, str]]:
+    even = [row for row in rows if not row["skew"]]
+    yield "moemesh over ik_llama.cpp", even, speedup("packed", IK), TIMES
+    subjects = grouped(rows, "shape", "skew").values()
+    for own in subjects if len(subjects) > 1 or not even else []:
+        fewer = len(grouped(own, "format")) < len(grouped(rows, "format"))
+        note = f" ({distinct(own, 'format')})" if fewer else ""
+        yield f"the same, for {subject_of(own[0])}{note}", own, speedup("packed", IK), TIMES
+    yield "moemesh over ggml", even, speedup("packed", GGML), TIMES
+    yield "moemesh over transformers", even, speedup("packed", ("transformers",)), TIMES
+    for name in contenders_of("moemesh")[1:]:
+        yield f"{CONTENDERS[name].title} over ik_llama.cpp", even, speedup(name, IK), TIMES
+    both_in_place = speedup("in-place", ("ik-in-place",))
+    yield "moemesh in place over ik_llama.cpp in place", even, both_in_place, TIMES
+    yield "moemesh, share of the bandwidth", even, share("bandwidth_ms"), PERCENT
+    yield "moemesh, share of the roofline", even, share("roofline_ms"), PERCENT
+
+
+def summary_table(rows: list[Row]) -> Iterator[str]:
+    ran = {row["tokens"] for row in rows}
+    phases = {name: counts for name, counts in PHASES.items() if ran & set(counts)}
     lines = []
-    for title, figure, combine, style in SUMMARY:
-        try:
-            lines.append([title, *(style.format(combine([*map(figure, p)])) for p in phases)])
-        except KeyError:  # one of its contenders did not run
-            continue
-    header = [distinct(rows, "format"), *(f"T = {distinct(phase, 'tokens')}" for phase in phases)]
-    return markdown(header, lines)
+    for title, own, figure, style in comparisons(rows):
+        columns = [[r for r in own if r["tokens"] in counts] for counts in phases.values()]
+        cells = [mean_cell(column, figure, style) for column in columns]
+        if any(cells):
+            lines.append([title, *cells])
+    header = [
+        f"{name}, T = {', '.join(str(t) for t in counts if t in ran)}" if counts[1:] else name
+        for name, counts in phases.items()
+    ]
+    if lines:
+        yield markdown([distinct(rows, "format"), *header], lines)
 
 
-def summary_tables(rows: list[Row]) -> list[str]:
-    floats = [row for row in rows if row["format"] in FLOAT_FORMATS]
-    quantised = [row for row in rows if row["format"] not in FLOAT_FORMATS]
-    return [summary_table(group) for group in (floats, quantised) if group]
+def layer_summary(rows: list[Row]) -> Iterator[str]:
+    yield (
+        f"One layer: geometric means over {distinct(rows, 'shape')}, with the worst format in "
+        "brackets. A peer has its better setting in each row."
+    )
+    named = (COMMON_FORMATS, FLOAT_FORMATS, CODEBOOK_FORMATS)
+    others = {row["format"] for row in rows}.difference(*named)
+    for formats in (*named, others):
+        yield from summary_table([row for row in rows if row["format"] in formats])
+    if count := sum(map(is_mismeasured, rows)):
+        yield (
+            f"In {count} of {len(rows)} rows the share of the roofline is above 100%. Their limits "
+            "are mismeasured, and enter no mean."
+        )
 
 
-def time_cell(result: dict[str, float] | None) -> str:
+def model_summary(rows: list[Row]) -> Iterator[str]:
+    names = present(rows)
+    peers = [name for name in names if name != "packed"]
+    lines = []
+    for phase, tokens in MODEL_PHASES.items():
+        own = [row for row in rows if row["tokens"] == tokens]
+        gains = [means_by("shape", own, speedup("packed", (peer,))) for peer in peers]
+        for row in own:
+            speeds = [cell(tokens_per_second(row, [name]), "{:.1f}") for name in names]
+            ratios = [cell(gain.get(row["shape"]), TIMES) for gain in gains]
+            lines.append([f"{row['shape']}, {phase}", *speeds, *ratios])
+        if len(own) > 1:
+            means = [TIMES.format(geometric_mean(gain.values())) if gain else "" for gain in gains]
+            lines.append([f"**Geometric mean, {phase}**", *[""] * len(names), *means])
+    header = [*(MODEL_TITLES[name] for name in names), *(f"Over {MODEL_TITLES[p]}" for p in peers)]
+    yield markdown(["Whole models, tokens/s", *header], lines)
+
+
+def losses(rows: list[Row]) -> Iterator[str]:
+    """The worst lost row of each format or model. In place, the peers are in place too."""
+    found = []
+    for ours, peers in (("packed", IK + GGML), ("in-place", ("ik-in-place", "ggml-in-place"))):
+        for own in grouped(rows, "format").values():
+            ratios = [(ratio, row) for row in own if (ratio := speedup(ours, peers)(row))]
+            lost = [(ratio, row) for ratio, row in ratios if ratio < 1]
+            if lost:
+                ratio, row = min(lost, key=lambda pair: pair[0])
+                cells = [title_of(ours, row), row["format"], f"{len(lost)} of {len(ratios)}"]
+                cells += [f"{subject_of(row)}, T = {row['tokens']}", TIMES.format(ratio)]
+                found.append((ratio, [*cells, title_of(fastest(row, peers) or "", row)]))
+    if found:
+        header = ["Where we lose", "Format", "Rows lost", "The worst row", "Speed", "Beside"]
+        yield markdown(header, (cells for _, cells in sorted(found)[:MOST_LOSSES_SHOWN]))
+    if hidden := sorted(found)[MOST_LOSSES_SHOWN:]:
+        yield f"{len(hidden)} more such lines are at {TIMES.format(hidden[0][0])} or better."
+
+
+def error_summary(rows: list[Row]) -> Iterator[str]:
+    def largest(own: list[Row], name: str) -> str:
+        ran = grouped((row for row in own if name in row["results"]), "input").values()
+        return " / ".join(f"{max(r['results'][name]['error'] for r in same):.2e}" for same in ran)
+
+    names = present(rows)
+    yield (
+        f"Relative L2 error against float64, the largest at T = {distinct(rows, 'tokens')}. "
+        f"The input is {' / '.join(kind for (kind,) in grouped(rows, 'input'))}."
+    )
+    yield markdown(
+        ["Format", *(CONTENDERS[name].title for name in names)],
+        ([f, *(largest(own, n) for n in names)] for (f,), own in grouped(rows, "format").items()),
+    )
+
+
+def result_cell(row: Row, name: str) -> str:
+    result = row["results"].get(name)
     if result is None:
         return ""
+    if row["mode"] == "accuracy":
+        return f"{result['error']:.2e}"
     ms = result["ms"]
     spread = (result["ms_q3"] - result["ms_q1"]) / (2 * ms)
-    return f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ±{spread:.0%}"
+    setting = f" `{result['setting']}`" if row["mode"] == "model" else ""
+    return f"{ms:.{0 if ms >= 100 else 1 if ms >= 10 else 2}f} ±{spread:.0%}{setting}"
 
 
-def label(row: Row) -> list[str]:
-    return [row["shape"], row["format"], str(row["tokens"])]
+def every_row(rows: list[Row]) -> Iterator[str]:
+    def roofline_cell(row: Row) -> str:
+        return "mismeasured" if is_mismeasured(row) else cell(share("roofline_ms")(row), PERCENT)
 
-
-def full_table(rows: list[Row]) -> str:
     names = present(rows)
-    ratios: list[tuple[str, Figure, str]] = []
-    if "packed" in names:
-        ratios += [(f"over {p}", speedup("packed", p), TIMES) for p in ("ik", "ggml") if p in names]
-        ratios += [("of roofline", roofline_share, PERCENT)]
-    header = ["shape", "format", "T", *(TITLES[n] for n in names), *(r[0] for r in ratios)]
-    lines = (
-        label(row)
-        + [time_cell(row["results"].get(name)) for name in names]
-        + [style.format(figure(row)) for _, figure, style in ratios]
-        for row in rows
-    )
-    return markdown(header, lines)
-
-
-def error_table(rows: list[Row]) -> str:
-    names = present(rows)
-    compared = {"packed", "ggml"} <= set(names)
-    lines = []
-    for row in rows:
-        errors = {name: result["error"] for name, result in row["results"].items()}
-        cells = [f"{errors[name]:.2e}" if name in errors else "" for name in names]
-        if compared:
-            cells.append(TIMES.format(errors["packed"] / errors["ggml"]))
-        lines.append([*label(row), row["input"], *cells])
-    header = ["shape", "format", "T", "input", *(TITLES[name] for name in names)]
-    return markdown(header + ["moemesh / ggml"] * compared, lines)
-
-
-def setup_table(setups: list[Row]) -> str:
-    def cells(setup: Row) -> list[str]:
-        facts, limits = setup["contenders"], setup.get("limits", {})
-        rates = [
-            facts.get("packed", {}).get("pack_bytes_per_second"),
-            limits.get("bytes_per_second"),
-            limits.get("ops_per_second"),
-        ]
-        return [
-            setup["shape"],
-            setup["format"],
-            facts.get("packed", facts.get("in-place", {})).get("features", ""),
-            *(facts.get(peer, {}).get("layout", "") for peer in ("ik", "ggml")),
-            *(f"{float(rate) / 1e9:.1f}" if rate else "" for rate in rates),
-        ]
-
-    header = ["shape", "format", "our kernel", "ik layout", "ggml layout"]
-    return markdown([*header, "pack GB/s", "read GB/s", "peak GOP/s"], map(cells, setups))
-
-
-def report(run: Run) -> str:
-    rows = run["rows"]
-    routing = f"routing skewed by {run['skew']}" if run["skew"] else "even routing"
-    parts = [f"{run['cpu']}, {run['isa']}, {run['threads']} threads, {routing}."]
-    if run["mode"] == "accuracy":
-        parts += ["Relative L2 error against float64:", error_table(rows)]
+    columns = {
+        "case": [subject_of(row) for row in rows],
+        "format": [row["format"] for row in rows],
+        "T": [str(row["tokens"]) for row in rows],
+    }
+    columns |= {title_of(n, rows[0]): [result_cell(row, n) for row in rows] for n in names}
+    if rows[0]["mode"] == "accuracy":
+        columns["input"] = [row["input"] for row in rows]
+        yield "Relative L2 error against float64:"
     else:
-        parts += ["Median ms per call, ± half the interquartile range:", full_table(rows)]
-        parts += [setup_table(run["setups"])]
-        if {"packed", "in-place"} & set(present(rows)):
-            parts += [f"Geometric means over {distinct(rows, 'shape')}:", *summary_tables(rows)]
-        busiest = max(setup["foreign_cores"] for setup in run["setups"])
-        if busiest > MOST_FOREIGN_CORES:
-            parts += [f"**Unreliable:** other processes kept up to {busiest} of these cores busy."]
-    return "\n\n".join(parts)
+        for title, peers in (("over ik", IK), ("over ggml", GGML)):
+            columns[title] = [cell(speedup("packed", peers)(row), TIMES) for row in rows]
+        columns["of roofline"] = [roofline_cell(row) for row in rows]
+        yield "Median ms per call, ± half the interquartile range:"
+    filled = {title: cells for title, cells in columns.items() if any(cells)}
+    yield markdown(list(filled), map(list, zip(*filled.values(), strict=True)))
+
+
+def machine_title(row: Row) -> str:
+    return f"{row['cpu']}, {row['isa']}, {row['threads']} threads"
+
+
+def machine_report(rows: list[Row], in_full: bool) -> Iterator[str]:
+    versions = {
+        f"{CONTENDERS[name].program} {result['version']}"
+        for row in rows
+        for name, result in row["results"].items()
+        if row["mode"] != "model" and result.get("version", "unknown") != "unknown"
+    }
+    yield "; ".join([machine_title(rows[0]), *sorted(versions)]) + "."
+    summaries = {"speed": layer_summary, "model": model_summary, "accuracy": error_summary}
+    for mode, summary in summaries.items():
+        if own := [row for row in rows if row["mode"] == mode]:
+            if in_full:
+                yield from every_row(own)
+            yield from summary(own)
+    timed = [row for row in rows if row["mode"] != "accuracy"]
+    yield from losses(timed)
+    if busy := [row for row in timed if row.get("foreign_cores", 0) > MOST_FOREIGN_CORES]:
+        most = max(row["foreign_cores"] for row in busy)
+        cases = dict.fromkeys(f"{subject_of(row)} {row['format']}".strip() for row in busy)
+        yield f"**Unreliable:** other processes kept up to {most} cores busy in {'; '.join(cases)}."
+
+
+def report(rows: list[Row], *, in_full: bool) -> str:
+    machines = grouped(rows, *MACHINE).values()
+    return "\n\n".join(part for own in machines for part in machine_report(own, in_full))
