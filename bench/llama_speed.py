@@ -57,9 +57,10 @@ def measure(name: str, setting: str, args: argparse.Namespace) -> Speeds:
     launcher = [args.moemesh, "llama"] if name == "packed" else []
     command = [*launcher, args.ik_bench if name == "ik" else args.llama_bench, "-m", args.model]
     options = f"-p {MODEL_PHASES['prompt']} -n 64 -r 1 -t {args.threads} -o json {setting}"
+    cap = {} if args.isa == machine.native_isa() else {"MOEMESH_ISA": args.isa}
     result = subprocess.run(
         command + options.split(),
-        env=os.environ | PEER_ENVIRONMENT | {"MOEMESH_ISA": args.isa},
+        env=os.environ | PEER_ENVIRONMENT | cap,
         capture_output=True,
         text=True,
     )

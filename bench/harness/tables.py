@@ -18,7 +18,7 @@ Figure = Callable[[Row], float | None]
 
 # Pinned threads that spin at barriers lose far more to a busy machine than its share of the cores.
 MOST_FOREIGN_CORES = 0.1
-MOST_LOSSES_SHOWN = 8
+MOST_LOSSES_SHOWN = 5  # for each of our layouts
 PHASES = {"Decode": (1, 8), "T = 4": (4,), "T = 32": (32,), "Prefill": (128, 512)}
 MODEL_PHASES = {"prompt": 512, "generation": 1}
 TIMES, PERCENT = "{:.2f}x", "{:.0%}"
@@ -114,7 +114,8 @@ def comparisons(rows: list[Row]) -> Iterator[tuple[str, list[Row], Figure, str]]
         yield f"{CONTENDERS[name].title} over ik_llama.cpp", even, speedup(name, IK), TIMES
     both_in_place = speedup("in-place", ("ik-in-place",))
     yield "moemesh in place over ik_llama.cpp in place", even, both_in_place, TIMES
-    yield "moemesh, share of the bandwidth", even, share("bandwidth_ms"), PERCENT
+    few_tokens = [row for row in even if row["tokens"] <= max(PHASES["Decode"])]
+    yield "moemesh, share of the bandwidth", few_tokens, share("bandwidth_ms"), PERCENT
     yield "moemesh, share of the roofline", even, share("roofline_ms"), PERCENT
 
 
@@ -169,23 +170,30 @@ def model_summary(rows: list[Row]) -> Iterator[str]:
     yield markdown(["Whole models, tokens/s", *header], lines)
 
 
-def losses(rows: list[Row]) -> Iterator[str]:
-    """The worst lost row of each format or model. In place, the peers are in place too."""
+def worst_losses(rows: list[Row], ours: str, peers: tuple[str, ...]) -> list[list[str]]:
+    """A line for each format that loses a row, the worst first."""
     found = []
-    for ours, peers in (("packed", IK + GGML), ("in-place", ("ik-in-place", "ggml-in-place"))):
-        for own in grouped(rows, "format").values():
-            ratios = [(ratio, row) for row in own if (ratio := speedup(ours, peers)(row))]
-            lost = [(ratio, row) for ratio, row in ratios if ratio < 1]
-            if lost:
-                ratio, row = min(lost, key=lambda pair: pair[0])
-                cells = [title_of(ours, row), row["format"], f"{len(lost)} of {len(ratios)}"]
-                cells += [f"{subject_of(row)}, T = {row['tokens']}", TIMES.format(ratio)]
-                found.append((ratio, [*cells, title_of(fastest(row, peers) or "", row)]))
-    if found:
+    for own in grouped(rows, "format").values():
+        ratios = [(ratio, row) for row in own if (ratio := speedup(ours, peers)(row))]
+        if lost := [(ratio, row) for ratio, row in ratios if ratio < 1]:
+            ratio, row = min(lost, key=lambda pair: pair[0])
+            cells = [title_of(ours, row), row["format"], f"{len(lost)} of {len(ratios)}"]
+            cells += [f"{subject_of(row)}, T = {row['tokens']}", TIMES.format(ratio)]
+            found.append((ratio, [*cells, title_of(fastest(row, peers) or "", row)]))
+    lines = [cells for _, cells in sorted(found)]
+    if rest := lines[MOST_LOSSES_SHOWN:]:
+        formats = ", ".join(cells[1] or "whole models" for cells in rest)
+        summary = [CONTENDERS[ours].title, formats, "", "", f"{rest[0][4]} or better", ""]
+        lines[MOST_LOSSES_SHOWN:] = [summary]
+    return lines
+
+
+def losses(rows: list[Row]) -> Iterator[str]:
+    lines = worst_losses(rows, "packed", IK + GGML)
+    lines += worst_losses(rows, "in-place", ("ik-in-place", "ggml-in-place"))
+    if lines:
         header = ["Where we lose", "Format", "Rows lost", "The worst row", "Speed", "Beside"]
-        yield markdown(header, (cells for _, cells in sorted(found)[:MOST_LOSSES_SHOWN]))
-    if hidden := sorted(found)[MOST_LOSSES_SHOWN:]:
-        yield f"{len(hidden)} more such lines are at {TIMES.format(hidden[0][0])} or better."
+        yield markdown(header, lines)
 
 
 def error_summary(rows: list[Row]) -> Iterator[str]:
