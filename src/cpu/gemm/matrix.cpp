@@ -207,6 +207,18 @@ PrefetchShare Matrix::locate(Range row_range, Range depth, PrefetchCursor& curso
   return {&cursor, runs * run_bytes};
 }
 
+PrefetchShare side_by_side(PrefetchShare region) {
+  if (region.bytes == 0) return region;
+  PrefetchCursor& cursor = *region.cursor;
+  if (region.bytes == cursor.run_bytes) {
+    cursor.stream_stride = ceil_div(region.bytes, kStreams);
+    return {&cursor, cursor.stream_stride};
+  }
+  const int64_t runs = ceil_div(region.bytes, kStreams * cursor.run_bytes);
+  cursor.stream_stride = runs * cursor.run_stride;
+  return {&cursor, runs * cursor.run_bytes};
+}
+
 void Matrix::prefetch_scales(int64_t row, Range depth) const {
   if (sides_of_ == nullptr || row >= rows) return;
   for (const Side side : {Side::Scales, Side::ZeroPoints}) {

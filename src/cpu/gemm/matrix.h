@@ -16,6 +16,9 @@ constexpr int64_t panel_bytes(DType format, int64_t depth, Layout layout = Layou
   return depth / panel_block_values(format) * panel_block_row_bytes(format, layout) * kPanelRows;
 }
 
+/// The same region as kStreams equal parts that the cursor walks at once.
+PrefetchShare side_by_side(PrefetchShare region);
+
 /// One [out, in] matrix of a weight that outlives it, cheap enough for a task to make. It hands out
 /// pieces of panels, whatever its layout. Rows and columns past its edges read as zeros.
 struct Matrix {
@@ -39,6 +42,8 @@ struct Matrix {
 
   /// Where those rows and columns lie in memory, and how many bytes they are.
   [[nodiscard]] PrefetchShare locate(Range row_range, Range depth, PrefetchCursor& cursor) const;
+  /// The distance between rows `count` apart, which is whole panels if the matrix is packed.
+  [[nodiscard]] int64_t bytes_across(int64_t count) const { return address(count, 0) - data; }
   void prefetch_scales(int64_t row, Range depth) const;
 
   [[nodiscard]] bool is_row_major() const {

@@ -53,7 +53,7 @@ void pack_matrix(Team& team, const Tensor& source, const Tensor& target,
     for_each_panel(team, {first, end}, depth, [&](int64_t row, Team& alone) {
       PrefetchCursor cursor;
       const Range next{row + kPanelRows, std::min(row + 2 * kPanelRows, end)};
-      const PrefetchShare prefetch = matrix.locate(next, {0, depth}, cursor);
+      const PrefetchShare prefetch = side_by_side(matrix.locate(next, {0, depth}, cursor));
       std::byte* panel = target.bytes() + row / kPanelRows * target.stride(0);
       if (target.layout() == Layout::Packed) {
         return matrix.repack(alone.scratch(), row, {0, depth}, panel, prefetch);

@@ -15,17 +15,18 @@ namespace {
 
 // A piece stays in the first-level cache while every tile of tokens passes over it.
 constexpr int64_t kPieceBytes = 32 << 10;
+// With few tokens, the repacked or widened copy of a piece shares that cache with its source.
+constexpr int64_t kCopiedPieceBytes = 20 << 10;
+constexpr int64_t kFewTokens = 12;
 // A piece that is read once only sets how far ahead the prefetch runs.
 constexpr int64_t kStreamedPieceBytes = 12 << 10;
 // Column-major weights are prefetched a band of columns at a time.
 constexpr int64_t kColumnBandBytes = 256 << 10;
-// Where the prefetch fans out, it takes this much at a time, and runs that much further ahead.
-constexpr int64_t kFanBytes = int64_t{kFanPages} * kPageBytes;
-// Past this many tokens, one stream keeps up with the arithmetic.
-constexpr int64_t kMostFannedTokens = 48;
+// Past this many tokens, one stream keeps up with the arithmetic on any processor.
+constexpr int64_t kMostSideBySideTokens = 48;
 // The time of a stage, in tokens, which is its share of the prefetching.
-constexpr int64_t kRepackCost = 3;
-constexpr int64_t kWidenCost = 2;
+constexpr int64_t kRepackCost = 2;
+constexpr int64_t kDecodeCost = 2;
 // Past this many tokens, repacking row-major floats pays for itself.
 constexpr int64_t kMostRowwiseTokens = 16;
 
@@ -49,7 +50,8 @@ int64_t even_part(int64_t total, int64_t most, int64_t unit) {
 enum class Route : uint8_t { Direct, Widened, Rowwise };
 
 /// Loops over bands of columns, then strips of rows, then pieces, then tiles of tokens. A strip is
-/// a panel, or the few rows of a rowwise tile.
+/// a panel, or the few rows of a rowwise tile. For few tokens, the rows are cut into kStreams
+/// stretches that take turns, piece by piece, and are prefetched side by side.
 class ProductRun {
  public:
   ProductRun(Scratch& scratch, const Product& product, Route route)
@@ -64,7 +66,9 @@ class ProductRun {
         tiles_(route == Route::Direct    ? product.kernel.direct
                : route == Route::Widened ? product.kernel.widened
                                          : product.kernel.rowwise),
-        cost_(tokens_ + (repacks_ ? kRepackCost : 0) + (route == Route::Widened ? kWidenCost : 0)) {
+        cost_(tokens_ + (repacks_ ? kRepackCost : 0) + kDecodeCost),
+        tile_cost_(route == Route::Widened ? 1
+                                           : 1 + float{kDecodeCost} / static_cast<float>(tokens_)) {
     const int64_t block = panel_block_values(weights_.format);
     const int64_t block_bytes =
         route == Route::Widened
@@ -76,22 +80,29 @@ class ProductRun {
   }
 
   void run() {
-    const Range rows = product_.rows;
-    // A single cell is read before any prefetch of it could arrive.
-    if (rows.size() > kPanelRows || depth_ > kDepthUnit) {
-      choose_fan();
-      fetch_first_stretch();
+    Range rows = product_.rows;
+    if (suits_streams()) {
+      const int64_t each = rows.size() / strip_rows_ / kStreams * strip_rows_;
+      run_streams({rows.begin, rows.begin + each}, kStreams);
+      rows.begin += kStreams * each;
     }
-    for (int64_t first = 0; first < depth_; first += band_depth_) {
-      const Range band = band_at(first);
-      if (weights_.is_column_major()) {
-        aim(rows, band_at(band.end), band.size() * (rows.size() / kPanelRows));
-      }
-      for (int64_t row = rows.begin; row < rows.end; row += strip_rows_) run_strip(row, band);
-    }
+    if (rows.size() > 0) run_streams(rows, 1);
   }
 
  private:
+  /// Streams take longer to start, which pays only where memory is what the tiles wait for.
+  [[nodiscard]] bool suits_streams() const {
+    return !repacks_ && route_ != Route::Widened &&
+           product_.rows.size() >= kStreams * strip_rows_ &&
+           tokens_ <= (reads_pages_side_by_side_faster() ? tiles_.most_tokens : 1);
+  }
+
+  [[nodiscard]] int64_t piece_bytes() const {
+    if (suits_streams()) return kStreamedPieceBytes / 2;
+    if (tokens_ <= tiles_.most_tokens && !repacks_) return kStreamedPieceBytes;
+    return tokens_ <= kFewTokens && !weights_.is_column_major() ? kCopiedPieceBytes : kPieceBytes;
+  }
+
   void cut_depth(int64_t block, int64_t block_bytes) {
     const ActivationForm& form = product_.kernel.input;
     int64_t band = activation_budget() / (tokens_ * form.unit_bytes) * form.unit_values;
@@ -100,11 +111,9 @@ class ProductRun {
                                 (product_.rows.size() * panel_bytes(weights_.format, block)));
     }
     band_depth_ = even_part(depth_, band, block);
-    const int64_t piece_bytes =
-        tokens_ <= tiles_.most_tokens && !repacks_ ? kStreamedPieceBytes : kPieceBytes;
     piece_depth_ = route_ == Route::Rowwise
                        ? band_depth_
-                       : even_part(band_depth_, piece_bytes / block_bytes * block, block);
+                       : even_part(band_depth_, piece_bytes() / block_bytes * block, block);
   }
 
   [[nodiscard]] Range band_at(int64_t first) const {
@@ -115,61 +124,66 @@ class ProductRun {
   }
   [[nodiscard]] Range strip_at(int64_t row) const { return {row, row + strip_rows_}; }
 
-  /// The prefetch can fan out over weights that are read once, in the order of their addresses.
-  void choose_fan() {
-    if (!reads_pages_side_by_side_faster() || tokens_ > kMostFannedTokens) return;
-    if (band_depth_ < depth_ || weights_.is_column_major()) return;
-    const int64_t bytes = weights_.locate(product_.rows, {0, depth_}, cursor_).bytes;
-    if (bytes != cursor_.run_bytes || bytes < 2 * kFanBytes) return;
-    fan_start_ = cursor_.next / kPageBytes * kPageBytes;
-    fan_bytes_ = round_up(bytes, kFanBytes);
+  /// `rows` are those of the first stream. As many rows follow for each of the others.
+  void run_streams(Range rows, int streams) {
+    rows_ = rows;
+    streams_ = streams;
+    // A single cell is read before any prefetch of it could arrive.
+    if (product_.rows.size() > kPanelRows || depth_ > kDepthUnit) fetch_first_stretch();
+    for (int64_t first = 0; first < depth_; first += band_depth_) {
+      const Range band = band_at(first);
+      if (weights_.is_column_major()) {
+        aim(rows, band_at(band.end), band.size() * (rows.size() / kPanelRows));
+      }
+      for (int64_t row = rows.begin; row < rows.end; row += strip_rows_) run_strips(row, band);
+    }
   }
 
-  /// Aims the cursor at a stretch of the fanned weights, and returns how far it should walk.
-  int64_t fan_out(int64_t offset, int64_t bytes) {
-    const uintptr_t fan = fan_start_ + offset / kFanBytes * kFanBytes;
-    cursor_ = {.next = fan + offset % kFanBytes / kFanPages,
-               .run_end = fan + kPageBytes,
-               .run_bytes = kPageBytes,
-               .run_stride = kFanBytes,
-               .fans_out = true};
-    return std::clamp<int64_t>(fan_bytes_ - offset, 0, bytes) / kFanPages;
+  /// Points the cursor at a region and at its like in the other streams. Returns one's bytes.
+  int64_t locate(Range rows, Range depth) {
+    const PrefetchShare region = weights_.locate(rows, depth, cursor_);
+    if (streams_ > 1) {
+      cursor_.stream_stride = weights_.bytes_across(rows_.size());
+      return region.bytes;
+    }
+    const bool is_one_run = region.bytes == cursor_.run_bytes;
+    const bool is_faster = tokens_ <= kMostSideBySideTokens && reads_pages_side_by_side_faster();
+    return (repacks_ || !is_one_run || is_faster ? side_by_side(region) : region).bytes;
   }
 
   /// Nothing has prefetched the start, and a kernel's own loads would fetch it at half the speed.
   void fetch_first_stretch() {
-    const Range rows = weights_.is_column_major() ? product_.rows : strip_at(product_.rows.begin);
-    const Range depth = weights_.packed ? piece_at(0, band_at(0)) : band_at(0);
-    int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
-    if (fan_bytes_ > 0) bytes = fan_out(0, bytes + kFanBytes + kPageBytes);
+    const Range rows = weights_.is_column_major() ? rows_ : strip_at(rows_.begin);
+    const int64_t bytes = locate(rows, weights_.packed ? piece_at(0, band_at(0)) : band_at(0));
     for (int64_t run = 0; run * cursor_.run_bytes < bytes; ++run) {
       const int64_t run_bytes = std::min(cursor_.run_bytes, bytes - run * cursor_.run_bytes);
       for (int64_t byte = 0; byte < run_bytes; byte += 64) {
-        for (int64_t page = 0; page < (cursor_.fans_out ? kFanPages : 1); ++page) {
-          const uintptr_t line = cursor_.next + run * cursor_.run_stride + byte + page * kPageBytes;
+        for (int stream = 0; stream < (cursor_.stream_stride != 0 ? kStreams : 1); ++stream) {
+          const uintptr_t line =
+              cursor_.next + run * cursor_.run_stride + byte + stream * cursor_.stream_stride;
           __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);  // NOLINT(*-int-to-ptr)
         }
       }
     }
   }
 
-  /// Spreads the prefetch of a region over the next `columns` columns of work.
+  /// Spreads the prefetch of a region over the next `columns` columns of work in each stream.
   void aim(Range rows, Range depth, int64_t columns) {
-    int64_t bytes = weights_.locate(rows, depth, cursor_).bytes;
-    if (fan_bytes_ > 0 && bytes > 0) {
-      bytes = fan_out(static_cast<int64_t>(cursor_.next - fan_start_) + kFanBytes, bytes);
-    }
-    bytes_per_work_ = static_cast<float>(bytes) / static_cast<float>(columns * cost_);
+    bytes_per_work_ =
+        static_cast<float>(locate(rows, depth)) / static_cast<float>(streams_ * columns * cost_);
   }
-  PrefetchShare share(int64_t columns, int64_t cost) {
-    return {&cursor_, static_cast<int64_t>(bytes_per_work_ * static_cast<float>(columns * cost))};
+  PrefetchShare share(int64_t columns, float cost) {
+    return {&cursor_, static_cast<int64_t>(bytes_per_work_ * static_cast<float>(columns) * cost)};
   }
 
-  void run_strip(int64_t row, Range band) {
-    const bool last = row + strip_rows_ == product_.rows.end;
-    const Range next_strip = strip_at(last ? product_.rows.begin : row + strip_rows_);
+  /// The strip at `row`, and its like in the other streams.
+  void run_strips(int64_t row, Range band) {
+    const bool last = row + strip_rows_ == rows_.end;
+    const Range next_strip = strip_at(last ? rows_.begin : row + strip_rows_);
     const Range next_band = last ? band_at(band.end) : band;
-    if (next_band.size() > 0) weights_.prefetch_scales(next_strip.begin, next_band);
+    for (int stream = 0; next_band.size() > 0 && stream < streams_; ++stream) {
+      weights_.prefetch_scales(next_strip.begin + stream * rows_.size(), next_band);
+    }
     if (!weights_.packed && !weights_.is_column_major()) aim(next_strip, next_band, band.size());
     for (int64_t first = band.begin; first < band.end; first += piece_depth_) {
       const Range depth = piece_at(first, band);
@@ -178,7 +192,9 @@ class ProductRun {
       } else if (weights_.packed) {
         aim(next_strip, piece_at(next_band.begin, next_band), depth.size());
       }
-      run_piece(row, depth);
+      for (int stream = 0; stream < streams_; ++stream) {
+        run_piece(row + stream * rows_.size(), depth);
+      }
     }
   }
 
@@ -195,14 +211,14 @@ class ProductRun {
               .accumulate = depth.begin > 0,
               .prefetch = {}};
     if (route_ == Route::Widened) {
-      product_.kernel.widen(tile.weights, widened_, share(depth.size(), kWidenCost));
+      product_.kernel.widen(tile.weights, widened_, share(depth.size(), kDecodeCost));
       tile.weights.blocks = widened_;
     }
     for (int64_t done = 0; done < tokens_;) {
       const int64_t count = next_tile_tokens(tokens_ - done);
       tile.tokens = product_.tokens.data() + done;
       tile.out = out + done * tile.out_stride;
-      tile.prefetch = share(depth.size(), count);
+      tile.prefetch = share(depth.size(), tile_cost_ * static_cast<float>(count));
       tiles_.by_tokens[count - 1](tile);
       done += count;
     }
@@ -226,12 +242,13 @@ class ProductRun {
   bool repacks_;
   const TileSet& tiles_;
   int64_t cost_;
+  float tile_cost_;  // for each token; tiles that decode share that cost
   int64_t band_depth_ = 0;
   int64_t piece_depth_ = 0;
   std::byte* widened_ = nullptr;
   PrefetchCursor cursor_;
-  uintptr_t fan_start_ = 0;
-  int64_t fan_bytes_ = 0;  // 0 for one stream
+  Range rows_;  // of the first stream
+  int streams_ = 1;
   float bytes_per_work_ = 0;
 };
 

@@ -28,7 +28,7 @@ struct Product {
 };
 
 /// Cuts the product into pieces that fit the caches and runs the kernel's tiles over them. All the
-/// while it prefetches what comes next, as one steady stream, which memory serves fastest.
+/// while it prefetches what comes next, at a steady rate, which memory serves fastest.
 /// A sum is finite if its value fits, even where the kernel's own terms do not.
 void multiply(Team& team, const Product& product);
 

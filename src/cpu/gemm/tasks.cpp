@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "cpu/gemm/kernels/contract.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -35,7 +36,7 @@ void Batches::add(int64_t expert, Range tokens) {
 }
 
 std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64_t rows,
-                                int64_t depth, int threads, int row_unit) {
+                                int64_t depth, int threads, int row_unit, int64_t later_weights) {
   const std::span<const Batch> batches = all.list;
   const int64_t units = ceil_div(rows, row_unit);
   const auto unit_cost = [depth, row_unit](const Batch& batch) {
@@ -44,6 +45,10 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64
   int64_t remaining = 0;
   for (const Batch& batch : batches) remaining += units * unit_cost(batch);
   const int64_t least = std::max(kLeastTaskCost, remaining / (256 * int64_t{threads}));
+  // The last batch's later work waits for these tasks, so it cannot even out their ends.
+  for (size_t index = 0; index + 1 < batches.size(); ++index) {
+    remaining += std::max(batches[index].tokens.size(), kMemoryCost) * later_weights;
+  }
 
   Task* const tasks = frame.take<Task>(all.most * units);
   size_t count = 0;
@@ -56,7 +61,8 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64
           std::min(std::max(least, remaining / (2 * int64_t{threads})), kMostTaskCost);
       const int64_t left = units - unit;
       const int64_t parts = ceil_div(left, std::clamp<int64_t>(wanted / cost, 1, most_units));
-      const int64_t taken = ceil_div(left, parts);
+      int64_t taken = ceil_div(left, parts);
+      if (taken > kStreams && taken < left) taken -= taken % kStreams;
       tasks[count++] = {static_cast<int64_t>(index), {unit * row_unit, (unit + taken) * row_unit}};
       unit += taken;
       remaining -= taken * cost;

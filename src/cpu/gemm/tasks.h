@@ -34,9 +34,11 @@ struct Task {
 /// Cuts every batch's `rows` by `depth` matrix into tasks, in the order of the batches. Tasks are
 /// cut by cost, so that skewed routing spreads as evenly as any. They start long, which keeps
 /// memory streaming, and shrink, so that the threads finish together. They take
-/// multiples of `row_unit` rows, which is whole panels.
+/// multiples of `row_unit` rows, which is whole panels. If the same job goes on to multiply each
+/// batch by `later_weights` more values, they need not shrink as far.
 std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& batches, int64_t rows,
-                                int64_t depth, int threads, int row_unit = kPanelRows);
+                                int64_t depth, int threads, int row_unit = kPanelRows,
+                                int64_t later_weights = 0);
 
 /// Whether the batches, with `weights` values in each one's matrices, are too little to share out.
 bool is_brief(const Batches& batches, int64_t weights);

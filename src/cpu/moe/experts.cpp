@@ -113,7 +113,7 @@ class ExpertsRun {
     const int64_t projections = call_.gate.defined() ? 2 : 1;
     // A task prepares its own part of the hidden rows, so that must be whole units of their form.
     const auto first = cut_tasks(frame, batches, width_, projections * hidden_size_, team_.size(),
-                                 hidden_.kernel.input.unit_values);
+                                 hidden_.kernel.input.unit_values, hidden_size_ * width_);
     const auto second = cut_tasks(frame, batches, hidden_size_, width_, team_.size());
     auto* unfinished = frame.take<std::atomic<int>>(batches.most);
     std::uninitialized_value_construct_n(unfinished, batches.list.size());

@@ -15,8 +15,8 @@ inline constexpr int kDepthUnit = 32;
 inline constexpr int kMostTileTokens = 8;
 inline constexpr int kRowwiseRows = 4;
 
-inline constexpr int kPageBytes = 4096;
-inline constexpr int kFanPages = 4;
+/// Memory serves a core this many long streams side by side faster than one.
+inline constexpr int kStreams = 4;
 
 /// Walks through equally spaced runs of bytes that will be needed soon. Addresses are integers
 /// because the walk may leave the weights; a prefetch of any address is harmless.
@@ -25,7 +25,7 @@ struct PrefetchCursor {
   uintptr_t run_end = 0;
   int64_t run_bytes = 0;
   int64_t run_stride = 0;
-  bool fans_out = false;  ///< each address stands for that place in kFanPages pages
+  int64_t stream_stride = 0;  ///< if not 0, each address stands for kStreams, this far apart
 };
 
 /// A kernel advances the cursor by `bytes`, evenly over its run time.

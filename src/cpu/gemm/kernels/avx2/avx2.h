@@ -13,8 +13,11 @@ struct Avx2Operations : VectorTypes<8> {
   static constexpr int kInt8Tokens = 5;
   static constexpr int kDirectInt8Tokens = 4;
   static constexpr int kCheapDirectTiles = 3;
+  static constexpr int kSignedTokens = 8;
   static constexpr int float_vectors(int tokens) { return tokens <= 3 ? 4 : 2; }
-  static constexpr int int8_vectors(int tokens) { return tokens == 1 ? 4 : 2; }
+  static constexpr int int8_vectors(int tokens, bool moves_signs) {
+    return tokens == 1 ? 4 : moves_signs && tokens > 2 ? 1 : 2;
+  }
   static constexpr ByteDot kByteDot = ByteDot::Int16Pairs;
 
   MOEMESH_INLINE static Floats fma(Floats left, Floats right, Floats sum) {
@@ -54,15 +57,12 @@ struct Avx2Operations : VectorTypes<8> {
     const __m256i products = _mm256_maddubs_epi16(as<__m256i>(codes), as<__m256i>(values));
     return settled(as<Words>(_mm256_add_epi16(as<__m256i>(sums), products)));
   }
-  MOEMESH_INLINE static Words add_pairs(Words pairs) {
-    return as<Words>(_mm256_madd_epi16(as<__m256i>(pairs), _mm256_set1_epi16(1)));
+  MOEMESH_INLINE static Words add_pairs(Words pairs, Words factors = splat<Words>(0x10001U)) {
+    return as<Words>(_mm256_madd_epi16(as<__m256i>(pairs), as<__m256i>(factors)));
   }
-  /// The codes' signs move to the values, so that a pair is at most 2 * 128 * 127 and fits int16.
-  MOEMESH_INLINE static Words dot_quads(Words sums, Words codes, Words values) {
-    const __m256i products =
-        _mm256_maddubs_epi16(_mm256_abs_epi8(as<__m256i>(codes)),
-                             _mm256_sign_epi8(as<__m256i>(values), as<__m256i>(codes)));
-    return settled(sums + add_pairs(as<Words>(products)));
+  MOEMESH_INLINE static Words dot_signed_pairs(Words sums, Words codes, Words values) {
+    return dot_pairs(sums, as<Words>(_mm256_abs_epi8(as<__m256i>(codes))),
+                     as<Words>(_mm256_sign_epi8(as<__m256i>(values), as<__m256i>(codes))));
   }
 
   /// Keeps the compiler from regrouping a chain of sums into a tree that outgrows the registers.

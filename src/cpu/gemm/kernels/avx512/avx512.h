@@ -16,7 +16,7 @@ struct Avx512Operations : VectorTypes<16> {
   static constexpr int kLeastFloatTokens = 6;
   static constexpr int kRowwiseTokens = 6;
   static constexpr int float_vectors(int) { return 2; }
-  static constexpr int int8_vectors(int) { return 2; }
+  static constexpr int int8_vectors(int, bool) { return 2; }
   static constexpr ByteDot kByteDot = ByteDot::Int16Pairs;
 
   MOEMESH_INLINE static Floats fma(Floats left, Floats right, Floats sum) {
@@ -65,16 +65,14 @@ struct Avx512Operations : VectorTypes<16> {
     const __m512i products = _mm512_maddubs_epi16(as<__m512i>(codes), as<__m512i>(values));
     return settled(as<Words>(_mm512_add_epi16(as<__m512i>(sums), products)));
   }
-  MOEMESH_INLINE static Words add_pairs(Words pairs) {
-    return as<Words>(_mm512_madd_epi16(as<__m512i>(pairs), _mm512_set1_epi16(1)));
+  MOEMESH_INLINE static Words add_pairs(Words pairs, Words factors = splat<Words>(0x10001U)) {
+    return as<Words>(_mm512_madd_epi16(as<__m512i>(pairs), as<__m512i>(factors)));
   }
-  /// The codes' signs move to the values, so that a pair is at most 2 * 128 * 127 and fits int16.
-  MOEMESH_INLINE static Words dot_quads(Words sums, Words codes, Words values) {
+  MOEMESH_INLINE static Words dot_signed_pairs(Words sums, Words codes, Words values) {
     const __m512i flipped =
         _mm512_mask_sub_epi8(as<__m512i>(values), _mm512_movepi8_mask(as<__m512i>(codes)),
                              _mm512_setzero_si512(), as<__m512i>(values));
-    const __m512i products = _mm512_maddubs_epi16(_mm512_abs_epi8(as<__m512i>(codes)), flipped);
-    return settled(sums + add_pairs(as<Words>(products)));
+    return dot_pairs(sums, as<Words>(_mm512_abs_epi8(as<__m512i>(codes))), as<Words>(flipped));
   }
 
   /// Keeps the compiler from regrouping a chain of sums into a tree that outgrows the registers.

@@ -23,6 +23,7 @@ struct CodeDecoder : BlockOf<Type, In> {
   static constexpr bool kCheap = true;        // a quad takes at most three operations to decode
   static constexpr bool kSharedBytes = true;  // quads q and q + 4 are nibbles of the same bytes
   static constexpr bool kHasOffset = false;
+  static constexpr bool kJoinsHalves = false;  // see TwoScaleDecoder
   static constexpr CodeRange kRange = CodeRange::Narrow;
   // Each run of this many codes holds its even values, then its odd ones.
   static constexpr int kEvensFirst = 0;
@@ -39,6 +40,12 @@ struct CodeDecoder : BlockOf<Type, In> {
   /// From 16 bytes whose low nibbles are the first 16 values and whose high ones are the rest.
   MOEMESH_INLINE static auto nibbles(Columns<S> columns, int64_t offset, int quad) {
     return (columns.word(offset + 4 * (quad % 4)) >> (4 * (quad / 4))) & kLowNibbles;
+  }
+
+  /// Moves bit `from` of each byte to bit `to`. The other bits are left to be masked.
+  MOEMESH_INLINE static auto move_bit(typename S::Words bits, int from, int to) {
+    if (__builtin_constant_p(from) == 0) return (bits >> from) << to;
+    return from < to ? bits << (to - from) : bits >> (from - to);
   }
 
   /// The quad's bits of a 32-bit mask, each as 0 or `set` in its byte.
@@ -185,7 +192,7 @@ struct Q5_KDecoder : KQuantDecoder<S, DType::Q5_K> {
   static constexpr bool kCheap = false;
   static constexpr int kZero = 16;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
-    const auto high = ((columns.word(16 + 4 * quad) >> unit) << 4) & 0x10101010U;
+    const auto high = Q5_KDecoder::move_bit(columns.word(16 + 4 * quad), unit, 4) & 0x10101010U;
     return Q5_KDecoder::low_bits(columns, 48, unit, quad) | high;
   }
   MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
@@ -214,57 +221,88 @@ struct Q2_KDecoder : CodeDecoder<S, DType::Q2_K> {
   }
 };
 
-template <class S>
-struct Q3_KDecoder : CodeDecoder<S, DType::Q3_K> {
+template <int Lanes>
+struct PickEvenOfFirst {
+  static constexpr int at(int lane) { return lane % 2 * Lanes + lane; }
+};
+
+/// q3_k and q6_k: each half of a unit has a small integer scale, and the block a float16 factor.
+///
+/// A set that sums in int16 lanes takes them `Joined`: a quad is then two codes of the first half
+/// and the two that lie 16 further on. Each lane sums one half, multipliers() scales the lanes as
+/// they are added, and the unit takes one float step instead of two.
+template <class S, DType Type, class Decoder, bool Joined>
+struct TwoScaleDecoder : CodeDecoder<S, Type> {
+  using Words = typename S::Words;
   static constexpr bool kSharedBytes = false;
   static constexpr bool kCheap = false;
-  static constexpr int kZero = 4;
-  static constexpr int kGroup = 16;
+  static constexpr bool kJoinsHalves = Joined;
+  static constexpr int kGroup = Joined ? 32 : 16;
+  static constexpr int kMostDirectTokens = Joined ? 1 : kMostTileTokens;
   static constexpr int kHeadBytes = 0;
   static constexpr int kTailBytes = 2;
-  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
-    const auto low = columns.word(32 + 32 * (unit / 4) + 4 * quad) >> (2 * (unit % 4));
-    const auto high = (columns.word(4 * quad) >> unit) << 2;
-    return (low & 0x03030303U) | (high & 0x04040404U);
+
+  /// The quad's bytes of the 32 from `offset`.
+  MOEMESH_INLINE static Words bytes(Columns<S> columns, int offset, int quad) {
+    if constexpr (!Joined) return columns.word(offset + 4 * quad);
+    // Loads that are two bytes off bring each pair into its place.
+    using Shorts = typename S::Shorts;
+    const std::byte* first = columns.template at<4>(offset + 4 * (quad / 2)) + 2 * (quad % 2);
+    return as<Words>(shuffle<PickEvenOfFirst<2 * S::kLanes>>(
+        load<Shorts>(first), load<Shorts>(first + 16 * kPanelRows - 2)));
   }
+
   MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
-    const auto factor = columns.float16(108);
+    const auto factor = columns.float16(TwoScaleDecoder::kRowBytes - 2);
     MOEMESH_UNROLL
-    for (int four = 0; four < 4; ++four) {
-      const auto low = columns.word(96 + 4 * (four % 2)) >> (4 * (four / 2));
-      const auto high = (columns.word(104) >> (2 * four)) << 4;
-      const auto stored = (low & Q3_KDecoder::kLowNibbles) | (high & 0x30303030U);
-      MOEMESH_UNROLL
-      for (int index = 0; index < 4; ++index) {
-        scale[4 * four + index] = factor * to_floats<S>(unsigned_byte<S>(stored, index) - 32U);
-      }
+    for (int group = 0; group < 256 / kGroup; ++group) {
+      const auto small = signed_byte<S>(Decoder::small_scales(columns, group / 4), group % 4);
+      scale[group] = Joined ? factor : factor * to_floats<S>(small);
     }
+  }
+
+  /// The unit's two small scales, as int16.
+  MOEMESH_INLINE static Words multipliers(Columns<S> columns, int unit) {
+    const auto first = S::repeat_quad(Vector<uint32_t, 4>{0, 0x04040404, 0x08080808, 0x0c0c0c0c});
+    const auto doubled = S::shuffle_bytes(Decoder::small_scales(columns, unit / 2),
+                                          first + (unit % 2 == 0 ? 0x01010000U : 0x03030202U));
+    return as<Words>(as<Vector<int16_t, 2 * S::kLanes>>(doubled) >> 8);
   }
 };
 
-template <class S>
-struct Q6_KDecoder : CodeDecoder<S, DType::Q6_K> {
-  static constexpr bool kSharedBytes = false;
-  static constexpr bool kCheap = false;
+template <class S, bool Joined = false>
+struct Q3_KDecoder : TwoScaleDecoder<S, DType::Q3_K, Q3_KDecoder<S, Joined>, Joined> {
+  using ForInt16Pairs = Q3_KDecoder<S, true>;
+  static constexpr int kZero = 4;
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    const auto low = Q3_KDecoder::bytes(columns, 32 + 32 * (unit / 4), quad) >> (2 * (unit % 4));
+    const auto high = Q3_KDecoder::move_bit(Q3_KDecoder::bytes(columns, 0, quad), unit, 2);
+    return (low & 0x03030303U) | (high & 0x04040404U);
+  }
+  /// Four of them, as int8.
+  MOEMESH_INLINE static auto small_scales(Columns<S> columns, int four) {
+    const auto low = columns.word(96 + 4 * (four % 2)) >> (4 * (four / 2));
+    const auto high = Q3_KDecoder::move_bit(columns.word(104), 2 * four, 4);
+    const auto stored = (low & Q3_KDecoder::kLowNibbles) | (high & 0x30303030U);
+    return as<typename S::Words>(as<typename S::Bytes>(stored) - uint8_t{32});
+  }
+};
+
+template <class S, bool Joined = false>
+struct Q6_KDecoder : TwoScaleDecoder<S, DType::Q6_K, Q6_KDecoder<S, Joined>, Joined> {
+  using ForInt16Pairs = Q6_KDecoder<S, true>;
   static constexpr int kZero = 32;
-  static constexpr int kGroup = 16;
-  static constexpr int kHeadBytes = 0;
-  static constexpr int kTailBytes = 2;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
     const int half = unit / 4;
     const int part = unit % 4;
-    const auto low = columns.word(64 * half + 32 * (part % 2) + 4 * quad) >> (4 * (part / 2));
-    const auto high = columns.word(128 + 32 * half + 4 * quad);
-    const auto placed = part < 2 ? high << (4 - 2 * part) : high >> (2 * part - 4);
-    return (low & Q6_KDecoder::kLowNibbles) | (placed & 0x30303030U);
+    const auto low =
+        Q6_KDecoder::bytes(columns, 64 * half + 32 * (part % 2), quad) >> (4 * (part / 2));
+    const auto high =
+        Q6_KDecoder::move_bit(Q6_KDecoder::bytes(columns, 128 + 32 * half, quad), 2 * part, 4);
+    return (low & Q6_KDecoder::kLowNibbles) | (high & 0x30303030U);
   }
-  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
-    const auto factor = columns.float16(208);
-    MOEMESH_UNROLL
-    for (int group = 0; group < 16; ++group) {
-      scale[group] =
-          factor * to_floats<S>(signed_byte<S>(columns.word(192 + group / 4 * 4), group % 4));
-    }
+  MOEMESH_INLINE static auto small_scales(Columns<S> columns, int four) {
+    return columns.word(192 + 4 * four);
   }
 };
 
@@ -339,18 +377,25 @@ struct Nvfp4Decoder : Fp4In16s<S, DType::NVFP4> {
 };
 
 /// The layout that all these formats widen to: a byte for each code, then float32 scales.
-template <class S, int Group, bool HasOffset, CodeRange Range>
+template <class S, int Group, bool HasOffset, CodeRange Range, bool HasBias, bool JoinsHalves>
 struct WidenedDecoder {
   static constexpr bool kSharedBytes = false;
+  static constexpr bool kUnrollsUnits = false;
   static constexpr int kValues = 32;
   static constexpr int kGroup = Group;
   static constexpr int kZero = 0;  // already part of the offset
+  static constexpr bool kHasBias = HasBias;
   static constexpr bool kHasOffset = HasOffset;
+  static constexpr bool kJoinsHalves = JoinsHalves;
   static constexpr CodeRange kRange = Range;
   static constexpr bool kScalesApart = false;
   static constexpr int kUnitScales = 0;
   static constexpr int kOffsetAt = 32 + 4 * (32 / Group);
-  static constexpr int kRowBytes = kOffsetAt + (HasOffset ? 4 * (32 / Group) : 0);
+  static constexpr int kMultipliersAt = kOffsetAt + (HasOffset ? 4 * (32 / Group) : 0);
+  static constexpr int kRowBytes = kMultipliersAt + (JoinsHalves ? 4 : 0);
+  MOEMESH_INLINE static auto multipliers(Columns<S> columns, int) {
+    return columns.word(kMultipliersAt);
+  }
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
     return columns.word(4 * quad);
   }

@@ -23,18 +23,20 @@ struct FloatTiles {
     constexpr int kVectors = S::float_vectors(Tokens);
     constexpr int kStep = 8;
     using Sums = TileSums<S, Tokens, kVectors>;
+    // A thin tile takes in weights so fast that one step for kStep columns would be several bursts.
+    constexpr int kPrefetches = Tokens <= 2 ? 2 : 1;
     const PanelPiece piece = tile.weights;
     const TokenRows<Tokens> tokens(tile);
-    Prefetcher<S> prefetcher(tile.prefetch, Sums::kPasses * piece.depth / kStep);
+    Prefetcher<S> prefetcher(tile.prefetch, Sums::kPasses * kPrefetches * piece.depth / kStep);
     for (int first_row = 0; first_row < kPanelRows; first_row += Sums::kRows) {
       Sums sums(tile, first_row);
       for (int64_t first = 0; first < piece.depth; first += kStep) {
-        prefetcher.step();
         // Columns of single values run on from block to block; only the scales change.
         auto columns = columns_of<S, Decoder>(piece, first / kDepthUnit, first_row);
         columns.block = piece.blocks;
         MOEMESH_UNROLL
         for (int k = 0; k < kStep; ++k) {
+          if (k % (kStep / kPrefetches) == 0) prefetcher.step();
           const auto weights = [&](int v) __attribute__((always_inline)) {
             columns.vector = v;
             return Decoder::value(columns, first, k);

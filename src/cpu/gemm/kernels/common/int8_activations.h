@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/gemm/kernels/common/peak_codes.h"
 #include "cpu/gemm/kernels/common/reductions.h"
 
 namespace moemesh::cpu {
@@ -23,11 +24,24 @@ struct PickEvensFirst {
   static constexpr int at(int lane) { return lane % (Run / 2) * 2 + lane / (Run / 2); }
 };
 
+/// Pairs of lanes from the low or the high half of two vectors, in turn.
+template <int Lanes, int High>
+struct PickPairsInTurn {
+  static constexpr int at(int lane) {
+    return lane / 2 % 2 * Lanes + High * Lanes / 2 + lane / 4 * 2 + lane % 2;
+  }
+};
+
 /// Vector `index` of a unit of 32 activations, in the order that the weights' codes have.
-template <class S, int EvensFirst>
+template <class S, int EvensFirst, bool JoinsHalves>
 MOEMESH_INLINE typename S::Floats unit_vector(const float* unit, int index) {
   using Floats = typename S::Floats;
-  if constexpr (EvensFirst == S::kLanes) {
+  if constexpr (JoinsHalves) {
+    const auto first = load<Floats>(unit + index / 2 * S::kLanes);
+    const auto second = load<Floats>(unit + index / 2 * S::kLanes + kDepthUnit / 2);
+    return index % 2 == 0 ? shuffle<PickPairsInTurn<S::kLanes, 0>>(first, second)
+                          : shuffle<PickPairsInTurn<S::kLanes, 1>>(first, second);
+  } else if constexpr (EvensFirst == S::kLanes) {
     const auto run = load<Floats>(unit + index * S::kLanes);
     return shuffle<PickEvensFirst<EvensFirst>>(run, run);
   } else if constexpr (EvensFirst != 0) {
@@ -44,7 +58,8 @@ MOEMESH_INLINE typename S::Floats unit_vector(const float* unit, int index) {
 
 /// Rounds activations to int8 with one scale for each 32, for weights with the given traits.
 /// It takes S::kLanes units at a time, so that their scales and sums are vectors too.
-template <class S, int Zero, int Group, int Sums, bool Int16Sums, int EvensFirst>
+template <class S, int Zero, int Group, int Sums, bool Int16Sums, int EvensFirst, bool JoinsHalves,
+          LaneSharing Sharing>
 void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
   using Floats = typename S::Floats;
   using Ints = typename S::Ints;
@@ -75,7 +90,21 @@ void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
     const auto peak = as<Floats>(reduce_each<S, kLanes>(largest, larger));
     // 127 / peak would overflow for the tiniest peaks, so those are raised first.
     const Floats boost = peak < 0x1p-100F ? splat<Floats>(0x1p64F) : splat<Floats>(1.0F);
-    const Floats inverse = 127.0F / (peak > 0 ? peak * boost : boost);
+    const Floats raised = peak > 0 ? peak * boost : boost;
+    Floats top = splat<Floats>(127.0F);
+    if constexpr (Sharing != LaneSharing::Unlimited) {
+      const float* source = values + first;
+      float padded[kLanes * kDepthUnit];
+      if (units < kLanes) {
+        for (int unit = 0; unit < kLanes; ++unit) {
+          __builtin_memcpy(padded + unit * kDepthUnit,
+                           source + (unit < units ? unit : 0) * kDepthUnit, 4 * kDepthUnit);
+        }
+        source = padded;
+      }
+      top = peak_codes < S, Sharing, Zero == 0 ? 128 : Zero > (source, boost, 1.0F / raised);
+    }
+    const Floats inverse = top / raised;
 
     Words code_sums[kGroups][kLanes];
     for (int unit = 0; unit < kLanes; ++unit) {
@@ -83,8 +112,9 @@ void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
       MOEMESH_UNROLL
       for (int v = 0; v < kVectors; ++v) {
         if (unit >= units) break;
-        const Floats scaled = unit_vector<S, EvensFirst>(values + first + unit * kDepthUnit, v) *
-                              boost[unit] * inverse[unit];
+        const Floats scaled =
+            unit_vector<S, EvensFirst, JoinsHalves>(values + first + unit * kDepthUnit, v) *
+            boost[unit] * inverse[unit];
         // Adding 1.5 * 2^23 leaves the nearest integer in the low bits.
         const Words codes = signed_byte<S>(as<Words>(scaled + 0x1.8p23F), 0);
         S::store_bytes(blocks[unit].codes + v * kLanes, codes);
@@ -108,7 +138,7 @@ void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
           Int16Sums ? (front * kFactor & 0xffffU) | back * kFactor << 16 : (front + back) * kFactor;
       totals[group % Sums] += front + back;
     }
-    const Floats scale = peak / 127.0F;
+    const Floats scale = peak / top;
     Floats sums[Sums];
     MOEMESH_UNROLL
     for (int group = 0; group < Sums; ++group) sums[group] = scale * to_floats<S>(totals[group]);

@@ -16,6 +16,26 @@ inline constexpr CodeRange kSummedAs =
 template <class S, class Decoder>
 inline constexpr bool kInt16Sums = kSummedAs<S, Decoder> == CodeRange::Narrow;
 
+/// Full bytes pass their signs to the activations, which leaves room for two quads in int16.
+template <class S, class Decoder>
+inline constexpr bool kMovesSigns =
+    S::kByteDot == ByteDot::Int16Pairs&& Decoder::kRange == CodeRange::FullBytes;
+
+template <class S, class Decoder>
+constexpr LaneSharing lane_sharing() {
+  if (kMovesSigns<S, Decoder>) return LaneSharing::TwoQuads;
+  const bool overflows = Decoder::kJoinsHalves && Decoder::kZero * 16 * 127 > INT16_MAX;
+  return overflows ? LaneSharing::Halves : LaneSharing::Unlimited;
+}
+
+/// Whether sums start from the activations' bias. Skipping that saves a step only in sets without a
+/// sum of quads.
+template <class S, class Decoder>
+inline constexpr bool kStartsFromBias =
+    S::kByteDot != ByteDot::Int16Pairs || Decoder::kZero != 0 || requires {
+  requires Decoder::kHasBias;
+};
+
 template <class S, class Decoder>
 struct BlockScales {
   static constexpr int kGroups = Decoder::kValues / Decoder::kGroup;
@@ -46,6 +66,14 @@ MOEMESH_INLINE typename S::Words add_products(typename S::Words sums, typename S
   }
 }
 
+template <class S>
+MOEMESH_INLINE typename S::Words add_signed_products(typename S::Words sums,
+                                                     const typename S::Words (&codes)[2],
+                                                     const typename S::Words (&activations)[2]) {
+  const auto first = S::dot_signed_pairs(typename S::Words{}, codes[0], activations[0]);
+  return S::settled(sums + S::add_pairs(S::dot_signed_pairs(first, codes[1], activations[1])));
+}
+
 template <class S, class Decoder>
 struct Int8Tiles {
   using Floats = typename S::Floats;
@@ -55,26 +83,34 @@ struct Int8Tiles {
   static constexpr int kGroupsPerUnit = kDepthUnit / Decoder::kGroup;
   static constexpr int kQuadsPerGroup = Decoder::kGroup / 4;
 
+  /// A thin tile takes in weights so fast that one step for each group would be several bursts.
+  static constexpr int prefetches_per_group(int tokens, int vectors) {
+    const int bytes = Decoder::kRowBytes * Decoder::kGroup / Decoder::kValues * vectors * S::kLanes;
+    const int bursts = (bytes - 1) / kBurstBytes + 1;
+    return tokens > 2 ? 1 : bursts < kQuadsPerGroup ? bursts : kQuadsPerGroup;
+  }
+
   template <int Tokens>
   static void run(const Tile& tile) {
-    constexpr int kVectors = S::int8_vectors(Tokens);
+    constexpr int kVectors = S::int8_vectors(Tokens, kMovesSigns<S, Decoder>);
     using Sums = TileSums<S, Tokens, kVectors>;
     const PanelPiece piece = tile.weights;
     const TokenRows<Tokens> tokens(tile);
-    Prefetcher<S> prefetcher(tile.prefetch, Sums::kPasses * piece.depth / kDepthUnit);
+    const int64_t blocks = piece.depth / Decoder::kValues;
+    Prefetcher<S> prefetcher(tile.prefetch, Sums::kPasses * blocks * kUnits * kGroupsPerUnit *
+                                                prefetches_per_group(Tokens, kVectors));
     for (int first_row = 0; first_row < kPanelRows; first_row += Sums::kRows) {
       Sums sums(tile, first_row);
-      for (int64_t block = 0; block < piece.depth / Decoder::kValues; ++block) {
+      for (int64_t block = 0; block < blocks; ++block) {
         Columns<S> columns[kVectors];
         BlockScales<S, Decoder> scales[kVectors];
         MOEMESH_UNROLL
         for (int v = 0; v < kVectors; ++v) {
           columns[v] = columns_of<S, Decoder>(piece, block, first_row + v * S::kLanes);
-          scales[v].read_centred(columns[v]);
+          if constexpr (kUnits > 1) scales[v].read_centred(columns[v]);
         }
         MOEMESH_NO_UNROLL
         for (int unit = 0; unit < kUnits; ++unit) {
-          prefetcher.step();
           const Input* inputs[Tokens];
           MOEMESH_UNROLL
           for (int token = 0; token < Tokens; ++token) {
@@ -83,7 +119,7 @@ struct Int8Tiles {
           }
           MOEMESH_UNROLL
           for (int part = 0; part < kGroupsPerUnit; ++part) {
-            add_group(sums, columns, scales, inputs, unit, part);
+            add_group(sums, columns, scales, inputs, unit, part, prefetcher);
           }
         }
       }
@@ -91,54 +127,148 @@ struct Int8Tiles {
     }
   }
 
+  MOEMESH_INLINE static Words first_dot(const Input& input, int part) {
+    return splat<Words>(kStartsFromBias<S, Decoder> ? static_cast<uint32_t>(input.bias[part]) : 0);
+  }
+
+  MOEMESH_INLINE static Words quad_of(const Input& input, int quad) {
+    return splat<Words>(load<uint32_t>(input.codes + 4 * quad));
+  }
+
+  template <int Tokens, int Vectors>
+  MOEMESH_INLINE static void add_quad(Words (&dots)[Tokens][Vectors], const Columns<S>* columns,
+                                      const Input* const* inputs, int unit, int quad) {
+    Words codes[Vectors];
+    MOEMESH_UNROLL
+    for (int v = 0; v < Vectors; ++v) codes[v] = Decoder::codes(columns[v], unit, quad);
+    MOEMESH_UNROLL
+    for (int token = 0; token < Tokens; ++token) {
+      const Words values = quad_of(*inputs[token], quad);
+      MOEMESH_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        dots[token][v] = add_products<S, kSummedAs<S, Decoder>>(dots[token][v], codes[v], values);
+      }
+    }
+  }
+
+  template <int Tokens, int Vectors>
+  MOEMESH_INLINE static void add_two_quads(Words (&dots)[Tokens][Vectors],
+                                           const Columns<S>* columns, const Input* const* inputs,
+                                           int unit, int quad) {
+    MOEMESH_UNROLL
+    for (int v = 0; v < Vectors; ++v) {
+      const Words codes[] = {Decoder::codes(columns[v], unit, quad),
+                             Decoder::codes(columns[v], unit, quad + 1)};
+      MOEMESH_UNROLL
+      for (int token = 0; token < Tokens; ++token) {
+        dots[token][v] = add_signed_products<S>(
+            dots[token][v], codes,
+            {quad_of(*inputs[token], quad), quad_of(*inputs[token], quad + 1)});
+      }
+    }
+  }
+
+  MOEMESH_INLINE static void add_scaled(Floats& sum, Words dot, Columns<S> columns,
+                                        const BlockScales<S, Decoder>& scales, const Input& input,
+                                        int unit, int part) {
+    if constexpr (Decoder::kJoinsHalves) {
+      dot = S::add_pairs(dot, Decoder::multipliers(columns, unit));
+    } else if constexpr (kInt16Sums<S, Decoder>) {
+      dot = S::add_pairs(dot);
+    }
+    const int group = unit * kGroupsPerUnit + part;
+    sum = S::fma(to_floats<S>(dot), scales.scale[group] * input.scale, sum);
+    if constexpr (Decoder::kHasOffset) {
+      sum = S::fma(scales.offset[group], splat<Floats>(input.sum[part]), sum);
+    }
+  }
+
   template <int Tokens, int Vectors>
   MOEMESH_INLINE static void add_group(TileSums<S, Tokens, Vectors>& sums,
-                                       const Columns<S>* columns,
-                                       const BlockScales<S, Decoder>* scales,
-                                       const Input* const* inputs, int unit, int part) {
+                                       const Columns<S>* columns, BlockScales<S, Decoder>* scales,
+                                       const Input* const* inputs, int unit, int part,
+                                       Prefetcher<S>& prefetcher) {
+    constexpr int kPrefetches = prefetches_per_group(Tokens, Vectors);
+    prefetcher.step();
     Words dots[Tokens][Vectors];
     MOEMESH_UNROLL
     for (int token = 0; token < Tokens; ++token) {
-      const auto bias = splat<Words>(static_cast<uint32_t>(inputs[token]->bias[part]));
       MOEMESH_UNROLL
-      for (int v = 0; v < Vectors; ++v) dots[token][v] = bias;
+      for (Words& dot : dots[token]) dot = first_dot(*inputs[token], part);
     }
     MOEMESH_UNROLL
     for (int step = 0; step < kQuadsPerGroup; ++step) {
-      // Reading in the order of the addresses keeps the hardware's prefetcher on the stream.
-      const int quad =
-          Decoder::kSharedBytes ? step / 2 + step % 2 * 4 : part * kQuadsPerGroup + step;
-      Words codes[Vectors];
-      MOEMESH_UNROLL
-      for (int v = 0; v < Vectors; ++v) codes[v] = Decoder::codes(columns[v], unit, quad);
-      MOEMESH_UNROLL
-      for (int token = 0; token < Tokens; ++token) {
-        const auto values = splat<Words>(load<uint32_t>(inputs[token]->codes + 4 * quad));
-        MOEMESH_UNROLL
-        for (int v = 0; v < Vectors; ++v) {
-          dots[token][v] = add_products<S, kSummedAs<S, Decoder>>(dots[token][v], codes[v], values);
-        }
+      if (step > 0 && step * kPrefetches % kQuadsPerGroup < kPrefetches) prefetcher.step();
+      if constexpr (kMovesSigns<S, Decoder>) {
+        if (step % 2 == 0) add_two_quads(dots, columns, inputs, unit, step);
+      } else {
+        // Reading in the order of the addresses keeps the hardware's prefetcher on the stream.
+        const int quad =
+            Decoder::kSharedBytes ? step / 2 + step % 2 * 4 : part * kQuadsPerGroup + step;
+        add_quad(dots, columns, inputs, unit, quad);
       }
     }
-    const int group = unit * kGroupsPerUnit + part;
+    // Read any sooner, these would take registers from the loop above.
+    MOEMESH_UNROLL
+    for (int v = 0; kUnits == 1 && v < Vectors; ++v) scales[v].read_centred(columns[v]);
     MOEMESH_UNROLL
     for (int token = 0; token < Tokens; ++token) {
       MOEMESH_UNROLL
       for (int v = 0; v < Vectors; ++v) {
-        Words dot = dots[token][v];
-        if constexpr (kInt16Sums<S, Decoder>) dot = S::add_pairs(dot);
-        Floats& sum = sums.at[token][v];
-        sum = S::fma(to_floats<S>(dot), scales[v].scale[group] * inputs[token]->scale, sum);
-        if constexpr (Decoder::kHasOffset) {
-          sum = S::fma(scales[v].offset[group], splat<Floats>(inputs[token]->sum[part]), sum);
-        }
+        add_scaled(sums.at[token][v], dots[token][v], columns[v], scales[v], *inputs[token], unit,
+                   part);
       }
     }
   }
 };
 
+/// For one token and a decoder that joins halves. Its words serve many units and take a step to
+/// join, so all the units of a block are summed side by side, for one vector of rows.
 template <class S, class Decoder>
-using WidenedFrom = WidenedDecoder<S, Decoder::kGroup, Decoder::kHasOffset, kSummedAs<S, Decoder>>;
+struct AcrossUnitsTile {
+  using Steps = Int8Tiles<S, Decoder>;
+  static constexpr int kUnits = Steps::kUnits;
+
+  template <int Tokens>
+  static void run(const Tile& tile) {
+    static_assert(Tokens == 1 && Steps::kGroupsPerUnit == 1);
+    using Sums = TileSums<S, 1, 1>;
+    const PanelPiece piece = tile.weights;
+    const auto* token = reinterpret_cast<const typename Steps::Input*>(TokenRows<1>(tile).at[0]);
+    const int64_t blocks = piece.depth / Decoder::kValues;
+    Prefetcher<S> prefetcher(tile.prefetch, Sums::kPasses * blocks * 8);
+    for (int first_row = 0; first_row < kPanelRows; first_row += Sums::kRows) {
+      Sums sums(tile, first_row);
+      for (int64_t block = 0; block < blocks; ++block) {
+        const auto columns = columns_of<S, Decoder>(piece, block, first_row);
+        const auto* inputs = token + block * kUnits;
+        typename S::Words dots[kUnits];
+        MOEMESH_UNROLL
+        for (int unit = 0; unit < kUnits; ++unit) dots[unit] = Steps::first_dot(inputs[unit], 0);
+        MOEMESH_NO_UNROLL
+        for (int quad = 0; quad < 8; ++quad) {
+          prefetcher.step();
+          MOEMESH_UNROLL
+          for (int unit = 0; unit < kUnits; ++unit) {
+            dots[unit] = S::dot_pairs(dots[unit], Decoder::codes(columns, unit, quad),
+                                      Steps::quad_of(inputs[unit], quad));
+          }
+        }
+        BlockScales<S, Decoder> scales;
+        scales.read_centred(columns);
+        MOEMESH_UNROLL
+        for (int unit = 0; unit < kUnits; ++unit) {
+          Steps::add_scaled(sums.at[0][0], dots[unit], columns, scales, inputs[unit], unit, 0);
+        }
+      }
+      sums.write(tile, first_row);
+    }
+  }
+};
+
+template <class S, class Decoder>
+using WidenedFrom = WidenedDecoder<S, Decoder::kGroup, Decoder::kHasOffset, kSummedAs<S, Decoder>,
+                                   kStartsFromBias<S, Decoder>, Decoder::kJoinsHalves>;
 
 /// Calls visit(unit) for a block's units. Unrolling pays only where it turns shifts into constants.
 template <class Decoder, class Visit>
@@ -153,6 +283,11 @@ MOEMESH_INLINE void for_each_unit(Visit visit) {
   }
 }
 
+/// A block whose units share bytes is cheapest to decode a quad at a time, across all its units:
+/// each word is then read once, and every shift is a constant.
+template <class Decoder>
+inline constexpr bool kDecodesAcrossUnits = Decoder::kValues > kDepthUnit&& Decoder::kUnrollsUnits;
+
 /// `Centre` is taken from each code, for tiles that need no bias.
 template <class S, class Decoder, int Centre = 0>
 void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare prefetch) {
@@ -160,23 +295,41 @@ void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare pref
   constexpr int kUnits = Decoder::kValues / kDepthUnit;
   constexpr int kGroupsPerUnit = kDepthUnit / Decoder::kGroup;
   const PanelPiece source = piece;
-  Prefetcher<S> prefetcher(prefetch, source.depth / Decoder::kValues * (kPanelRows / S::kLanes));
+  Prefetcher<S> prefetcher(prefetch, source.depth / kDepthUnit * (kPanelRows / S::kLanes));
   for (int64_t block = 0; block < source.depth / Decoder::kValues; ++block) {
     MOEMESH_NO_UNROLL
     for (int row = 0; row < kPanelRows; row += S::kLanes) {
-      prefetcher.step();
       const auto columns = columns_of<S, Decoder>(source, block, row);
+      const auto unit_at = [&](int unit) MOEMESH_INLINE_LAMBDA {
+        return widened + (block * kUnits + unit) * Widened::kRowBytes * kPanelRows + 4 * row;
+      };
+      const auto write = [&](int unit, int quad, typename S::Words codes) MOEMESH_INLINE_LAMBDA {
+        store(unit_at(unit) + 4 * quad * kPanelRows,
+              as<typename S::Bytes>(codes) - uint8_t{Centre});
+      };
+      if constexpr (kDecodesAcrossUnits<Decoder>) {
+        MOEMESH_UNROLL
+        for (int quad = 0; quad < 8; ++quad) {
+          if (quad < kUnits) prefetcher.step();
+          typename S::Words codes[kUnits];
+          for_each_unit<Decoder>([&](int unit) MOEMESH_INLINE_LAMBDA {
+            codes[unit] = Decoder::codes(columns, unit, quad);
+          });
+          for_each_unit<Decoder>([&](int unit)
+                                     MOEMESH_INLINE_LAMBDA { write(unit, quad, codes[unit]); });
+        }
+      }
       BlockScales<S, Decoder> scales;
       scales.read_centred(columns);
       for_each_unit<Decoder>([&](int unit) MOEMESH_INLINE_LAMBDA {
-        std::byte* out =
-            widened + (block * kUnits + unit) * Widened::kRowBytes * kPanelRows + 4 * row;
-        typename S::Words codes[8];
-        decode_unit<S, Decoder>(columns, unit, codes);
-        MOEMESH_UNROLL
-        for (int quad = 0; quad < 8; ++quad) {
-          store(out + 4 * quad * kPanelRows, as<typename S::Bytes>(codes[quad]) - uint8_t{Centre});
+        if constexpr (!kDecodesAcrossUnits<Decoder>) {
+          prefetcher.step();
+          typename S::Words codes[8];
+          decode_unit<S, Decoder>(columns, unit, codes);
+          MOEMESH_UNROLL
+          for (int quad = 0; quad < 8; ++quad) write(unit, quad, codes[quad]);
         }
+        std::byte* out = unit_at(unit);
         MOEMESH_UNROLL
         for (int part = 0; part < kGroupsPerUnit; ++part) {
           const int group = unit * kGroupsPerUnit + part;
@@ -184,6 +337,9 @@ void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare pref
           if constexpr (Decoder::kHasOffset) {
             store(out + (Widened::kOffsetAt + 4 * part) * kPanelRows, scales.offset[group]);
           }
+        }
+        if constexpr (Decoder::kJoinsHalves) {
+          store(out + Widened::kMultipliersAt * kPanelRows, Decoder::multipliers(columns, unit));
         }
       });
     }
@@ -224,9 +380,15 @@ void codes_to_float(const PanelPiece& piece, std::byte* widened, PrefetchShare p
 template <class S, CodeRange Range>
 int64_t spin_int8(int64_t rounds, uint32_t operand, std::byte* out) {
   using Words = typename S::Words;
-  return spin_chains<S, Words>(rounds, operand, out, 8, [](Words sums, Words factor) {
-    return add_products<S, Range>(sums, factor, sums);
-  });
+  if constexpr (S::kByteDot == ByteDot::Int16Pairs && Range == CodeRange::FullBytes) {
+    return spin_chains<S, Words>(rounds, operand, out, 16, [](Words sums, Words factor) {
+      return add_signed_products<S>(sums, {factor, factor}, {sums, S::settled(sums)});
+    });
+  } else {
+    return spin_chains<S, Words>(rounds, operand, out, 8, [](Words sums, Words factor) {
+      return add_products<S, Range>(sums, factor, sums);
+    });
+  }
 }
 
 }  // namespace moemesh::cpu

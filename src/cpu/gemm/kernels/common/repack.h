@@ -116,13 +116,14 @@ void repack_field_rows(const std::byte* source, int64_t stride, int64_t depth, s
   }
 }
 
-/// In scalar code, which leaves the vector units to the words.
-template <class S, int FieldBytes>
+/// The first or the last FieldBytes of the 16 bytes at `source`, for S::kLanes rows.
+template <class S, int FieldBytes, bool Last>
 MOEMESH_INLINE void copy_short_column(const std::byte* source, int64_t stride, std::byte* out) {
-  MOEMESH_UNROLL
-  for (int row = 0; row < S::kLanes; ++row) {
-    __builtin_memcpy(out + row * FieldBytes, source + row * stride, FieldBytes);
-  }
+  typename S::Words columns[4];
+  read_four_columns<S>(source, stride, columns);
+  const auto fields = Last ? columns[3] >> (32 - 8 * FieldBytes) : columns[0];
+  if constexpr (FieldBytes == 1) S::store_bytes(out, fields);
+  if constexpr (FieldBytes == 2) store(out, low_halves<S>(fields));
 }
 
 /// For rows of blocks that hold 32-bit words between a short head and a short tail.
@@ -132,17 +133,18 @@ void repack_block_rows(const std::byte* source, int64_t stride, int64_t depth, s
   constexpr int kWordsEnd = RowBytes - TailBytes;
   constexpr int kReads = (kWordsEnd - HeadBytes + 15) / 16;
   const int64_t blocks = depth / Values;
-  Prefetcher<S> prefetcher(prefetch, blocks * (kPanelRows / S::kLanes));
+  Prefetcher<S> prefetcher(prefetch, blocks * ((kReads + 1) / 2) * (kPanelRows / S::kLanes));
   typename S::Words columns[4];
-  for (int row = 0; row < kPanelRows; row += S::kLanes) {
-    for (int64_t block = 0; block < blocks; ++block) {
-      prefetcher.step();
+  for (int64_t block = 0; block < blocks; ++block) {
+    MOEMESH_NO_UNROLL
+    for (int row = 0; row < kPanelRows; row += S::kLanes) {
       const std::byte* in = source + row * stride + block * RowBytes;
       std::byte* out = panel + block * RowBytes * kPanelRows;
       if constexpr (HeadBytes != 0)
-        copy_short_column<S, HeadBytes>(in, stride, out + row * HeadBytes);
+        copy_short_column<S, HeadBytes, false>(in, stride, out + row * HeadBytes);
       MOEMESH_UNROLL
       for (int read = 0; read < kReads; ++read) {
+        if (read % 2 == 0) prefetcher.step();
         // The last read overlaps the one before rather than pass the block's end.
         const int offset = read == kReads - 1 ? kWordsEnd - 16 : HeadBytes + 16 * read;
         read_four_columns<S>(in + offset, stride, columns);
@@ -152,8 +154,8 @@ void repack_block_rows(const std::byte* source, int64_t stride, int64_t depth, s
         }
       }
       if constexpr (TailBytes != 0) {
-        copy_short_column<S, TailBytes>(in + kWordsEnd, stride,
-                                        out + kWordsEnd * kPanelRows + row * TailBytes);
+        copy_short_column<S, TailBytes, true>(in + RowBytes - 16, stride,
+                                              out + kWordsEnd * kPanelRows + row * TailBytes);
       }
     }
   }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/gemm/kernels/common/apart_decoders.h"
 #include "cpu/gemm/kernels/common/bfloat16_tiles.h"
 #include "cpu/gemm/kernels/common/codebook_decoders.h"
@@ -91,25 +93,43 @@ constexpr void add_float_format(KernelSet& set) {
   }
 }
 
+template <class S, class Decoder>
+constexpr auto int8_decoder() {
+  if constexpr (S::kByteDot == ByteDot::Int16Pairs &&
+                requires { typename Decoder::ForInt16Pairs; }) {
+    return typename Decoder::ForInt16Pairs{};
+  } else {
+    return Decoder{};
+  }
+}
+
 /// Tiles may replace Int8Tiles for the widened layout, where an instruction set has a better loop.
 /// With `Centres`, they get codes less their zero point.
-template <class S, class Decoder, template <class, class> class Tiles = Int8Tiles,
+template <class S, class Stored, template <class, class> class Tiles = Int8Tiles,
           bool Centres = false>
 constexpr GemmKernel int8_kernel() {
+  using Decoder = decltype(int8_decoder<S, Stored>());
   using Widened = WidenedFrom<S, Decoder>;
+  using Direct =
+      std::conditional_t<Decoder::kJoinsHalves, AcrossUnitsTile<S, Decoder>, Int8Tiles<S, Decoder>>;
   constexpr int kSums = kSumsFor<Decoder>;
   constexpr int kCentre = Centres ? Decoder::kZero : 0;
-  constexpr bool kIsCapped = Decoder::kMostDirectTokens < S::kDirectInt8Tokens;
-  constexpr int kDirect = kIsCapped ? Decoder::kMostDirectTokens : S::kDirectInt8Tokens;
+  constexpr int kWidened = kMovesSigns<S, Decoder> ? S::kSignedTokens : S::kInt8Tokens;
+  constexpr int kSetsDirect =
+      kMovesSigns<S, Decoder> && S::kDirectInt8Tokens > 0 ? kWidened : S::kDirectInt8Tokens;
+  constexpr bool kIsCapped = Decoder::kMostDirectTokens < kSetsDirect;
+  constexpr int kDirect = kIsCapped ? Decoder::kMostDirectTokens : kSetsDirect;
   return {
-      .input = {prepare_int8<S, Decoder::kZero, Decoder::kGroup, kSums, kInt16Sums<S, Decoder>,
-                             Decoder::kEvensFirst>,
-                kDepthUnit, sizeof(Int8Block<kSums>), shrink_int8<S, kSums>},
-      .direct = tile_set<Int8Tiles<S, Decoder>, kDirect>(),
-      .most_direct_tokens = kDirect * (Decoder::kCheap && !kIsCapped ? S::kCheapDirectTiles : 1),
+      .input =
+          {prepare_int8<S, Decoder::kZero, Decoder::kGroup, kSums, kInt16Sums<S, Decoder>,
+                        Decoder::kEvensFirst, Decoder::kJoinsHalves, lane_sharing<S, Decoder>()>,
+           kDepthUnit, sizeof(Int8Block<kSums>), shrink_int8<S, kSums>},
+      .direct = tile_set<Direct, kDirect>(),
+      .most_direct_tokens =
+          Decoder::kCheap && !kIsCapped ? S::kDirectInt8Tokens * S::kCheapDirectTiles : kDirect,
       .widen = widen_codes<S, Decoder, kCentre>,
       .widened_unit_bytes = Widened::kRowBytes * kPanelRows,
-      .widened = tile_set<Tiles<S, Widened>, S::kInt8Tokens>(),
+      .widened = tile_set<Tiles<S, Widened>, kWidened>(),
       .rowwise = {},
       .spin = spin_int8<S, kSummedAs<S, Decoder>>};
 }

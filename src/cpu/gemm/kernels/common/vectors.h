@@ -35,6 +35,7 @@ struct VectorTypes {
   static constexpr int kLanes = Lanes;
   // How many direct tiles of a format that is cheap to decode beat widening it once.
   static constexpr int kCheapDirectTiles = 1;
+  static constexpr int kSignedTokens = 4;  // of a tile that moves signs; see kMovesSigns
   static constexpr int kRowwiseTokens = 3;
   static constexpr int kLeastFloatTokens = 2;
   using Floats = Vector<float, Lanes>;
@@ -111,6 +112,9 @@ MOEMESH_INLINE V shuffle(V first, V second) {
                        std::make_integer_sequence<int, sizeof(V) / sizeof(first[0])>{});
 }
 
+/// What is prefetched at once. Of much longer bursts, a busy core drops some lines.
+inline constexpr int kBurstBytes = 64 * kStreams;
+
 /// Spreads a share of prefetching evenly over `steps` calls of step().
 template <class S>
 class Prefetcher {
@@ -120,25 +124,24 @@ class Prefetcher {
     cursor_ = *home_;
     const auto step_bytes =
         static_cast<uint32_t>(share.bytes - 1) / static_cast<uint32_t>(steps) + 1;
-    lines_ = (step_bytes + 63) / 64;
-    advance_ = (step_bytes + lines_ - 1) / lines_;
+    // A burst is a line of each stream, or as many neighbouring lines of a single one.
+    const bool is_single = cursor_.stream_stride == 0;
+    bursts_ = (step_bytes - 1) / 64 / (is_single ? kStreams : 1) + 1;
+    advance_ = (step_bytes - 1) / bursts_ + 1;
+    spacing_ = is_single ? (advance_ - 1) / kStreams + 1 : cursor_.stream_stride;
   }
   Prefetcher(const Prefetcher&) = delete;
   Prefetcher& operator=(const Prefetcher&) = delete;
   MOEMESH_INLINE ~Prefetcher() {
-    if (lines_ != 0) *home_ = cursor_;
+    if (bursts_ != 0) *home_ = cursor_;
   }
 
   MOEMESH_INLINE void step() {
-    for (uint32_t line = lines_; line != 0; --line) {
-      // NOLINTNEXTLINE(performance-no-int-to-ptr)
-      const auto* address = reinterpret_cast<const std::byte*>(cursor_.next);
-      __builtin_prefetch(address, 0, 2);
-      if (cursor_.fans_out) {
-        MOEMESH_UNROLL
-        for (int page = 1; page < kFanPages; ++page) {
-          __builtin_prefetch(address + page * kPageBytes, 0, 2);
-        }
+    for (uint32_t burst = bursts_; burst != 0; --burst) {
+      MOEMESH_UNROLL
+      for (int line = 0; line < kStreams; ++line) {
+        // NOLINTNEXTLINE(performance-no-int-to-ptr)
+        __builtin_prefetch(reinterpret_cast<const void*>(cursor_.next + line * spacing_), 0, 2);
       }
       cursor_.next += advance_;
       if (__builtin_expect(cursor_.next >= cursor_.run_end, 0)) {
@@ -151,8 +154,9 @@ class Prefetcher {
  private:
   PrefetchCursor* home_;
   PrefetchCursor cursor_;
-  uint32_t lines_ = 0;
+  uint32_t bursts_ = 0;
   uintptr_t advance_ = 0;
+  uintptr_t spacing_ = 0;
 };
 
 }  // namespace moemesh::cpu

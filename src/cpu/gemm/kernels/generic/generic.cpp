@@ -13,7 +13,7 @@ struct Generic : VectorTypes<4> {
   static constexpr int kInt8Tokens = 2;
   static constexpr int kDirectInt8Tokens = 0;
   static constexpr int float_vectors(int tokens) { return tokens <= 2 ? 4 : 2; }
-  static constexpr int int8_vectors(int) { return 2; }
+  static constexpr int int8_vectors(int, bool) { return 2; }
   static constexpr ByteDot kByteDot = ByteDot::Int16Pairs;
 
   MOEMESH_INLINE static Floats fma(Floats left, Floats right, Floats sum) {
@@ -70,14 +70,18 @@ struct Generic : VectorTypes<4> {
     const auto odd = [](Words bytes) { return as<Shorts>(as<Signed>(bytes) >> 8); };
     return as<Words>(as<Shorts>(sums) + even(codes) * even(values) + odd(codes) * odd(values));
   }
-  /// The sum of each lane's two int16 halves.
-  MOEMESH_INLINE static Words add_pairs(Words pairs) {
-    return as<Words>((as<Ints>(pairs << 16) >> 16) + (as<Ints>(pairs) >> 16));
+  /// The sum of each lane's two int16 halves, each times that half of `factors`.
+  MOEMESH_INLINE static Words add_pairs(Words pairs, Words factors = splat<Words>(0x10001U)) {
+    const auto low = [](Words lanes) { return as<Ints>(lanes << 16) >> 16; };
+    const auto high = [](Words lanes) { return as<Ints>(lanes) >> 16; };
+    return as<Words>(low(pairs) * low(factors) + high(pairs) * high(factors));
   }
-  /// Adds the products of each four neighbouring bytes to an int32 lane. No value is -128.
-  MOEMESH_INLINE static Words dot_quads(Words sums, Words codes, Words values) {
-    return sums + add_pairs(dot_pairs(Words{}, codes, values));
+  /// As dot_pairs, whose codes are not negative, for any codes. No value is -128.
+  MOEMESH_INLINE static Words dot_signed_pairs(Words sums, Words codes, Words values) {
+    return dot_pairs(sums, codes, values);
   }
+  // A set with another ByteDot has, in place of those three, dot_quads(sums, codes, values): it
+  // adds the products of each four neighbouring bytes to an int32 lane.
 };
 
 }  // namespace

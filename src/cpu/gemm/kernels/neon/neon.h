@@ -14,7 +14,7 @@ struct NeonOperations : VectorTypes<4> {
   static constexpr int kDirectInt8Tokens = 1;
   static constexpr int kRowwiseTokens = 5;
   static constexpr int float_vectors(int tokens) { return tokens <= 2 ? 8 : 4; }
-  static constexpr int int8_vectors(int tokens) { return tokens <= 2 ? 4 : 2; }
+  static constexpr int int8_vectors(int tokens, bool) { return tokens <= 2 ? 4 : 2; }
   static constexpr ByteDot kByteDot = ByteDot::SignedBySigned;
 
   MOEMESH_INLINE static Floats fma(Floats left, Floats right, Floats sum) {

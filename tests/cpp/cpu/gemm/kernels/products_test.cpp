@@ -3,7 +3,7 @@
 #include <cmath>
 #include <deque>
 #include <numeric>
-#include <span>
+#include <set>
 
 #include "cpu/gemm/kernels/test_weights.h"
 #include "cpu/gemm/kernels/tester.h"
@@ -19,7 +19,8 @@ enum class Route : uint8_t { Direct, Widened, Rowwise };
 struct TokenRecipe {
   double peak = 1;
   bool all_at_peak = false;  ///< even tokens are +peak throughout, odd ones -peak
-  bool poisoned = false;     ///< token 1 holds a NaN, token 2 an infinity and token 3 only zeros
+  bool positive = false;
+  bool poisoned = false;  ///< token 1 holds a NaN, token 2 an infinity and token 3 only zeros
 };
 
 struct Case {
@@ -37,10 +38,12 @@ std::vector<float> make_token(int token, int64_t depth, const TokenRecipe& recip
     for (int index = 0; index < kDepthUnit; ++index) {
       const double level = dice.bits() % 253 - 126.0 + dice.between(-0.49, 0.49);
       const double extreme = token % 2 == 0 ? peak : -peak;
-      values[first + index] = static_cast<float>(recipe.all_at_peak ? extreme : level * peak / 127);
+      values[first + index] = static_cast<float>(
+          recipe.all_at_peak ? extreme : (recipe.positive ? std::abs(level) : level) * peak / 127);
     }
     if (recipe.all_at_peak) continue;
-    values[first + dice.bits() % kDepthUnit] = static_cast<float>(dice.sign() * peak);
+    values[first + dice.bits() % kDepthUnit] =
+        static_cast<float>(recipe.positive ? peak : dice.sign() * peak);
   }
   if (recipe.poisoned && token == 1) values[dice.bits() % depth] = NAN;
   if (recipe.poisoned && token == 2) values[dice.bits() % depth] = -INFINITY;
@@ -48,16 +51,45 @@ std::vector<float> make_token(int token, int64_t depth, const TokenRecipe& recip
   return values;
 }
 
-std::vector<double> as_rounded(const std::vector<float>& values, Rounding rounding) {
-  std::vector<double> seen(values.begin(), values.end());
-  if (rounding == Rounding::BFloat16) {
-    for (double& value : seen) value = definition::kBFloat16.round(value);
+double peak_of(const float* unit) {
+  double peak = 0;
+  for (int index = 0; index < kDepthUnit; ++index)
+    peak = std::max<double>(peak, std::abs(unit[index]));
+  return peak;
+}
+
+/// The code that each unit's peak got. A kernel may choose it, and keeps the step behind the codes.
+std::vector<double> peak_codes(const ActivationForm& form, const std::vector<float>& values) {
+  const int64_t units = std::ssize(values) / kDepthUnit;
+  std::vector<float> prepared(units * form.unit_bytes / 4);
+  form.prepare(values.data(), std::ssize(values), reinterpret_cast<std::byte*>(prepared.data()));
+  std::vector<double> codes;
+  for (int64_t unit = 0; unit < units; ++unit) {
+    const float step = prepared[(unit * form.unit_bytes + kDepthUnit) / 4];
+    codes.push_back(std::isnormal(step) ? std::round(peak_of(&values[unit * kDepthUnit]) / step)
+                                        : 127);
   }
-  for (size_t first = 0; rounding == Rounding::Int8 && first < seen.size(); first += kDepthUnit) {
-    const std::span unit(&seen[first], kDepthUnit);
-    double step = 0;
-    for (const double value : unit) step = std::max(step, std::abs(value) / 127);
-    for (double& value : unit) value = step == 0 ? value : std::nearbyint(value / step) * step;
+  return codes;
+}
+
+struct Rounded {
+  std::vector<double> values;
+  std::vector<double> doubt;  ///< a step, for a value that lies midway between two codes
+};
+
+Rounded as_rounded(const std::vector<float>& values, Rounding rounding,
+                   const std::vector<double>& peak_codes) {
+  Rounded seen{{values.begin(), values.end()}, std::vector<double>(values.size())};
+  if (rounding == Rounding::BFloat16) {
+    for (double& value : seen.values) value = definition::kBFloat16.round(value);
+  }
+  for (size_t first = 0; rounding == Rounding::Int8 && first < values.size(); first += kDepthUnit) {
+    const double step = peak_of(&values[first]) / peak_codes[first / kDepthUnit];
+    for (size_t index = first; step != 0 && index < first + kDepthUnit; ++index) {
+      const double code = values[index] / step;
+      seen.values[index] = std::nearbyint(code) * step;
+      if (std::abs(code - std::nearbyint(code)) > 0.4999) seen.doubt[index] = step;
+    }
   }
   return seen;
 }
@@ -66,13 +98,19 @@ std::vector<double> as_rounded(const std::vector<float>& values, Rounding roundi
 class ProductTester {
  public:
   ProductTester(const GemmKernel& kernel, const TestWeights& weights, Layout layout,
-                const TokenRecipe& recipe, Edge edge)
-      : kernel_(kernel), weights_(weights), panel_(weights, layout, edge), edge_(edge) {
+                const TokenRecipe& recipe, Rounding rounding, Edge edge)
+      : kernel_(kernel),
+        rounding_(rounding),
+        weights_(weights),
+        panel_(weights, layout, edge),
+        edge_(edge) {
     Dice dice;
     const int count = std::max(
         {kernel.direct.most_tokens, kernel.widened.most_tokens, kernel.rowwise.most_tokens});
     for (int token = 0; token < count; ++token) {
       tokens_.push_back(make_token(token, weights.depth, recipe, dice));
+      peak_codes_.push_back(rounding == Rounding::Int8 ? peak_codes(kernel.input, tokens_.back())
+                                                       : std::vector<double>());
       prepared_.emplace_back(prepared_bytes(weights.depth), edge);
       kernel.input.prepare(Guarded(tokens_.back(), edge).data<float>(), weights.depth,
                            prepared_.back().data());
@@ -81,18 +119,18 @@ class ProductTester {
 
   /// Each route's largest tile meets the definition, and its smaller tiles give the same bits.
   /// The two routes through panels also agree with each other, however the depth is cut.
-  void check(Rounding rounding) const {
+  void check() const {
     const int64_t block = panel_block_values(weights_.format);
     const int64_t cut = weights_.depth > 2 * block ? block : 0;
     const Route widest =
         most_tokens(Route::Widened) > most_tokens(Route::Direct) ? Route::Widened : Route::Direct;
     const std::vector<float> whole = run(widest, most_tokens(widest), 0);
-    ASSERT_TRUE(matches_definition(whole, rounding));
+    ASSERT_TRUE(matches_definition(whole));
     check_tiles(Route::Direct, cut, whole);
     check_tiles(Route::Widened, cut, whole);
     if (most_tokens(Route::Rowwise) == 0) return;
     const std::vector<float> rowwise = run(Route::Rowwise, most_tokens(Route::Rowwise), cut);
-    ASSERT_TRUE(matches_definition(rowwise, rounding)) << "rowwise";
+    ASSERT_TRUE(matches_definition(rowwise)) << "rowwise";
     check_tiles(Route::Rowwise, cut, rowwise);
   }
 
@@ -177,8 +215,7 @@ class ProductTester {
     return sums;
   }
 
-  [[nodiscard]] testing::AssertionResult matches_definition(const std::vector<float>& sums,
-                                                            Rounding rounding) const {
+  [[nodiscard]] testing::AssertionResult matches_definition(const std::vector<float>& sums) const {
     const int64_t depth = weights_.depth;
     // A kernel may keep scale and offset apart, and may move up to 32 codes from one to the other.
     std::vector<double> values;
@@ -189,21 +226,25 @@ class ProductTester {
       sizes.push_back(std::abs(weight.scale) * codes + std::abs(weight.offset));
     }
     for (size_t token = 0; token < sums.size() / kPanelRows; ++token) {
-      const std::vector<double> seen = as_rounded(tokens_[token], rounding);
-      const double* x = seen.data();
+      const Rounded seen = as_rounded(tokens_[token], rounding_, peak_codes_[token]);
+      const double* x = seen.values.data();
+      const double* doubt = seen.doubt.data();
       for (int row = 0; row < kPanelRows; ++row) {
         const double* value = &values[row * depth];
         const double* size = &sizes[row * depth];
         double expected = 0;
         double total = 0;
         double flushed = 0;
+        double doubted = 0;
         for (int64_t k = 0; k < depth; ++k) {
           expected += value[k] * x[k];
           total += size[k] * __builtin_fabs(x[k]);
           flushed += 1 + size[k];
+          doubted += size[k] * doubt[k];
         }
         // One float32 rounding for each term and a few for the scales; subnormals may be lost.
-        const double bound = 0x1p-24 * static_cast<double>(depth + 8) * total + 0x1p-126 * flushed;
+        const double bound =
+            0x1p-24 * static_cast<double>(depth + 8) * total + 0x1p-126 * flushed + doubted;
         const double actual = sums[token * kPanelRows + row];
         if (std::isfinite(expected) ? std::abs(actual - expected) <= bound
                                     : !std::isfinite(actual)) {
@@ -217,10 +258,12 @@ class ProductTester {
   }
 
   const GemmKernel& kernel_;
+  Rounding rounding_;
   const TestWeights& weights_;
   GuardedPanel panel_;
   Edge edge_;
   std::vector<std::vector<float>> tokens_;
+  std::vector<std::vector<double>> peak_codes_;
   std::deque<Guarded> prepared_;
 };
 
@@ -248,9 +291,9 @@ void check_cases(const KernelSet& set, std::initializer_list<Case> cases, bool s
         if (format.dtype == DType::FP8_E4M3 && rounding == Rounding::BFloat16 && !shrunk) {
           tokens.peak = std::min(tokens.peak, kMostUnscaledFp8Peak);
         }
-        ProductTester tester(kernel, weights, layout, tokens, edge);
+        ProductTester tester(kernel, weights, layout, tokens, rounding, edge);
         if (shrunk) tester.shrink();
-        tester.check(rounding);
+        tester.check();
       };
       check("exact", kernels.exact, Rounding::None);
       check("int8", kernels.int8, Rounding::Int8);
@@ -267,11 +310,48 @@ TEST_P(Kernels, TilesOfEverySizeMultiply) {
 
 TEST_P(Kernels, ExtremeCodesOverflowNoSum) {
   const TokenRecipe peaks{.all_at_peak = true};
-  check_cases(*GetParam().kernels, {{"bytes of 0x00", 1, {.fill = 0x00}, peaks},
-                                    {"bytes of 0xff", 1, {.fill = 0xff}, peaks},
-                                    {"bytes of 0x80", 1, {.fill = 0x80}, peaks},
-                                    {"bytes of 0x7f", 1, {.fill = 0x7f}, peaks},
-                                    {"bytes of 0x77", 1, {.fill = 0x77}, peaks}});
+  check_cases(*GetParam().kernels,
+              {{"bytes of 0x00", 1, {.fill = 0x00}, peaks},
+               {"bytes of 0xff", 1, {.fill = 0xff}, peaks},
+               {"bytes of 0x80", 1, {.fill = 0x80}, peaks},
+               {"bytes of 0x7f", 1, {.fill = 0x7f}, peaks},
+               {"bytes of 0x77", 1, {.fill = 0x77}, peaks},
+               {"0x00, fullest lanes", 2, {.fill = 0x00}, {.positive = true}},
+               {"0x80, fullest lanes", 8, {.fill = 0x80}, {.positive = true}}});
+}
+
+/// The kernel's rounding error, over that of giving every peak the code 127.
+double error_over_plain(const ActivationForm& form, const std::vector<float>& values) {
+  const auto error = [&](const std::vector<double>& codes) {
+    const Rounded seen = as_rounded(values, Rounding::Int8, codes);
+    double total = 0;
+    for (size_t index = 0; index < values.size(); ++index) {
+      total += std::pow(seen.values[index] - values[index], 2);
+    }
+    return std::sqrt(total);
+  };
+  return error(peak_codes(form, values)) /
+         error(std::vector<double>(values.size() / kDepthUnit, 127));
+}
+
+TEST_P(Kernels, ChoosingThePeaksCodeCostsNoAccuracy) {
+  Dice dice;
+  const auto gaussian = [&] {
+    return std::sqrt(-2 * std::log(dice.between(1e-9, 1))) * std::cos(dice.between(0, 2 * M_PI));
+  };
+  std::vector<float> inputs(256 * kDepthUnit);
+  std::vector<float> hidden(inputs.size());
+  for (float& value : inputs) value = static_cast<float>(gaussian());
+  for (size_t index = 0; index < hidden.size(); ++index) {
+    hidden[index] = static_cast<float>(inputs[index] / (1 + std::exp(-inputs[index])) * gaussian());
+  }
+  std::set<PrepareFunction> tried = {nullptr};
+  for (const FormatKernels& format : GetParam().kernels->formats) {
+    const ActivationForm& form = format.int8.input;
+    if (!tried.insert(form.prepare).second) continue;
+    EXPECT_LT(error_over_plain(form, inputs), 1.04);
+    EXPECT_LE(error_over_plain(form, hidden), 1.0);
+  }
 }
 
 TEST_P(Kernels, HugeAndTinyValuesKeepTheirPrecision) {
@@ -307,10 +387,13 @@ void check_spin(const GemmKernel& kernel, uint32_t ones) {
   const int64_t counted = std::llround(spin(1).second - start);
   EXPECT_GT(counted, 0);
   EXPECT_EQ(spin(1).first, 2 * counted);
-  // A chain either adds ones, or multiplies by its own sum and so doubles.
+  // A chain either adds ones, or multiplies by its own sum and so doubles, or triples
+  // where it takes two quads at a step.
   EXPECT_EQ(spin(3).first, 6 * counted);
   const int64_t after_three = std::llround(spin(3).second - start);
-  EXPECT_TRUE(after_three == 3 * counted || after_three == 7 * counted) << after_three;
+  EXPECT_TRUE(after_three == 3 * counted || after_three == 7 * counted ||
+              after_three == 13 * counted)
+      << after_three;
 }
 
 TEST_P(Kernels, SpinDoesTheOperationsThatItClaims) {
