@@ -50,7 +50,7 @@ struct Roofline {
   double ops_per_second;  ///< Of the multiply-adds that the format's kernel uses; each counts 2.
 };
 
-/// Takes about a second. `x_dtype` matters because bfloat16 inputs may use native products.
+/// Takes about 0.1 s. `x_dtype` matters because bfloat16 inputs may use native products.
 MOEMESH_API Roofline measure_roofline(DType format, DType x_dtype = DType::Float32);
 
 /// The bytes that the process can still take without swapping, within every cgroup that it is in.

@@ -68,7 +68,7 @@ void bind_runtime(nb::module_& module) {
              "The instruction set in use, those that this CPU has, and each format's kernel.");
   module.def("measure_roofline", describe_roofline, nb::arg("format"),
              nb::arg("x_dtype") = "float32",
-             "This machine's memory bandwidth and arithmetic peak. Takes about a second.");
+             "This machine's memory bandwidth and arithmetic peak. Takes about 0.1 s.");
 }
 
 }  // namespace moemesh::python

@@ -42,8 +42,10 @@ struct Matrix {
 
   /// Where those rows and columns lie in memory, and how many bytes they are.
   [[nodiscard]] PrefetchShare locate(Range row_range, Range depth, PrefetchCursor& cursor) const;
-  /// The distance between rows `count` apart, which is whole panels if the matrix is packed.
-  [[nodiscard]] int64_t bytes_across(int64_t count) const { return address(count, 0) - data; }
+  /// The distance between rows `count` apart: whole panels if packed, else rows as stored.
+  [[nodiscard]] int64_t bytes_across(int64_t count) const {
+    return (packed ? count / kPanelRows : count) * row_stride;
+  }
   void prefetch_scales(int64_t row, Range depth) const;
 
   [[nodiscard]] bool is_row_major() const {

@@ -18,8 +18,11 @@ constexpr int64_t kPieceBytes = 32 << 10;
 // With few tokens, the repacked or widened copy of a piece shares that cache with its source.
 constexpr int64_t kCopiedPieceBytes = 20 << 10;
 constexpr int64_t kFewTokens = 12;
-// A piece that is read once only sets how far ahead the prefetch runs.
+// A piece that is read once only sets how far ahead the prefetch runs. Half as far keeps
+// several streams, or one token's weights, in the first-level cache.
 constexpr int64_t kStreamedPieceBytes = 12 << 10;
+// A shorter stream ends before the hardware has learnt it.
+constexpr int64_t kLeastStreamBytes = 48 << 10;
 // Column-major weights are prefetched a band of columns at a time.
 constexpr int64_t kColumnBandBytes = 256 << 10;
 // Past this many tokens, one stream keeps up with the arithmetic on any processor.
@@ -92,13 +95,15 @@ class ProductRun {
  private:
   /// Streams take longer to start, which pays only where memory is what the tiles wait for.
   [[nodiscard]] bool suits_streams() const {
-    return !repacks_ && route_ != Route::Widened &&
-           product_.rows.size() >= kStreams * strip_rows_ &&
-           tokens_ <= (reads_pages_side_by_side_faster() ? tiles_.most_tokens : 1);
+    const int64_t rows = product_.rows.size();
+    return !repacks_ && route_ != Route::Widened && rows >= kStreams * strip_rows_ &&
+           tokens_ <= (reads_pages_side_by_side_faster() ? tiles_.most_tokens : 1) &&
+           weights_.bytes_across(rows) >= kStreams * kLeastStreamBytes;
   }
 
   [[nodiscard]] int64_t piece_bytes() const {
-    if (suits_streams()) return kStreamedPieceBytes / 2;
+    const bool is_one_stream = tokens_ == 1 && !repacks_ && !reads_pages_side_by_side_faster();
+    if (suits_streams() || is_one_stream) return kStreamedPieceBytes / 2;
     if (tokens_ <= tiles_.most_tokens && !repacks_) return kStreamedPieceBytes;
     return tokens_ <= kFewTokens && !weights_.is_column_major() ? kCopiedPieceBytes : kPieceBytes;
   }
@@ -219,8 +224,20 @@ class ProductRun {
       tile.tokens = product_.tokens.data() + done;
       tile.out = out + done * tile.out_stride;
       tile.prefetch = share(depth.size(), tile_cost_ * static_cast<float>(count));
+      if (depth.begin == 0 && row + strip_rows_ < product_.rows.end) {
+        prefetch_next_sums(tile, count);
+      }
       tiles_.by_tokens[count - 1](tile);
       done += count;
+    }
+  }
+
+  /// The sums are often far from the cache, and a tile's stores would wait for them.
+  void prefetch_next_sums(const Tile& tile, int64_t count) const {
+    for (int64_t token = 0; token < count; ++token) {
+      const float* next = tile.out + token * tile.out_stride + strip_rows_;
+      __builtin_prefetch(next, 1);
+      __builtin_prefetch(next + strip_rows_ / 2, 1);
     }
   }
 

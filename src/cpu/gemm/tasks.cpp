@@ -16,6 +16,9 @@ constexpr int64_t kMostTaskOutputs = 32 << 10;
 constexpr int64_t kMemoryCost = 8;
 // A few microseconds, in the units of tokens times weights.
 constexpr int64_t kLeastTaskCost = 256 << 10;
+// A shorter task spends much of its time waiting for memory to start. With many threads, the
+// others use the bandwidth meanwhile.
+constexpr int64_t kStreamingTaskCost = 8 * kLeastTaskCost;
 // Some milliseconds, so that an interrupt is heard.
 constexpr int64_t kMostTaskCost = 512 << 20;
 
@@ -44,7 +47,8 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64
   };
   int64_t remaining = 0;
   for (const Batch& batch : batches) remaining += units * unit_cost(batch);
-  const int64_t least = std::max(kLeastTaskCost, remaining / (256 * int64_t{threads}));
+  const int64_t least = std::max({kLeastTaskCost, remaining / (256 * int64_t{threads}),
+                                  std::min(kStreamingTaskCost, 2 * remaining / threads / threads)});
   // The last batch's later work waits for these tasks, so it cannot even out their ends.
   for (size_t index = 0; index + 1 < batches.size(); ++index) {
     remaining += std::max(batches[index].tokens.size(), kMemoryCost) * later_weights;
@@ -62,6 +66,7 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64
       const int64_t left = units - unit;
       const int64_t parts = ceil_div(left, std::clamp<int64_t>(wanted / cost, 1, most_units));
       int64_t taken = ceil_div(left, parts);
+      // So that one token's streams get equal shares.
       if (taken > kStreams && taken < left) taken -= taken % kStreams;
       tasks[count++] = {static_cast<int64_t>(index), {unit * row_unit, (unit + taken) * row_unit}};
       unit += taken;

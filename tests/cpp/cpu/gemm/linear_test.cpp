@@ -91,6 +91,23 @@ TEST_P(Linear, LongBatchesRunInBandsWithTheSameBits) {
   EXPECT_TRUE(same_bits(product_of(x.broadcast_to({150, 4096}), pack(weight)), expected));
 }
 
+// Long enough for streams side by side, with rows left over after them.
+TEST(LinearStreams, OneTokenIsRightOnALargeMatrix) {
+  std::mt19937 random(7);
+  set_num_threads(1);
+  for (const auto& [format, rows, depth] :
+       {std::tuple{DType::Q6_K, 1130, 1024}, std::tuple{DType::INT4_CT, 1130, 1024},
+        std::tuple{DType::Float16, 600, 512}}) {
+    const Tensor weight = random_weights({rows, depth}, format, random);
+    const Tensor x = random_floats({2, depth}, random);
+    const Tensor first = x.slice(0, 0, 1);
+    const Tensor expected = product_of(x, pack(weight)).slice(0, 0, 1);
+    EXPECT_TRUE(same_bits(product_of(first, pack(weight)), expected)) << dtype_name(format);
+    EXPECT_TRUE(same_bits(product_of(first, weight), product_of(x, weight).slice(0, 0, 1)));
+  }
+  set_num_threads(0);
+}
+
 TEST_P(Linear, FewTokensOnStoredRowsAreRightOnAnyNumberOfThreads) {
   const Tensor weight = random_weights({rows_, 256}, GetParam(), random_);
   const Tensor values = is_float(GetParam()) ? weight.to(DType::Float32) : dequantize(weight);

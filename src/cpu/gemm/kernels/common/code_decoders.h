@@ -28,6 +28,7 @@ struct CodeDecoder : BlockOf<Type, In> {
   // Each run of this many codes holds its even values, then its odd ones.
   static constexpr int kEvensFirst = 0;
   static constexpr bool kUnrollsUnits = true;
+  static constexpr int kUnitsSharingBytes = 1;  // of their low bits
   // Each size of tile costs a second of building, so the rarer formats are widened sooner.
   static constexpr int kMostDirectTokens = kMostTileTokens;
   // Fields of 1 or 2 bytes before and after the block's 32-bit words.
@@ -149,6 +150,7 @@ template <class S, DType Type>
 struct KQuantDecoder : CodeDecoder<S, Type> {
   static constexpr bool kSharedBytes = false;
   static constexpr bool kHasOffset = true;
+  static constexpr int kUnitsSharingBytes = 2;
   MOEMESH_INLINE static auto low_bits(Columns<S> columns, int offset, int unit, int quad) {
     return (columns.word(offset + 32 * (unit / 2) + 4 * quad) >> (4 * (unit % 2))) &
            KQuantDecoder::kLowNibbles;
@@ -175,6 +177,8 @@ struct KQuantDecoder : CodeDecoder<S, Type> {
 template <class S>
 struct Q4_KDecoder : KQuantDecoder<S, DType::Q4_K> {
   static constexpr int kZero = 0;
+  // Beside a dot product in pairs, decoding its scales again for a second tile costs too much.
+  static constexpr bool kCheap = S::kByteDot != ByteDot::Int16Pairs;
   // Where any byte will do as a code, a high nibble stays put and its scale makes up for that.
   static constexpr bool kUnshifted = S::kByteDot == ByteDot::UnsignedBySigned;
   MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
@@ -237,8 +241,9 @@ struct TwoScaleDecoder : CodeDecoder<S, Type> {
   static constexpr bool kSharedBytes = false;
   static constexpr bool kCheap = false;
   static constexpr bool kJoinsHalves = Joined;
-  static constexpr int kGroup = Joined ? 32 : 16;
+  static constexpr int kUnitsSharingBytes = 4;
   static constexpr int kMostDirectTokens = Joined ? 1 : kMostTileTokens;
+  static constexpr int kGroup = Joined ? 32 : 16;
   static constexpr int kHeadBytes = 0;
   static constexpr int kTailBytes = 2;
 

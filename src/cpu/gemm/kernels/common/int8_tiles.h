@@ -222,50 +222,6 @@ struct Int8Tiles {
   }
 };
 
-/// For one token and a decoder that joins halves. Its words serve many units and take a step to
-/// join, so all the units of a block are summed side by side, for one vector of rows.
-template <class S, class Decoder>
-struct AcrossUnitsTile {
-  using Steps = Int8Tiles<S, Decoder>;
-  static constexpr int kUnits = Steps::kUnits;
-
-  template <int Tokens>
-  static void run(const Tile& tile) {
-    static_assert(Tokens == 1 && Steps::kGroupsPerUnit == 1);
-    using Sums = TileSums<S, 1, 1>;
-    const PanelPiece piece = tile.weights;
-    const auto* token = reinterpret_cast<const typename Steps::Input*>(TokenRows<1>(tile).at[0]);
-    const int64_t blocks = piece.depth / Decoder::kValues;
-    Prefetcher<S> prefetcher(tile.prefetch, Sums::kPasses * blocks * 8);
-    for (int first_row = 0; first_row < kPanelRows; first_row += Sums::kRows) {
-      Sums sums(tile, first_row);
-      for (int64_t block = 0; block < blocks; ++block) {
-        const auto columns = columns_of<S, Decoder>(piece, block, first_row);
-        const auto* inputs = token + block * kUnits;
-        typename S::Words dots[kUnits];
-        MOEMESH_UNROLL
-        for (int unit = 0; unit < kUnits; ++unit) dots[unit] = Steps::first_dot(inputs[unit], 0);
-        MOEMESH_NO_UNROLL
-        for (int quad = 0; quad < 8; ++quad) {
-          prefetcher.step();
-          MOEMESH_UNROLL
-          for (int unit = 0; unit < kUnits; ++unit) {
-            dots[unit] = S::dot_pairs(dots[unit], Decoder::codes(columns, unit, quad),
-                                      Steps::quad_of(inputs[unit], quad));
-          }
-        }
-        BlockScales<S, Decoder> scales;
-        scales.read_centred(columns);
-        MOEMESH_UNROLL
-        for (int unit = 0; unit < kUnits; ++unit) {
-          Steps::add_scaled(sums.at[0][0], dots[unit], columns, scales, inputs[unit], unit, 0);
-        }
-      }
-      sums.write(tile, first_row);
-    }
-  }
-};
-
 template <class S, class Decoder>
 using WidenedFrom = WidenedDecoder<S, Decoder::kGroup, Decoder::kHasOffset, kSummedAs<S, Decoder>,
                                    kStartsFromBias<S, Decoder>, Decoder::kJoinsHalves>;

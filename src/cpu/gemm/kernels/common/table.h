@@ -8,6 +8,7 @@
 #include "cpu/gemm/kernels/common/float_tiles.h"
 #include "cpu/gemm/kernels/common/int8_activations.h"
 #include "cpu/gemm/kernels/common/int8_tiles.h"
+#include "cpu/gemm/kernels/common/one_token_tile.h"
 #include "cpu/gemm/kernels/common/repack.h"
 #include "cpu/gemm/kernels/common/rows.h"
 #include "cpu/gemm/kernels/common/rowwise_tiles.h"
@@ -110,8 +111,6 @@ template <class S, class Stored, template <class, class> class Tiles = Int8Tiles
 constexpr GemmKernel int8_kernel() {
   using Decoder = decltype(int8_decoder<S, Stored>());
   using Widened = WidenedFrom<S, Decoder>;
-  using Direct =
-      std::conditional_t<Decoder::kJoinsHalves, AcrossUnitsTile<S, Decoder>, Int8Tiles<S, Decoder>>;
   constexpr int kSums = kSumsFor<Decoder>;
   constexpr int kCentre = Centres ? Decoder::kZero : 0;
   constexpr int kWidened = kMovesSigns<S, Decoder> ? S::kSignedTokens : S::kInt8Tokens;
@@ -124,7 +123,7 @@ constexpr GemmKernel int8_kernel() {
           {prepare_int8<S, Decoder::kZero, Decoder::kGroup, kSums, kInt16Sums<S, Decoder>,
                         Decoder::kEvensFirst, Decoder::kJoinsHalves, lane_sharing<S, Decoder>()>,
            kDepthUnit, sizeof(Int8Block<kSums>), shrink_int8<S, kSums>},
-      .direct = tile_set<Direct, kDirect>(),
+      .direct = tile_set<DirectTiles<S, Decoder>, kDirect>(),
       .most_direct_tokens =
           Decoder::kCheap && !kIsCapped ? S::kDirectInt8Tokens * S::kCheapDirectTiles : kDirect,
       .widen = widen_codes<S, Decoder, kCentre>,

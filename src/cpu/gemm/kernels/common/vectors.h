@@ -12,6 +12,7 @@
 #define MOEMESH_INLINE [[gnu::always_inline]] inline
 #define MOEMESH_INLINE_LAMBDA __attribute__((always_inline))
 #define MOEMESH_UNROLL _Pragma("GCC unroll 16")
+#define MOEMESH_UNROLL_TWICE _Pragma("GCC unroll 2")
 #define MOEMESH_NO_UNROLL _Pragma("GCC unroll 1")
 
 namespace moemesh::cpu {
