@@ -19,8 +19,9 @@ ITERATIONS = 100
 FLOAT32 = r"FloatTiles<.*Float32Decoder"
 FLOAT16 = r"FloatTiles<.*Float16Decoder(?<!BFloat16Decoder)"
 BFLOAT16 = r"FloatTiles<.*BFloat16Decoder"
-INT8 = r"Tiles<.*WidenedDecoder<.*, 32, false, false>"
-INT8_OFFSET = r"Tiles<.*WidenedDecoder<.*, 32, true, false>"
+# Codes that are narrow, or any codes where the set sums quads.
+INT8 = r"Tiles<.*WidenedDecoder<.*, 32, false, \S*CodeRange\){codes}, true, false>"
+INT8_OFFSET = r"Tiles<.*WidenedDecoder<.*, 32, true, \S*CodeRange\){codes}, {bias}, false>"
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,8 @@ def float_loops(source: str, multiply: str, *cores: str) -> list[Loop]:
 
 
 def int8_loops(source: str, multiply: str, *cores: str) -> list[Loop]:
-    families = {"q4_0": INT8, "q4_k": INT8_OFFSET}
+    form = {"codes": 0, "bias": "false"} if source == "avx2" else {"codes": 2, "bias": "true"}
+    families = {"q4_0": INT8.format(**form), "q4_k": INT8_OFFSET.format(**form)}
     return [Loop(source, name, tiles, multiply, cores) for name, tiles in families.items()]
 
 
@@ -99,7 +101,7 @@ def widest_tile(functions: dict[str, Code], family: str) -> tuple[int, Code]:
 
 
 def inner_loop(code: Code, multiply: str) -> list[str]:
-    """The shortest cycle through the first multiply that also prefetches one line."""
+    """The shortest cycle through the first multiply that also prefetches once."""
     following = dict(zip(code, list(code)[1:], strict=False))
     start = next(address for address, text in code.items() if re.match(multiply, text))
     paths = [([start], False)]
