@@ -30,6 +30,8 @@ constexpr int64_t kMostSideBySideTokens = 48;
 // The time of a stage, in tokens, which is its share of the prefetching.
 constexpr int64_t kRepackCost = 2;
 constexpr int64_t kDecodeCost = 2;
+// Past this many tokens the tiles prefetch alone, since widening is busy reading the last piece.
+constexpr int64_t kMostTokensForWideningToPrefetch = 4;
 // Past this many tokens, repacking row-major floats pays for itself.
 constexpr int64_t kMostRowwiseTokens = 16;
 
@@ -69,7 +71,10 @@ class ProductRun {
         tiles_(route == Route::Direct    ? product.kernel.direct
                : route == Route::Widened ? product.kernel.widened
                                          : product.kernel.rowwise),
-        cost_(tokens_ + (repacks_ ? kRepackCost : 0) + kDecodeCost),
+        decode_cost_(route == Route::Widened && tokens_ > kMostTokensForWideningToPrefetch
+                         ? 0
+                         : kDecodeCost),
+        cost_(tokens_ + (repacks_ ? kRepackCost : 0) + decode_cost_),
         tile_cost_(route == Route::Widened ? 1
                                            : 1 + float{kDecodeCost} / static_cast<float>(tokens_)) {
     const int64_t block = panel_block_values(weights_.format);
@@ -216,7 +221,8 @@ class ProductRun {
               .accumulate = depth.begin > 0,
               .prefetch = {}};
     if (route_ == Route::Widened) {
-      product_.kernel.widen(tile.weights, widened_, share(depth.size(), kDecodeCost));
+      product_.kernel.widen(tile.weights, widened_,
+                            share(depth.size(), static_cast<float>(decode_cost_)));
       tile.weights.blocks = widened_;
     }
     for (int64_t done = 0; done < tokens_;) {
@@ -258,6 +264,7 @@ class ProductRun {
   int64_t strip_rows_;
   bool repacks_;
   const TileSet& tiles_;
+  int64_t decode_cost_;
   int64_t cost_;
   float tile_cost_;  // for each token; tiles that decode share that cost
   int64_t band_depth_ = 0;

@@ -94,7 +94,7 @@ bool scale_row(float factor, int64_t count, float* values) {
   typename S::Words special{};
   for (int64_t index = 0; index < count; index += S::kLanes) {
     const Floats scaled = load<Floats>(values + index) * factor;
-    store(values + index, scaled);
+    if (factor != 1) store(values + index, scaled);
     // Only an exponent of all ones carries into the sign.
     special |= (as<typename S::Words>(scaled) & 0x7f800000U) + 0x00800000U;
   }
