@@ -251,7 +251,8 @@ void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare pref
   constexpr int kUnits = Decoder::kValues / kDepthUnit;
   constexpr int kGroupsPerUnit = kDepthUnit / Decoder::kGroup;
   const PanelPiece source = piece;
-  Prefetcher<S> prefetcher(prefetch, source.depth / kDepthUnit * (kPanelRows / S::kLanes));
+  constexpr int kStepValues = kDecodesAcrossUnits<Decoder> ? kDepthUnit : Decoder::kValues;
+  Prefetcher<S> prefetcher(prefetch, source.depth / kStepValues * (kPanelRows / S::kLanes));
   for (int64_t block = 0; block < source.depth / Decoder::kValues; ++block) {
     MOEMESH_NO_UNROLL
     for (int row = 0; row < kPanelRows; row += S::kLanes) {
@@ -274,12 +275,13 @@ void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare pref
           for_each_unit<Decoder>([&](int unit)
                                      MOEMESH_INLINE_LAMBDA { write(unit, quad, codes[unit]); });
         }
+      } else {
+        prefetcher.step();
       }
       BlockScales<S, Decoder> scales;
       scales.read_centred(columns);
       for_each_unit<Decoder>([&](int unit) MOEMESH_INLINE_LAMBDA {
         if constexpr (!kDecodesAcrossUnits<Decoder>) {
-          prefetcher.step();
           typename S::Words codes[8];
           decode_unit<S, Decoder>(columns, unit, codes);
           MOEMESH_UNROLL

@@ -104,6 +104,13 @@ constexpr auto int8_decoder() {
   }
 }
 
+template <class S, class Decoder>
+constexpr int most_widened_tokens() {
+  if (kMovesSigns<S, Decoder>) return S::kSignedTokens;
+  const bool is_capped = Decoder::kGroup < kDepthUnit && S::kTwoGroupTokens < S::kInt8Tokens;
+  return is_capped ? S::kTwoGroupTokens : S::kInt8Tokens;
+}
+
 /// Tiles may replace Int8Tiles for the widened layout, where an instruction set has a better loop.
 /// With `Centres`, they get codes less their zero point.
 template <class S, class Stored, template <class, class> class Tiles = Int8Tiles,
@@ -113,7 +120,7 @@ constexpr GemmKernel int8_kernel() {
   using Widened = WidenedFrom<S, Decoder>;
   constexpr int kSums = kSumsFor<Decoder>;
   constexpr int kCentre = Centres ? Decoder::kZero : 0;
-  constexpr int kWidened = kMovesSigns<S, Decoder> ? S::kSignedTokens : S::kInt8Tokens;
+  constexpr int kWidened = most_widened_tokens<S, Decoder>();
   constexpr int kSetsDirect =
       kMovesSigns<S, Decoder> && S::kDirectInt8Tokens > 0 ? kWidened : S::kDirectInt8Tokens;
   constexpr bool kIsCapped = Decoder::kMostDirectTokens < kSetsDirect;

@@ -37,6 +37,7 @@ struct VectorTypes {
   // How many direct tiles of a format that is cheap to decode beat widening it once.
   static constexpr int kCheapDirectTiles = 1;
   static constexpr int kSignedTokens = 4;  // of a tile that moves signs; see kMovesSigns
+  static constexpr int kTwoGroupTokens = kMostTileTokens;  // with a scale for each 16 values
   static constexpr int kRowwiseTokens = 3;
   static constexpr int kLeastFloatTokens = 2;
   using Floats = Vector<float, Lanes>;
