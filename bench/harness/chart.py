@@ -7,6 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from .data import Row, grouped
+from .names import COMMON_FORMATS, FLOAT_FORMATS
 from .tables import GGML, IK, MODEL_PHASES, machine_title, tokens_per_second
 
 SERIES = (
@@ -15,6 +16,7 @@ SERIES = (
     ("llama.cpp (ggml)", GGML, "#8c959f"),
 )
 WIDTH = 0.28
+CHARTED = (*COMMON_FORMATS, *FLOAT_FORMATS)  # more would not fit
 # Text stays text, and ids are fixed, so that the file is small and a rerun changes little.
 matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "moemesh", "font.size": 9})
 matplotlib.rcParams.update({"font.sans-serif": ["DejaVu Sans"], "xtick.bottom": False})
@@ -38,7 +40,7 @@ def draw_panel(axes: Axes, title: str, rows: list[Row]) -> None:
 def panels(rows: list[Row], shape: str) -> list[tuple[str, list[Row]]]:
     models = grouped((row for row in rows if row["mode"] == "model"), "tokens")
     even = (r for r in rows if r["mode"] == "speed" and r["shape"] == shape and not r["skew"])
-    layers = grouped(even, "tokens")
+    layers = grouped((r for r in even if r["format"] in CHARTED), "tokens")
     found = [(f"Whole models, {p}", models[(t,)]) for p, t in MODEL_PHASES.items() if models]
     ends = dict.fromkeys((max(layers), min(layers))) if layers else {}
     return found + [(f"One {shape} layer, T = {t}", layers[(t,)]) for (t,) in ends]
