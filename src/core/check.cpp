@@ -12,8 +12,9 @@ std::string shape_text(const Dims& shape) {
 
 std::string describe(const Tensor& tensor) {
   if (!tensor.defined()) return "no tensor";
-  return fmt::format("{}{} {}", tensor.storage().is_packed() ? "packed " : "",
-                     dtype_name(tensor.dtype()), shape_text(tensor.dims()));
+  return fmt::format("{}{}{} {}", tensor.is_distributed() ? "DistTensor of " : "",
+                     tensor.storage().is_packed() ? "packed " : "", dtype_name(tensor.dtype()),
+                     shape_text(tensor.dims()));
 }
 
 int64_t checked_numel(const Dims& shape) {

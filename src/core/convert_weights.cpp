@@ -101,8 +101,8 @@ void check_quantize_arguments(const Tensor& array, DType format) {
   const int least_dims = target.kind == FormatKind::ScalesApart ? 2 : 1;
   if (array.ndim() < least_dims || array.is_distributed() || array.device() != Device{} ||
       !(is_weight_format(array.dtype()) || array.dtype() == DType::Float64)) {
-    fail("quantize: array must be floats on the CPU with {} or more dims; got {}", least_dims,
-         describe(array));
+    fail("quantize: array must be floats of {} or more dims, in one piece on the CPU; got {} on {}",
+         least_dims, describe(array), device_name(array.device()));
   }
   if (array.size(-1) % target.block_values != 0) {
     fail("quantize: the last dim of array must be a multiple of {} for {}; got {}",
