@@ -13,7 +13,7 @@
 namespace moemesh {
 
 /// This process's place among those that mpirun started; without mpirun, 0 of 1. The first call
-/// of either joins MPI, and every rank must make one.
+/// of either joins MPI. Unless the host program has initialised MPI, every rank must make one.
 MOEMESH_API int rank();
 MOEMESH_API int world_size();
 
@@ -60,7 +60,7 @@ class MOEMESH_API ProcessMesh {
 MOEMESH_API void barrier(const ProcessMesh& mesh);
 
 /// Runs `work`, and if it throws on any rank of the mesh, throws on all in the name of `op`.
-/// Without a mesh, or outside it, this only runs `work`.
+/// `work` may make calls on the mesh. Without a mesh, or outside it, this only runs `work`.
 MOEMESH_API void run_together(const std::optional<ProcessMesh>& mesh, std::string_view op,
                               const std::function<void()>& work);
 

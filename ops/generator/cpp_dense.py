@@ -24,9 +24,11 @@ def _function(op: Op) -> str:
             cpp.wrap("  const Tensor* const inputs[] = {", inputs, "};"),
             cpp.wrap("  const api::Out outs[] = {", outs if outs[1:] else ['{"out", &out}'], "};"),
             f'  api::Call call("{op.name}", inputs, outs);',
-            cpp.wrap(
-                f"  if (call.is_distributed()) return api::sharded::{op.name}(call, ", args, ");"
-            ),
+            "  if (call.is_distributed()) {",
+            "    return api::in_step(call, [&] {",
+            cpp.wrap(f"      return api::sharded::{op.name}(call, ", args, ");"),
+            "    });",
+            "  }",
             cpp.wrap(infer, cpp.names(op.infer_meta.params), ");"),
             cpp.wrap(f"  const auto run = call.select<{cpp.kernel_type(op)}>(", args, ");"),
             "  api::Outputs outputs = call.allocate(specs);",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import textwrap
 
 from . import cpp, python_stub
 from .model import Api, Arg, Op
@@ -24,17 +25,28 @@ def _function(op: Op, submits: bool) -> str:
     handles = [*(f"nb::handle py_{arg.name}" for arg in op.flat_args), "nb::handle py_out"]
     outs = "{" + ", ".join(f"out[{index}]" for index in range(count)) + "}"
     call = f"  const auto result = without_gil([&] {{ return moemesh::{name}_out("
-    return "\n".join(
-        [
-            cpp.wrap(f"static nb::object call_{name}(", handles, ") {"),
-            f'  const Arguments read("{name}");',
-            *cpp.read_arguments(op, lambda arg: f"py_{arg.name}"),
-            f"  const OutArgument out(read, py_out, {count});",
-            cpp.wrap(call, [outs, *cpp.names(op.args)], "); });"),
-            result,
-            "}",
-        ]
-    )
+    reading = [
+        f'  const Arguments read("{name}");',
+        *cpp.read_arguments(op, lambda arg: f"py_{arg.name}"),
+        f"  const OutArgument out(read, py_out, {count});",
+    ]
+    running = [cpp.wrap(call, [outs, *cpp.names(op.args)], "); });"), result]
+    body = reading + running if submits else _sharing_errors(op, reading, running)
+    return "\n".join([cpp.wrap(f"static nb::object call_{name}(", handles, ") {"), *body, "}"])
+
+
+def _sharing_errors(op: Op, reading: list[str], running: list[str]) -> list[str]:
+    """Other ranks must hear of a bad argument. Once it is called, the library tells them itself."""
+    tensors = (f"py_{arg.name}" for arg in op.flat_args if arg.type.is_tensor)
+    return [
+        "  bool is_read = false;",
+        "  try {",
+        *(textwrap.indent(line, "  ") for line in [*reading, "  is_read = true;", *running]),
+        "  } catch (const std::exception&) {",
+        cpp.wrap(f'    if (!is_read) share_error("{op.name}", {{', tensors, "});"),
+        "    throw;",
+        "  }",
+    ]
 
 
 def _annotation(arg: Arg) -> str:
@@ -65,5 +77,5 @@ def source(api: Api) -> str:
     variants = python_stub.variants(api)
     definitions = (_definition(*variant) for variant in variants)
     bind = "\n".join(["void bind_ops(nb::module_& module) {", *definitions, "}"])
-    includes = ['"moemesh/ops.h"', '"arguments.h"', '"bindings.h"', '"out_argument.h"']
+    includes = ['"moemesh/ops.h"', '"arguments.h"', '"bindings.h"', '"dist.h"', '"out_argument.h"']
     return cpp.source(includes, "moemesh::python", [*(_function(*v) for v in variants), bind])

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
+#include <tuple>
 
 #include "arguments.h"
 
@@ -116,6 +118,17 @@ std::string describe_mesh(const ProcessMesh& mesh) {
          ", ranks=" + repr_of(nb::cast(mesh.ranks())) + ")";
 }
 
+nb::object call_together(nb::handle mesh, nb::handle name, nb::handle work) {
+  constexpr const char* kName = "run_together";
+  std::optional<ProcessMesh> ranks;
+  if (!mesh.is_none()) ranks = mesh_argument(kName, mesh);
+  const std::string op =
+      read_on_mesh(kName, {mesh}, [&] { return Arguments(kName).text("name", name); });
+  nb::object result;
+  without_gil([&] { run_together(ranks, op, [&] { with_gil([&] { result = work(); }); }); });
+  return result;
+}
+
 void bind_mesh(nb::module_& module) {
   nb::class_<ProcessMesh>(module, "ProcessMesh", "Ranks arranged as a grid, in row-major order.")
       .def("__init__", make_mesh, nb::arg("shape"), nb::arg("names") = nb::none(),
@@ -145,6 +158,10 @@ void bind_mesh(nb::module_& module) {
         without_gil([&] { barrier(ranks); });
       },
       nb::arg("mesh"), "Returns once every rank of the mesh has called it.");
+  module.def(
+      "run_together", call_together, nb::arg("mesh").none(), nb::arg("name").none(),
+      nb::arg("work").none(),
+      "Returns work(). If that raises on any rank of the mesh, all raise, and leave it together.");
 }
 
 nb::object piece_as_array(const DistArray& tensor, const Tensor& piece) {
@@ -165,32 +182,53 @@ ArrayKind kind_to_keep(nb::handle array) {
 
 DistArray shard_array(nb::handle array, nb::handle mesh, nb::handle placements) {
   constexpr const char* kName = "shard_tensor";
-  const Tensor whole = Arguments(kName).tensor("array", array);
-  const ProcessMesh ranks = mesh_argument(kName, mesh);
-  const Placements wanted = placements_argument(kName, placements);
-  return {without_gil([&] { return shard_tensor(whole, ranks, wanted); }), kind_to_keep(array)};
+  const auto given = read_on_mesh(kName, {mesh}, [&] {
+    return std::tuple{Arguments(kName).tensor("array", array), mesh_argument(kName, mesh),
+                      placements_argument(kName, placements)};
+  });
+  return {without_gil([&] { return std::apply(shard_tensor, given); }), kind_to_keep(array)};
 }
 
 DistArray join_pieces(nb::handle piece, nb::handle mesh, nb::handle placements, nb::handle shape) {
   constexpr const char* kName = "from_local";
   const Arguments read(kName);
-  const Tensor own = read.optional_tensor("piece", piece);
-  const ProcessMesh ranks = mesh_argument(kName, mesh);
-  const Placements given = placements_argument(kName, placements);
-  const Shape sizes = read.integers("shape", shape);
-  return {without_gil([&] { return from_local(own, ranks, given, sizes); }), kind_to_keep(piece)};
+  const auto given = read_on_mesh(kName, {mesh}, [&] {
+    return std::tuple{read.optional_tensor("piece", piece), mesh_argument(kName, mesh),
+                      placements_argument(kName, placements), read.integers("shape", shape)};
+  });
+  return {without_gil([&] { return std::apply(from_local, given); }), kind_to_keep(piece)};
 }
 
 DistArray reshard_array(nb::handle tensor, nb::handle placements, nb::handle mesh) {
   constexpr const char* kName = "reshard";
-  if (!nb::isinstance<DistArray>(tensor)) fail_kind(kName, "tensor", "a DistTensor", tensor);
+  const auto where = read_on_mesh(kName, {tensor, mesh}, [&] {
+    if (!nb::isinstance<DistArray>(tensor)) fail_kind(kName, "tensor", "a DistTensor", tensor);
+    return std::pair{
+        placements_argument(kName, placements),
+        mesh.is_none() ? nb::cast<const DistArray&>(tensor).mesh() : mesh_argument(kName, mesh)};
+  });
   const auto& source = nb::cast<const DistArray&>(tensor);
-  const Placements wanted = placements_argument(kName, placements);
-  const ProcessMesh ranks = mesh.is_none() ? source.mesh() : mesh_argument(kName, mesh);
-  return {without_gil([&] { return reshard(source, wanted, ranks); }), source.kind};
+  return {without_gil([&] { return reshard(source, where.first, where.second); }), source.kind};
 }
 
 }  // namespace
+
+void share_error(const char* function, std::initializer_list<nb::handle> arguments) {
+  const std::exception_ptr error = std::current_exception();
+  std::set<int> ranks;
+  const auto add = [&](const ProcessMesh& mesh) {
+    ranks.insert(mesh.ranks().begin(), mesh.ranks().end());
+  };
+  for (const nb::handle argument : arguments) {
+    if (nb::isinstance<DistArray>(argument)) add(nb::cast<const DistArray&>(argument).mesh());
+    if (nb::isinstance<ProcessMesh>(argument)) add(nb::cast<const ProcessMesh&>(argument));
+  }
+  if (ranks.size() < 2) return;
+  without_gil([&] {
+    const ProcessMesh all({std::ssize(ranks)}, {}, {ranks.begin(), ranks.end()});
+    run_together(all, function, [&] { std::rethrow_exception(error); });
+  });
+}
 
 ProcessMesh mesh_argument(const char* function, nb::handle mesh) {
   if (!nb::isinstance<ProcessMesh>(mesh)) fail_kind(function, "mesh", "a ProcessMesh", mesh);

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <initializer_list>
+
 #include "convert.h"
 #include "moemesh/dist_tensor.h"
 
@@ -13,6 +15,22 @@ struct DistArray : DistTensor {
 };
 
 ProcessMesh mesh_argument(const char* function, nb::handle mesh);
+
+/// Gives the current exception, which came from reading the arguments of a call, to the other ranks
+/// of the meshes among them. Those would else take this rank's next call for the one that failed.
+void share_error(const char* function, std::initializer_list<nb::handle> arguments);
+
+/// Returns read(), and shares its error.
+template <class Read>
+auto read_on_mesh(const char* function, std::initializer_list<nb::handle> arguments,
+                  const Read& read) {
+  try {
+    return read();
+  } catch (const std::exception&) {
+    share_error(function, arguments);
+    throw;
+  }
+}
 
 /// Throws unless `value` is a list or a tuple. `expected` completes "must be a list of".
 nb::list list_argument(const char* function, const char* name, const char* expected,

@@ -114,16 +114,19 @@ void read_packing(const Arguments& read, nb::handle pack, LoadOptions& options) 
 MoeLayer load_layer(nb::handle path, nb::handle layer, nb::handle pack, nb::handle device,
                     nb::handle mesh, nb::handle plan, nb::handle progress) {
   constexpr const char* kName = "MoeLayer.load";
-  const Arguments read(kName);
-  LoadOptions options = {.layer = layer_number(kName, layer),
+  LoadOptions options = read_on_mesh(kName, {mesh}, [&] {
+    const Arguments read(kName);
+    LoadOptions given = {.layer = layer_number(kName, layer),
                          .device = read.device("device", device),
                          .plan = read.text("plan", plan)};
-  read_packing(read, pack, options);
-  if (!mesh.is_none()) options.mesh = mesh_argument(kName, mesh);
-  if (!progress.is_none() && PyCallable_Check(progress.ptr()) == 0) {
-    throw WrongType(std::string(kName) + ": progress must be callable or None; got " +
-                    nb::inst_name(progress).c_str());
-  }
+    read_packing(read, pack, given);
+    if (!mesh.is_none()) given.mesh = mesh_argument(kName, mesh);
+    if (!progress.is_none() && PyCallable_Check(progress.ptr()) == 0) {
+      throw WrongType(std::string(kName) + ": progress must be callable or None; got " +
+                      nb::inst_name(progress).c_str());
+    }
+    return given;
+  });
   Pace pace;
   if (!progress.is_none()) {
     options.progress = [&](int64_t done, int64_t total) {
@@ -143,8 +146,19 @@ MoeLayer load_layer(nb::handle path, nb::handle layer, nb::handle pack, nb::hand
   });
 }
 
+/// Returns read(), and shares its error with the other ranks of the layer.
+template <class Read>
+auto read_for(const MoeLayer& layer, nb::handle x, const Read& read) {
+  try {
+    return read();
+  } catch (const std::exception&) {
+    share_error("MoeLayer", {wrap(layer.spec().experts.up), x});
+    throw;
+  }
+}
+
 nb::object call_layer(const MoeLayer& layer, nb::handle x) {
-  const Tensor tokens = Arguments("MoeLayer").tensor("x", x);
+  const Tensor tokens = read_for(layer, x, [&] { return Arguments("MoeLayer").tensor("x", x); });
   return from_tensor(without_gil([&] { return layer(tokens); }), x);
 }
 
@@ -161,7 +175,8 @@ std::array<Tensor, 3> routed_tokens(const char* function, nb::handle x, nb::hand
 }
 
 nb::object call_experts(const MoeLayer& layer, nb::handle x, nb::handle ids, nb::handle weights) {
-  const auto in = routed_tokens("MoeLayer.experts", x, ids, weights);
+  const auto in =
+      read_for(layer, x, [&] { return routed_tokens("MoeLayer.experts", x, ids, weights); });
   return from_tensor(without_gil([&] { return layer.experts(in[0], in[1], in[2]); }), x);
 }
 

@@ -5,6 +5,7 @@
 
 #include "arguments.h"
 #include "convert.h"
+#include "dist.h"
 #include "moemesh/dist_tensor.h"
 
 namespace moemesh::python {
@@ -84,7 +85,8 @@ std::string represent(nb::handle self) {
 nb::object move_to_device(nb::handle array, nb::handle device) {
   const Arguments read("asarray");
   const Tensor tensor = read.tensor("array", array);
-  const Device place = read.device("device", device);
+  const Device place =
+      read_on_mesh("asarray", {array}, [&] { return read.device("device", device); });
   return wrap(without_gil([&] {
     return tensor.is_distributed() ? asarray(DistTensor(tensor), place) : asarray(tensor, place);
   }));

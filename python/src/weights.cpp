@@ -5,6 +5,7 @@
 
 #include "arguments.h"
 #include "convert.h"
+#include "dist.h"
 #include "gil.h"
 #include "moemesh/checkpoint.h"
 #include "moemesh/dist_tensor.h"
@@ -53,7 +54,8 @@ nb::object pack_weight(nb::handle weight, nb::handle layout) {
   constexpr std::array<std::string_view, 2> kLayouts = {"compact", "fast"};
   const Arguments read("pack");
   const Tensor source = read.tensor("w", weight);
-  const bool is_fast = read.one_of(kLayouts, "layout", layout) == "fast";
+  const bool is_fast = read_on_mesh(
+      "pack", {weight}, [&] { return read.one_of(kLayouts, "layout", layout) == "fast"; });
   const PackOptions options{.on_read = drop_pages,
                             .layout = is_fast ? Layout::Fast : Layout::Packed};
   return wrap(without_gil([&] {

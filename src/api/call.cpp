@@ -17,13 +17,16 @@ Call::Call(std::string_view op, std::span<const Tensor* const> inputs, std::span
   for (const Tensor* input : inputs) {
     if (device_ == Device{}) device_ = input->device();
     if (input->storage().is_packed()) key_.layout = Layout::Packed;
-    distributed_ |= input->is_distributed();
+    if (distributed_ == nullptr && input->is_distributed()) distributed_ = input;
     has_separate_scales_ |= format_of(input->dtype()).kind == FormatKind::ScalesApart;
   }
   key_.backend = device_.backend;
   all_on_cpu_ = device_ == Device{};
-  for (const auto& [name, out] : outs) {
-    if (distributed_ && out->defined()) fail("{} cannot be given with a DistTensor input", name);
+}
+
+void Call::require_no_out() const {
+  for (const auto& [name, out] : outs_) {
+    if (out->defined()) fail("{} cannot be given with a DistTensor input", name);
   }
 }
 

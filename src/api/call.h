@@ -36,7 +36,9 @@ class Call {
   Call(std::string_view op, std::span<const Tensor* const> inputs, std::span<const Out> outs);
 
   [[nodiscard]] std::string_view op() const { return op_; }
-  [[nodiscard]] bool is_distributed() const { return distributed_; }
+  [[nodiscard]] bool is_distributed() const { return distributed_ != nullptr; }
+  [[nodiscard]] const Tensor& first_distributed() const { return *distributed_; }
+  void require_no_out() const;
   /// Where the kernel runs, once select() has chosen.
   [[nodiscard]] Device device() const { return device_; }
 
@@ -123,7 +125,7 @@ class Call {
   KernelKey key_;
   Device device_;
   Device result_device_;
-  bool distributed_ = false;
+  const Tensor* distributed_ = nullptr;
   bool all_on_cpu_ = true;
   bool has_separate_scales_ = false;
   bool strided_outputs_ = false;

@@ -1,12 +1,13 @@
 #include "api/dist_call.h"
 
 #include <algorithm>
-#include <mutex>
 #include <unordered_map>
 
+#include "core/brief_lock.h"
 #include "core/check.h"
 #include "dist/pieces.h"
 #include "dist/reshard.h"
+#include "dist/values.h"
 #include "moemesh/runtime.h"
 
 namespace moemesh::api {
@@ -29,16 +30,17 @@ template <class Value, class Make>
 std::shared_ptr<const Value> cached(const std::string& key, const Make& make) {
   // Every batch size makes an entry, so a long-lived server starts afresh now and then.
   constexpr size_t kMostEntries = 4096;
-  struct Cache {
-    std::mutex mutex;
-    std::unordered_map<std::string, std::shared_ptr<const Value>> entries;
-  };
-  static Cache& cache = *new Cache();  // Outlives calls made during exit.
-  const std::lock_guard lock(cache.mutex);
-  if (const auto found = cache.entries.find(key); found != cache.entries.end())
-    return found->second;
-  if (cache.entries.size() >= kMostEntries) cache.entries.clear();
-  return cache.entries.emplace(key, std::make_shared<const Value>(make())).first->second;
+  using Entries = std::unordered_map<std::string, std::shared_ptr<const Value>>;
+  static Entries* entries = nullptr;  // Outlives calls made during exit.
+  {
+    const auto lock = brief_lock();
+    if (entries == nullptr) entries = new Entries();
+    if (const auto found = entries->find(key); found != entries->end()) return found->second;
+  }
+  auto made = std::make_shared<const Value>(make());
+  const auto lock = brief_lock();
+  if (entries->size() >= kMostEntries) entries->clear();
+  return entries->emplace(key, std::move(made)).first->second;
 }
 
 }  // namespace
@@ -56,10 +58,14 @@ DistCall::DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key at
   for (const auto& [name, tensor] : inputs_) {
     key_ << *tensor << tensor->is_distributed();
     pieces_.push_back(tensor);
-    if (!tensor->is_distributed()) continue;
-    const dist::State& state = dist::state_of(*tensor);
-    key_ << state.placements;
-    history = dist::mix(history, state.lineage.fingerprint);
+    if (tensor->is_distributed()) {
+      const dist::State& state = dist::state_of(*tensor);
+      key_ << state.placements;
+      history = dist::mix(history, state.lineage.fingerprint);
+    } else if (tensor->defined() && is_on_mesh() && mesh_.size() > 1) {
+      const int64_t bytes = pieces_.size() == 1 ? dist::kTokenBytes : dist::kOperandBytes;
+      history = dist::mix(history, dist::fingerprint_values(*tensor, bytes));
+    }
   }
   lineage_ = {call.op(), dist::mix(history, key_.fingerprint())};
 }

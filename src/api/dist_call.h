@@ -10,8 +10,9 @@
 #include <vector>
 
 #include "api/call.h"
+#include "dist/collective.h"
 #include "dist/state.h"
-#include "dist/world.h"
+#include "dist/step.h"
 #include "spmd/signature.h"
 
 namespace moemesh::api {
@@ -21,6 +22,15 @@ dist::Key attribute_key(const Attributes&... attributes) {
   dist::Key key;
   (static_cast<void>(key << attributes), ...);
   return key;
+}
+
+/// Returns work(), which is `call` on DistTensors, as one step of their mesh.
+template <class Work>
+auto in_step(const Call& call, const Work& work) {
+  return dist::in_step(dist::state_of(call.first_distributed()).mesh.ranks(), call.op(), [&] {
+    call.require_no_out();
+    return work();
+  });
 }
 
 /// One call of an op on DistTensors. The generated functions take its steps in order. Inputs are

@@ -48,22 +48,19 @@ void run_with_exchange(const DistCall& call, const RunExperts& run, const Tensor
   const Device device = call.device();
   const bool sums_slots = weights.defined();
   const dist::Purpose purpose = call.purpose();
-  Tensor global_ids;
-  dist::run_in_group(purpose, call.mesh().ranks(),
-                     [&] { global_ids = checked_global_ids(call, ids, "up"); });
+  const Tensor global_ids = checked_global_ids(call, ids, "up");
+  dist::meet(purpose, call.mesh().ranks());
 
   dist::TokenExchange exchange =
       exchange_for(call, sums_slots && !batch_invariant() ? Unit::Token : Unit::Slot);
   const dist::ExpertBatch batch = exchange.dispatch(x, global_ids, weights);
   const Shape rows{batch.x.size(0), x.size(1)};
-  Tensor results;
-  dist::run_in_group(purpose, call.mesh().ranks(), [&] {
-    results = sums_slots ? Tensor::empty(rows, DType::Float32, device)
-                         : Tensor::empty({rows[0], 1, rows[1]}, output.dtype(), device);
-    run(batch.x.to(device), batch.ids.to(device), sums_slots ? batch.weights.to(device) : weights,
-        results);
-    results = results.to(Device{}).reshaped(rows);
-  });
+  Tensor results = sums_slots ? Tensor::empty(rows, DType::Float32, device)
+                              : Tensor::empty({rows[0], 1, rows[1]}, output.dtype(), device);
+  run(batch.x.to(device), batch.ids.to(device), sums_slots ? batch.weights.to(device) : weights,
+      results);
+  results = results.to(Device{}).reshaped(rows);
+  dist::meet(purpose, call.mesh().ranks());
 
   const Tensor on_host =
       device == Device{} ? output : Tensor::empty(output.shape(), output.dtype());
@@ -78,10 +75,9 @@ void run_with_exchange(const DistCall& call, const RunExperts& run, const Tensor
 /// Runs `run` on this rank's ids, counted among the experts that it holds of the input `weight`.
 void run_on_own_experts(const DistCall& call, const Tensor& ids, std::string_view weight,
                         const std::function<void(const Tensor&)>& run) {
-  dist::run_in_group(call.purpose(), call.mesh().ranks(), [&] {
-    const spmd::Range experts = call.range_of(weight, 0, call.coordinate());
-    run(dist::local_ids(checked_global_ids(call, ids, weight), experts).to(call.device()));
-  });
+  const spmd::Range experts = call.range_of(weight, 0, call.coordinate());
+  run(dist::local_ids(checked_global_ids(call, ids, weight), experts).to(call.device()));
+  dist::meet(call.purpose(), call.mesh().ranks());
 }
 
 void run_sharded_experts(const DistCall& call, const RunExperts& run, const Tensor& x,
@@ -111,8 +107,8 @@ void moe_expert_ffn(const DistCall& call, kernel::MoeExpertFfn::Run run, const T
 
 void moe_combine(const DistCall& call, kernel::MoeCombine::Run run, const Tensor& expert_out,
                  const Tensor& ids, const Tensor& weights, const Tensor& y) {
-  dist::run_in_group(call.purpose(), call.mesh().ranks(),
-                     [&] { run(expert_out, ids, weights, y); });
+  run(expert_out, ids, weights, y);
+  dist::meet(call.purpose(), call.mesh().ranks());
 }
 
 void moe_experts(const DistCall& call, kernel::MoeExperts::Run run, const Tensor& x,

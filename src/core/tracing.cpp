@@ -1,15 +1,15 @@
 #include "core/tracing.h"
 
 #include <atomic>
-#include <mutex>
+
+#include "core/brief_lock.h"
 
 namespace moemesh {
 namespace tracing {
 
 struct Log {
   std::atomic<bool> stopped{false};
-  std::mutex mutex;
-  std::vector<TraceEvent> events;
+  std::vector<TraceEvent> events;  // under brief_lock()
 };
 
 namespace {
@@ -38,7 +38,7 @@ Scope::~Scope() { innermost_event = outer_; }
 void Scope::commit() const {
   if (!event_) return;
   for (const auto& log : thread_logs()) {
-    const std::lock_guard lock(log->mutex);
+    const auto lock = brief_lock();
     log->events.push_back(*event_);
   }
 }
@@ -52,12 +52,12 @@ Trace::~Trace() { stop(); }
 void Trace::stop() { log_->stopped = true; }
 
 std::vector<TraceEvent> Trace::events() const {
-  const std::lock_guard lock(log_->mutex);
+  const auto lock = brief_lock();
   return log_->events;
 }
 
 int64_t Trace::bytes_sent() const {
-  const std::lock_guard lock(log_->mutex);
+  const auto lock = brief_lock();
   int64_t bytes = 0;
   for (const TraceEvent& event : log_->events) {
     for (const CollectiveEvent& collective : event.collectives) bytes += collective.bytes_sent;

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <vector>
 
@@ -16,7 +17,14 @@ struct Message {
 };
 
 /// Between two ranks, the messages of one channel arrive in order.
-enum class Channel : uint8_t { Header, Payload };
+enum class Channel : uint8_t { Header, Payload, Alarm };
+
+/// How long a wait goes on.
+struct Patience {
+  double seconds;  ///< since anything last moved
+  /// Asked about once a millisecond. It may call has_arrived.
+  std::function<bool()> lasts = [] { return true; };
+};
 
 /// Failures of the transport itself are std::runtime_error.
 class Communicator {
@@ -26,12 +34,20 @@ class Communicator {
   [[nodiscard]] virtual int rank() const = 0;
   [[nodiscard]] virtual int size() const = 0;
 
-  /// Sends and receives everything at once. Gives up once nothing has moved for `seconds`, and
-  /// returns the peers that it was still waiting for.
-  virtual std::vector<int> transfer(Channel channel, const std::vector<Message>& sends,
-                                    const std::vector<Message>& receives, double seconds) = 0;
+  /// Opens the way between these sorted ranks, which all call it; no other rank need. Returns the
+  /// peers that it was still waiting for when its patience ended.
+  virtual std::vector<int> connect(const std::vector<int>& ranks, const Patience& patience) = 0;
 
-  /// Adds up the counts of the ranks on this host. All ranks call it once, as they start.
+  /// Sends and receives everything at once. Returns what connect does.
+  virtual std::vector<int> transfer(Channel channel, const std::vector<Message>& sends,
+                                    const std::vector<Message>& receives,
+                                    const Patience& patience) = 0;
+
+  /// Starts to send a short message, and returns at once with whether it could.
+  virtual bool post(Channel channel, const Message& message) = 0;
+  virtual bool has_arrived(Channel channel, int peer) = 0;
+
+  /// Adds up the counts of those on this host among the ranks just connected. They all call it.
   virtual void sum_on_host(std::vector<int>& counts) = 0;
 
   /// Whether the transport is open, and is the library's to close and not its host program's.
@@ -40,7 +56,7 @@ class Communicator {
 };
 
 /// What a plug-in exports. The name changes whenever this header does.
-using OpenCommunicator = Communicator* (*)(double seconds);
-inline constexpr const char* kOpenCommunicator = "moemesh_open_communicator_1";
+using OpenCommunicator = Communicator* (*)();
+inline constexpr const char* kOpenCommunicator = "moemesh_open_communicator_2";
 
 }  // namespace moemesh::dist

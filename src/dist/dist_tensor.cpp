@@ -1,10 +1,14 @@
 #include "moemesh/dist_tensor.h"
 
+#include <atomic>
+
 #include "core/check.h"
 #include "core/formats.h"
 #include "core/tracing.h"
 #include "dist/pieces.h"
 #include "dist/reshard.h"
+#include "dist/step.h"
+#include "dist/values.h"
 
 namespace moemesh {
 namespace {
@@ -20,6 +24,13 @@ DistTensor with_piece(const DistTensor& tensor, DType dtype, Tensor piece) {
   dist::State state = tensor.state();
   state.local = std::move(piece);
   return dist::make_tensor(tensor.shape(), dtype, std::move(state));
+}
+
+template <class Change>
+DistTensor change_pieces(std::string_view op, const DistTensor& tensor, DType dtype,
+                         const Change& change) {
+  return dist::in_step(tensor.mesh().ranks(), op,
+                       [&] { return with_piece(tensor, dtype, change(tensor.state().local)); });
 }
 
 DistTensor traced_reshard(std::string_view op, const DistTensor& tensor,
@@ -45,6 +56,38 @@ DistTensor traced_reshard(std::string_view op, const DistTensor& tensor,
   if (unpacks) result = pack(result);
   trace.commit();
   return result;
+}
+
+DistTensor reshard_in_step(std::string_view op, const DistTensor& tensor,
+                           const Placements& placements, const ProcessMesh& mesh) {
+  return dist::in_step(dist::ranks_of_both(tensor.mesh(), mesh), op,
+                       [&] { return traced_reshard(op, tensor, placements, mesh); });
+}
+
+/// Meets the other ranks, checks that copies are equal, and returns the joined pieces' lineage.
+uint64_t join_pieces(const dist::Purpose& purpose, const dist::State& state) {
+  const ProcessMesh& mesh = state.mesh;
+  if (mesh.size() == 1) return 0;
+  // A serial number tells tensors apart even where their values are not read.
+  constexpr uint64_t kSerialMask = 0xffffff;
+  static std::atomic<uint64_t> serial{0};
+  const uint64_t values = dist::fingerprint_values(state.local, dist::kShardedBytes);
+  const auto mark = static_cast<int64_t>((values & ~kSerialMask) | (++serial & kSerialMask));
+  const Shape marks = dist::Collective(purpose, mesh.ranks(), Shape(mesh.size(), mark)).counts();
+  uint64_t lineage = 0;
+  for (int position = 0; position < mesh.size(); ++position) {
+    Shape at = spmd::coordinate_at(mesh.shape(), position);
+    for (int dim = 0; dim < mesh.ndim(); ++dim) {
+      if (state.placements[dim].is_replicate()) at[dim] = 0;
+    }
+    const auto original = spmd::position_of(mesh.shape(), at);
+    if (((marks[position] ^ marks[original]) & ~kSerialMask) != 0) {
+      fail<CommunicationError>("{}: ranks {} and {} disagree on the values of {}", purpose.op,
+                               mesh.ranks()[original], mesh.ranks()[position], purpose.detail);
+    }
+    lineage = dist::mix(lineage, marks[position]);
+  }
+  return lineage;
 }
 
 }  // namespace
@@ -119,29 +162,39 @@ DimsMapping DistTensor::dims_mapping() const { return moemesh::dims_mapping(plac
 Tensor DistTensor::local() const { return state().coordinate ? state().local : Tensor(); }
 
 Tensor DistTensor::full() const {
-  return traced_reshard("full", *this, Placements(mesh().ndim()), mesh()).local();
+  return reshard_in_step("full", *this, Placements(mesh().ndim()), mesh()).local();
+}
+
+DistTensor dist::shard(const Tensor& array, const ProcessMesh& mesh, const Placements& placements,
+                       int64_t in_full_up_to) {
+  constexpr std::string_view kOp = "shard_tensor";
+  require_plain_input(kOp, "array", array);
+  const Placements to = spmd::checked_placements(kOp, array, mesh.shape(), placements);
+  State state{mesh, Placements(mesh.ndim()), mesh.coordinate(rank()), array, {kOp}};
+  if (!state.coordinate) {
+    state.local = stand_in(array, array.dtype());
+  } else if (mesh.size() > 1) {
+    state.lineage.fingerprint = fingerprint_values(array, in_full_up_to);
+  }
+  // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
+  const tracing::Scope untraced(kOp);
+  return reshard_within(kOp, "array", make_tensor(array.shape(), array.dtype(), std::move(state)),
+                        to);
 }
 
 DistTensor shard_tensor(const Tensor& array, const ProcessMesh& mesh,
                         const Placements& placements) {
-  constexpr std::string_view kOp = "shard_tensor";
-  require_plain_input(kOp, "array", array);
-  const Placements to = spmd::checked_placements(kOp, array, mesh.shape(), placements);
-  dist::State state{mesh, Placements(mesh.ndim()), mesh.coordinate(rank()), array, {kOp}};
-  if (!state.coordinate) state.local = dist::stand_in(array, array.dtype());
-  // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
-  const tracing::Scope untraced(kOp);
-  return dist::reshard_within(
-      kOp, "array", dist::make_tensor(array.shape(), array.dtype(), std::move(state)), to);
+  return dist::in_step(mesh.ranks(), "shard_tensor",
+                       [&] { return dist::shard(array, mesh, placements, dist::kShardedBytes); });
 }
 
 DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placements& placements,
                       const Shape& shape) {
   constexpr std::string_view kOp = "from_local";
-  dist::State state{mesh, placements, mesh.coordinate(rank()), piece, {kOp}};
-  state.own_scales = true;
-  const auto check = [&] {
+  return dist::in_step(mesh.ranks(), kOp, [&] {
     require_plain_input(kOp, "piece", piece);
+    dist::State state{mesh, placements, mesh.coordinate(rank()), piece, {kOp}};
+    state.own_scales = true;
     // The pieces exist, so any cuts will do: the check sees the tensor's shape without its blocks.
     const Tensor outline = Tensor::view(nullptr, shape, DType::UInt8);
     state.placements = spmd::checked_placements(kOp, outline, mesh.shape(), placements);
@@ -149,7 +202,7 @@ DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placem
     const DType dtype = spmd::local_dtype(piece.dtype(), state.placements);
     if (!state.coordinate) {
       state.local = dist::stand_in(piece, dtype);
-      return;
+      return dist::make_tensor(shape, piece.dtype(), std::move(state));
     }
     const Shape expected =
         spmd::box_shape(spmd::box_at(shape, mesh.shape(), state.placements, *state.coordinate));
@@ -159,42 +212,42 @@ DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placem
            shape_text(piece.shape()));
     }
     state.local = piece.to(dtype);
-  };
-  if (state.coordinate) {
     dist::Key key;
     key << kOp << shape << piece.storage() << placements << mesh.shape() << mesh.ranks();
     const std::string detail = fmt::format("{} {} as {}", dtype_name(piece.dtype()),
                                            shape_text(shape), placements_text(placements));
-    dist::run_in_group({kOp, detail, key.fingerprint()}, mesh.ranks(), check);
-  } else {
-    check();
-  }
-  return dist::make_tensor(shape, piece.dtype(), std::move(state));
+    state.lineage.fingerprint = join_pieces({kOp, detail, key.fingerprint()}, state);
+    return dist::make_tensor(shape, piece.dtype(), std::move(state));
+  });
 }
 
 DistTensor reshard(const DistTensor& tensor, const Placements& placements) {
-  return traced_reshard("reshard", tensor, placements, tensor.mesh());
+  return reshard_in_step("reshard", tensor, placements, tensor.mesh());
 }
 
 DistTensor reshard(const DistTensor& tensor, const Placements& placements,
                    const ProcessMesh& mesh) {
-  return traced_reshard("reshard", tensor, placements, mesh);
+  return reshard_in_step("reshard", tensor, placements, mesh);
 }
 
 DistTensor pack(const DistTensor& weight, const PackOptions& options) {
-  if (spmd::has_partial(weight.placements())) {
-    fail("pack: weight must not be Partial; got {}", dist::describe_placed(weight));
-  }
-  // Each piece is packed from its own first row, so the cuts need not fall between panels.
-  return with_piece(weight, weight.dtype(), pack(weight.state().local, options));
+  return change_pieces("pack", weight, weight.dtype(), [&](const Tensor& piece) {
+    if (spmd::has_partial(weight.placements())) {
+      fail("pack: weight must not be Partial; got {}", dist::describe_placed(weight));
+    }
+    // Each piece is packed from its own first row, so the cuts need not fall between panels.
+    return pack(piece, options);
+  });
 }
 
 DistTensor dequantize(const DistTensor& weight) {
-  return with_piece(weight, DType::Float32, dequantize(weight.state().local));
+  return change_pieces("dequantize", weight, DType::Float32,
+                       [](const Tensor& piece) { return dequantize(piece); });
 }
 
 DistTensor asarray(const DistTensor& array, Device device) {
-  return with_piece(array, array.dtype(), array.state().local.to(device));
+  return change_pieces("asarray", array, array.dtype(),
+                       [&](const Tensor& piece) { return piece.to(device); });
 }
 
 }  // namespace moemesh

@@ -1,13 +1,13 @@
 // How a process finds the other ranks as it starts, and parts from them as it exits.
 #include <dlfcn.h>
-#include <sched.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
 #include <cmath>
 #include <cstdlib>
 #include <limits>
+#include <numeric>
+#include <thread>
 
 #include "core/check.h"
 #include "core/context.h"
@@ -52,7 +52,7 @@ std::unique_ptr<Communicator> open_plugin(const std::string& path, int announced
         "'none' to run each process alone",
         dlerror());
   }
-  std::unique_ptr<Communicator> communicator(reinterpret_cast<OpenCommunicator>(open)(timeout()));
+  std::unique_ptr<Communicator> communicator(reinterpret_cast<OpenCommunicator>(open)());
   if (announced != 0 && communicator->size() != announced) {
     fail<Error>("the launcher started {} ranks, but MPI sees {}: {} was built for another MPI",
                 announced, communicator->size(), path);
@@ -60,46 +60,26 @@ std::unique_ptr<Communicator> open_plugin(const std::string& path, int announced
   return communicator;
 }
 
-/// Each core that this rank may use counts in equal parts for all the ranks that may use it.
-void share_cores(Communicator& communicator) {
-  std::vector<int> allowed;
-#ifdef __linux__
-  allowed.resize(CPU_SETSIZE);
-  cpu_set_t cores;
-  if (sched_getaffinity(0, sizeof cores, &cores) == 0) {
-    for (int core = 0; core < CPU_SETSIZE; ++core) allowed[core] = CPU_ISSET(core, &cores) ? 1 : 0;
-  }
-#endif
-  std::vector<int> users = allowed;
-  users.push_back(1);
-  communicator.sum_on_host(users);
-  double share = 0;
-  for (size_t core = 0; core < allowed.size(); ++core) {
-    if (allowed[core] != 0) share += 1.0 / users[core];
-  }
-  // Fewer usable cores than allowed ones means a quota, and that is one for all the host's ranks.
-  if (usable_cores() != std::count(allowed.begin(), allowed.end(), 1)) {
-    const double quota_share = static_cast<double>(usable_cores()) / users.back();
-    share = share > 0 ? std::min(share, quota_share) : quota_share;
-  }
-  set_default_num_threads(static_cast<int>(share + 1e-6));
-}
-
 /// The process's world. It is never destroyed, since ops may run while the process exits.
 struct Job {
-  Job() {
+  explicit Job(bool parent_was_joining) {
     const int announced = announced_size();
     const std::string chosen = environment_value("MOEMESH_MPI_PLUGIN");
     if (announced == 1 || chosen == "none") {
       world = std::make_unique<World>();
       return;
     }
+    if (parent_was_joining) {
+      failure = "this process was forked while its parent joined them";
+      return;
+    }
     try {
       auto opened = open_plugin(chosen.empty() ? plugin_beside_library() : chosen, announced);
-      share_cores(*opened);
       communicator = opened.get();
       world = std::make_unique<World>(std::move(opened));
-    } catch (const std::runtime_error& error) {
+      // A host program that owns MPI may keep ranks to itself, so there each mesh connects its own.
+      if (communicator->needs_closing()) connect_all();
+    } catch (const std::exception& error) {
       failure = error.what();
       return;
     }
@@ -111,10 +91,18 @@ struct Job {
 #endif
   }
 
+  void connect_all() const {
+    std::vector<int> ranks(world->size());
+    std::iota(ranks.begin(), ranks.end(), 0);
+    // A signal handler that asked for the world would wait for itself. MPI_Init has just met all.
+    const InterruptScope deaf({});
+    world->connect("MPI", ranks);
+  }
+
   /// MPI_Finalize waits for every rank, without a limit. After trouble, a rank that does not hear
   /// from all the others soon exits without it, and the launcher then ends the job.
   void finish(int status) const {
-    if (getpid() != process || !communicator->needs_closing()) return;
+    if (world->is_inherited() || !communicator->needs_closing()) return;
     double seconds = std::numeric_limits<double>::infinity();
     if (world->has_failed()) seconds = 10;
     if (status != 0) seconds = 2;
@@ -128,15 +116,29 @@ struct Job {
   std::unique_ptr<World> world;
   Communicator* communicator = nullptr;
   std::string failure;
-  pid_t process = getpid();
 };
+
+/// Not a static local, whose guard a fork could leave locked.
+const Job& job_of_process() {
+  static std::atomic<const Job*> job{nullptr};
+  static std::atomic<pid_t> joiner{0};
+  if (job == nullptr) {
+    if (const pid_t earlier = joiner.exchange(getpid()); earlier != getpid()) {
+      job = new Job(earlier != 0);
+    }
+    while (job == nullptr) std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  return *job;
+}
 
 }  // namespace
 
 World& world() {
   if (thread_world != nullptr) return *thread_world;
-  static const Job& job = *new Job();
-  if (!job.world) fail<CommunicationError>("cannot join the other ranks: {}", job.failure);
+  const Job& job = job_of_process();
+  if (!job.failure.empty()) {
+    fail<CommunicationError>("cannot join the other ranks: {}", job.failure);
+  }
   return *job.world;
 }
 

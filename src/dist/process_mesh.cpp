@@ -2,8 +2,9 @@
 #include <numeric>
 
 #include "core/check.h"
+#include "dist/collective.h"
 #include "dist/key.h"
-#include "dist/world.h"
+#include "dist/step.h"
 #include "moemesh/mesh.h"
 #include "spmd/layout.h"
 
@@ -64,9 +65,12 @@ void barrier(const ProcessMesh& mesh) {
 void run_together(const std::optional<ProcessMesh>& mesh, std::string_view op,
                   const std::function<void()>& work) {
   if (!mesh || !mesh->coordinate(rank())) return work();
-  dist::Key key;
-  key << op << mesh->ranks();
-  dist::run_in_group({op, "", key.fingerprint()}, mesh->ranks(), work);
+  dist::in_step(mesh->ranks(), op, [&] {
+    work();
+    dist::Key key;
+    key << op << mesh->ranks();
+    dist::meet({op, "", key.fingerprint()}, mesh->ranks());
+  });
 }
 
 }  // namespace moemesh

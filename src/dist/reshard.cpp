@@ -61,6 +61,7 @@ class Resharder {
         lineage_(lineage) {}
 
   [[nodiscard]] const Tensor& local() const { return local_; }
+  [[nodiscard]] uint64_t lineage() const { return lineage_; }
 
   void run(const spmd::ReshardStep& step, const ProcessMesh& mesh, const Shape& coordinate) {
     const Device device = local_.device();
@@ -92,7 +93,7 @@ class Resharder {
   void cross(const ProcessMesh& source, const ProcessMesh& target, const Placements& to) {
     const Shape& shape = tensor_.shape();
     const int self = rank();
-    Routes routes{source.ranks(), Box(shape.size()), Box(shape.size()), {}, {}};
+    Routes routes{ranks_of_both(source, target), Box(shape.size()), Box(shape.size()), {}, {}};
     std::vector<int> split_dims;
     for (int mesh_dim = 0; mesh_dim < source.ndim(); ++mesh_dim) {
       if (now_[mesh_dim].is_shard()) split_dims.push_back(mesh_dim);
@@ -102,7 +103,6 @@ class Resharder {
     for (int position = 0; position < target.size(); ++position) {
       const int receiver = target.ranks()[position];
       const std::optional<Shape> inside = source.coordinate(receiver);
-      if (!inside) routes.group.push_back(receiver);
       // A rank reads from the copy that it is part of; the others spread over the copies.
       const Shape copy =
           inside.value_or(spmd::coordinate_at(source.shape(), position % source.size()));
@@ -116,11 +116,18 @@ class Resharder {
                     spmd::box_at(shape, source.shape(), now_, at));
       }
     }
-    // Ranks outside the source may hold any stand-in, so the lineage is not compared.
+    // Ranks outside the source may hold any stand-in, so they learn the lineage instead.
     Key key = format_key();
     key << now_ << source.shape() << source.ranks() << to << target.shape() << target.ranks();
     const Device device = local_.device();
-    exchange({op_, detail(to), key.fingerprint()}, "send_receive", routes);
+    const Shape lineages = exchange({op_, detail(to), key.fingerprint()}, "send_receive", routes);
+    for (int position = 1; position < source.size(); ++position) {
+      if (lineages[position] == lineages.front()) continue;
+      fail<CommunicationError>("{}: ranks {} and {} disagree on the values of {}", op_,
+                               source.ranks().front(), source.ranks()[position],
+                               describe_placed(tensor_));
+    }
+    lineage_ = lineages.front();
     local_ = local_.to(device);
     now_ = to;
   }
@@ -163,7 +170,8 @@ class Resharder {
     local_ = term;
   }
 
-  void exchange(const Purpose& purpose, std::string_view name, const Routes& routes) {
+  /// Returns the lineage that each member of the group has.
+  Shape exchange(const Purpose& purpose, std::string_view name, const Routes& routes) {
     const int self = rank();
     const Tensor held = local_.to(Device{});
     const Tensor result = Tensor::empty(spmd::box_shape(routes.wanted), held.storage());
@@ -192,9 +200,15 @@ class Resharder {
       parts.push_back(direct ? place : Tensor::empty(place.dims(), held.storage()));
       receives.push_back({peer, parts.back()});
     }
-    bytes_sent_ += Collective(purpose, routes.group).transfer(name, sends, receives);
+    Shape lineages(routes.group.size(), static_cast<int64_t>(lineage_));
+    {
+      Collective collective(purpose, routes.group, lineages);
+      bytes_sent_ += collective.transfer(name, sends, receives);
+      lineages = collective.counts();
+    }
     assemble(routes, std::move(parts), own_part, result);
     local_ = result;
+    return lineages;
   }
 
   static void assemble(const Routes& routes, std::vector<Tensor> parts, const Tensor& own_part,
@@ -271,6 +285,15 @@ std::vector<int> ranks_along(const ProcessMesh& mesh, const Shape& coordinate,
   return ranks;
 }
 
+std::vector<int> ranks_of_both(const ProcessMesh& first, const ProcessMesh& second) {
+  std::vector<int> ranks = first.ranks();
+  if (first == second) return ranks;
+  for (const int member : second.ranks()) {
+    if (!first.coordinate(member)) ranks.push_back(member);
+  }
+  return ranks;
+}
+
 Tensor run_reshard(std::string_view op, std::string_view argument, const Tensor& tensor,
                    const ProcessMesh& mesh, const Shape& coordinate,
                    const std::vector<spmd::ReshardStep>& steps, uint64_t lineage) {
@@ -304,10 +327,12 @@ DistTensor reshard_across(std::string_view op, const DistTensor& tensor, const P
       reshard_within(op, "tensor", tensor, spmd::without_terms(tensor.placements()));
   State state{mesh, spmd::without_terms(to), mesh.coordinate(rank()), source.state().local, {op}};
   if (state.coordinate || source.state().coordinate) {
-    Resharder resharder(op, source, state.local, source.placements(), 0);
+    Resharder resharder(op, source, state.local, source.placements(),
+                        source.state().lineage.fingerprint);
     resharder.cross(source.mesh(), mesh, state.placements);
     resharder.record("tensor", source.placements());
     state.local = resharder.local();
+    state.lineage.fingerprint = resharder.lineage();
   }
   if (!state.coordinate) state.local = stand_in(state.local, tensor.dtype());
   const DistTensor moved = make_tensor(tensor.shape(), tensor.dtype(), std::move(state));

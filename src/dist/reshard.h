@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "dist/collective.h"
 #include "dist/state.h"
-#include "dist/world.h"
 #include "spmd/reshard_plan.h"
 
 namespace moemesh::dist {
@@ -25,5 +25,8 @@ DistTensor reshard_within(std::string_view op, std::string_view argument, const 
                           const Placements& to);
 DistTensor reshard_across(std::string_view op, const DistTensor& tensor, const Placements& to,
                           const ProcessMesh& mesh);
+
+/// The ranks of either mesh, those of `first` first.
+std::vector<int> ranks_of_both(const ProcessMesh& first, const ProcessMesh& second);
 
 }  // namespace moemesh::dist

@@ -8,8 +8,9 @@
 
 namespace moemesh::dist {
 
-/// Where a value comes from. Ranks compare it when they next meet, so that a disagreement in an op
-/// that sent nothing still ends in an error, and not in a sum of terms that do not belong together.
+/// Where a value comes from: the ops, and the values of the arrays that went in. Ranks compare it
+/// when they next meet, so that a disagreement in an op that sent nothing still ends in an error,
+/// and not in a sum of terms that do not belong together.
 struct Lineage {
   std::string_view last_op;  ///< A literal.
   uint64_t fingerprint = 0;
@@ -26,6 +27,10 @@ struct State {
 
 /// A distributed tensor of this global shape. Its layout and device are those of `state.local`.
 Tensor make_tensor(const Dims& shape, DType dtype, State state);
+
+/// shard_tensor, which reads an array of up to this many bytes in full for its lineage.
+DistTensor shard(const Tensor& array, const ProcessMesh& mesh, const Placements& placements,
+                 int64_t in_full_up_to);
 
 /// The state of a distributed `tensor`.
 const State& state_of(const Tensor& tensor);

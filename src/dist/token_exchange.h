@@ -3,7 +3,7 @@
 
 #include <vector>
 
-#include "dist/world.h"
+#include "dist/collective.h"
 #include "spmd/layout.h"
 
 namespace moemesh::dist {

@@ -1,47 +1,23 @@
 #include "dist/world.h"
 
 #include <algorithm>
-#include <array>
 #include <set>
+#include <utility>
 
+#include "core/brief_lock.h"
 #include "core/check.h"
-#include "core/tracing.h"
-#include "core/views.h"
+#include "core/context.h"
+#include "dist/host_cores.h"
+#include "dist/key.h"
 #include "moemesh/mesh.h"
 
 namespace moemesh::dist {
 namespace {
 
-struct Header {
-  enum class Kind : uint64_t { Ready, CallersMistake, Failed, Leaving };
-
-  Kind kind = Kind::Leaving;
-  uint64_t fingerprint = 0;
-  int64_t count = 0;
-  std::array<char, 488> text{};  // What the rank is doing, or its error.
-
-  void set_text(std::string_view source) { source.copy(text.data(), text.size() - 1); }
-};
-
 using Headers = std::shared_ptr<std::vector<Header>>;
 
 Message header_message(int peer, const Headers& headers, size_t index) {
   return {peer, reinterpret_cast<std::byte*>(&(*headers)[index]), sizeof(Header), headers};
-}
-
-Header own_header(const Purpose& purpose, const std::exception_ptr& error) {
-  Header header{.kind = Header::Kind::Ready, .fingerprint = purpose.fingerprint};
-  try {
-    if (error) std::rethrow_exception(error);
-    header.set_text(fmt::format("{}({})", purpose.op, purpose.detail));
-  } catch (const std::exception& cause) {
-    const bool mistake = dynamic_cast<const InvalidArgument*>(&cause) != nullptr;
-    header.kind = mistake ? Header::Kind::CallersMistake : Header::Kind::Failed;
-    std::string_view text = cause.what();
-    const std::string prefix = fmt::format("{}: ", purpose.op);
-    header.set_text(text.substr(text.starts_with(prefix) ? prefix.size() : 0));
-  }
-  return header;
 }
 
 void check_headers(std::string_view op, const Header& own, int own_rank,
@@ -64,8 +40,8 @@ void check_headers(std::string_view op, const Header& own, int own_rank,
     if (header.fingerprint == own.fingerprint) continue;
     if (header.text == own.text) {
       fail<CommunicationError>(
-          "{}: ranks {} and {} both call {}, but they disagree on a shape, a placement or an "
-          "option, here or in an earlier op",
+          "{}: ranks {} and {} both call {}, but they disagree on the values of an array, the "
+          "weights, a shape, a placement or an option, here or in an earlier op",
           op, own_rank, group[member], own.text.data());
     }
     fail<CommunicationError>("{}: the ranks disagree: rank {} calls {}, but rank {} calls {}", op,
@@ -79,30 +55,74 @@ std::string ranks_text(const std::vector<int>& ranks) {
   return "ranks " + shape_text(Shape(distinct.begin(), distinct.end()));
 }
 
-/// Each side of quantised weights travels as a message of its own.
-std::vector<Message> messages_of(const std::vector<Parcel>& parcels) {
-  std::vector<Message> messages;
-  for (const Parcel& parcel : parcels) {
-    if (parcel.data.numel() == 0) continue;
-    const auto add = [&](const Tensor& part) {
-      messages.push_back(
-          {parcel.peer, part.bytes(), part.storage().value_bytes(part.dims()), part.owner()});
-    };
-    add(parcel.data);
-    for_each_side(parcel.data, add);
-  }
-  return messages;
-}
-
 }  // namespace
 
+void World::Peer::stamp(Header& header) const {
+  header.meetings = meetings;
+  header.outer_call = calls.front();
+  header.position = calls.size();
+  for (const uint64_t count : calls) header.position = mix(mix(header.position, 0), count);
+}
+
+World::Turn::Turn(World& world, std::string_view op) : world_(world) {
+  if (world.is_inherited()) {
+    fail<CommunicationError>("{}: a forked child cannot reach the other ranks", op);
+  }
+  if (world.turn_holder_ == std::this_thread::get_id()) {
+    fail<CommunicationError>("{}: a signal handler cannot reach the other ranks during a wait", op);
+  }
+  while (!try_to_take()) {
+    check_interrupt();
+    std::this_thread::sleep_for(std::chrono::microseconds(100));
+  }
+}
+
+World::Turn::~Turn() {
+  if (is_held_) world_.turn_holder_ = std::thread::id();
+}
+
+bool World::Turn::try_to_take() {
+  std::thread::id nobody;
+  is_held_ = world_.turn_holder_.compare_exchange_strong(nobody, std::this_thread::get_id());
+  return is_held_;
+}
+
 World::World(std::unique_ptr<Communicator> communicator)
-    : communicator_(std::move(communicator)), has_left_(size()) {}
+    : communicator_(std::move(communicator)), peers_(size()) {}
+
+void World::connect(std::string_view op, const std::vector<int>& ranks) {
+  {
+    const auto lock = brief_lock();
+    if (std::ranges::find(meshes_, ranks) != meshes_.end()) return;
+    if (std::ranges::any_of(meshes_, [&](auto& mesh) { return std::ssize(mesh) == size(); }))
+      return;
+  }
+  if (has_failed() || is_inherited()) return;
+  const Turn turn(*this, op);
+  std::vector<int> group = ranks;
+  std::ranges::sort(group);
+  // Every member of this group is in one that covers it, so all decide alike.
+  const auto covers = [&](const auto& known) { return std::ranges::includes(known, group); };
+  if (std::ranges::none_of(groups_, covers)) {
+    wait(op, group, [&](const Patience& patience) {
+      std::vector<int> late = communicator_->connect(group, patience);
+      if (!late.empty()) return late;
+      const int share = share_of_cores(*communicator_);
+      threads_ = groups_.empty() ? share : std::min(threads_, share);
+      return late;
+    });
+    set_default_num_threads(threads_);
+    for (const int member : group) peers_[member].is_connected = member != rank();
+    groups_.push_back(std::move(group));
+  }
+  const auto lock = brief_lock();
+  meshes_.push_back(ranks);
+}
 
 bool World::leave(double seconds) {
-  const std::unique_lock lock(mutex_, std::try_to_lock);
-  if (!lock) return false;
-  failure_ = "this rank has left the job";
+  const Turn turn(*this);
+  if (!turn) return false;
+  fail_for_good("this rank has left the job");
   const auto headers = std::make_shared<std::vector<Header>>(size());
   std::vector<Message> sends;
   for (int peer = 0; peer < size(); ++peer) {
@@ -112,96 +132,215 @@ bool World::leave(double seconds) {
   for (;; sends.clear()) {
     std::vector<Message> receives;
     for (int peer = 0; peer < size(); ++peer) {
-      if (peer != rank() && !has_left_[peer])
+      if (peer != rank() && !peers_[peer].has_left)
         receives.push_back(header_message(peer, headers, peer));
     }
     if (sends.empty() && receives.empty()) return true;
-    if (!communicator_->transfer(Channel::Header, sends, receives, seconds).empty()) return false;
+    if (!communicator_->transfer(Channel::Header, sends, receives, {seconds}).empty()) return false;
     for (const Message& message : receives) {
-      has_left_[message.peer] = (*headers)[message.peer].kind == Header::Kind::Leaving;
+      peers_[message.peer].has_left = (*headers)[message.peer].kind == Header::Kind::Leaving;
     }
   }
 }
 
-Collective::Collective(const Purpose& purpose, const std::vector<int>& group, const Shape& counts,
-                       const std::exception_ptr& error)
-    : op_(purpose.op),
-      world_(world()),
-      lock_(world_.mutex_),
-      exceptions_before_(std::uncaught_exceptions()) {
-  const Header own = own_header(purpose, error);
-  const auto sent = std::make_shared<std::vector<Header>>(group.size(), own);
+std::vector<Header> World::meet(std::string_view op, const std::vector<int>& group,
+                                std::vector<Header> own) {
+  require_sound(op);
+  {
+    const auto lock = brief_lock();
+    for (size_t member = 0; member < group.size(); ++member) {
+      peers_[group[member]].stamp(own[member]);
+    }
+  }
+  std::vector<Header> theirs = swap_headers(op, group, own);
+  if (std::ranges::any_of(group, [&](int member) { return peers_[member].has_left; })) {
+    // If that rank sounded an alarm first, the alarm has the cause.
+    wait(op, group, [](const Patience& patience) {
+      patience.lasts();
+      return std::vector<int>();
+    });
+  }
+  if (std::string reason = note_meeting(group, own, theirs); !reason.empty()) {
+    fail_for_good(std::move(reason));
+    require_sound(op);
+  }
+  check_headers(op, own.front(), rank(), group, theirs);
+  const auto lock = brief_lock();
+  for (const int member : group) {
+    peers_[member].knows_error = false;
+    ++peers_[member].meetings;
+  }
+  return theirs;
+}
+
+std::vector<Header> World::swap_headers(std::string_view op, const std::vector<int>& group,
+                                        const std::vector<Header>& own) {
+  const auto sent = std::make_shared<std::vector<Header>>(own);
   const auto received = std::make_shared<std::vector<Header>>(group.size());
   std::vector<Message> sends;
   std::vector<Message> receives;
   for (size_t member = 0; member < group.size(); ++member) {
     const int peer = group[member];
-    if (!counts.empty()) (*sent)[member].count = counts[member];
-    if (peer == world_.rank()) {
-      (*received)[member] = (*sent)[member];
-    } else if (!world_.has_left_[peer]) {
+    if (peer == rank()) {
+      (*received)[member] = own[member];
+    } else if (!peers_[peer].has_left) {
       sends.push_back(header_message(peer, sent, member));
       receives.push_back(header_message(peer, received, member));
     }
   }
-  deliver(Channel::Header, sends, receives);
+  for (; !receives.empty(); sends.clear()) {
+    deliver(op, group, Channel::Header, sends, receives);
+    std::vector<Message> again;
+    for (Message& message : receives) {
+      Peer& peer = peers_[message.peer];
+      peer.has_left = reinterpret_cast<const Header*>(message.data)->kind == Header::Kind::Leaving;
+      if (peer.has_left || peer.unread == 0) continue;
+      --peer.unread;
+      again.push_back(std::move(message));
+    }
+    receives = std::move(again);
+  }
+  return std::move(*received);
+}
+
+std::string World::note_meeting(const std::vector<int>& group, const std::vector<Header>& own,
+                                const std::vector<Header>& theirs) {
+  std::string reason;
+  const auto lock = brief_lock();
   for (size_t member = 0; member < group.size(); ++member) {
-    world_.has_left_[group[member]] = (*received)[member].kind == Header::Kind::Leaving;
-    counts_.push_back((*received)[member].count);
+    Peer& peer = peers_[group[member]];
+    const Header& header = theirs[member];
+    peer.knows_error = true;  // Whatever makes this rank throw now, the member sees too.
+    if (header.is_error()) {
+      peer.in_doubt = true;
+      if (header.outer_call == own[member].outer_call) continue;
+      reason = fmt::format("rank {} failed in another call than rank {} is in: {}", group[member],
+                           rank(), header.text.data());
+    } else if (header.kind == Header::Kind::Ready) {
+      // Without an error, a call that only one rank made has sent nothing and done no harm.
+      const bool has_strayed = peer.in_doubt && header.position != own[member].position;
+      if (reason.empty() && (has_strayed || header.meetings != own[member].meetings)) {
+        reason = fmt::format("ranks {} and {} went on from different calls", rank(), group[member]);
+      }
+      peer.in_doubt = false;
+      std::ranges::fill(peer.calls, 0);
+    }
   }
-  if (error) std::rethrow_exception(error);
-  check_headers(op_, own, world_.rank(), group, *received);
+  return reason;
 }
 
-Collective::~Collective() {
-  if (std::uncaught_exceptions() > exceptions_before_ && !world_.has_failed()) {
-    world_.failure_ = "this rank failed in the middle of a collective";
-  }
-}
-
-void Collective::deliver(Channel channel, const std::vector<Message>& sends,
-                         const std::vector<Message>& receives) {
+void World::deliver(std::string_view op, const std::vector<int>& group, Channel channel,
+                    const std::vector<Message>& sends, const std::vector<Message>& receives) {
   if (sends.empty() && receives.empty()) return;
-  if (world_.has_failed()) {
-    fail<CommunicationError>("{}: the ranks are out of step since an earlier error ({})", op_,
-                             world_.failure_);
-  }
+  wait(op, group, [&](const Patience& patience) {
+    std::vector<int> late = communicator_->transfer(channel, sends, receives, patience);
+    // A rank that gave up may have changed its data before the last of it was fetched.
+    if (channel == Channel::Payload && late.empty()) patience.lasts();
+    return late;
+  });
+}
+
+void World::wait(std::string_view op, const std::vector<int>& group,
+                 const std::function<std::vector<int>(const Patience&)>& action) {
+  std::exception_ptr interrupt;
+  int alarmed_by = -1;
+  const auto lasts = [&] {
+    try {
+      check_interrupt();
+    } catch (...) {
+      interrupt = std::current_exception();
+    }
+    for (const int member : group) {
+      if (peers_[member].is_connected && communicator_->has_arrived(Channel::Alarm, member)) {
+        alarmed_by = member;
+      }
+    }
+    return !interrupt && alarmed_by < 0 && !has_failed();
+  };
   const double seconds = timeout();
+  std::string failure;
   try {
-    const std::vector<int> late = world_.communicator_->transfer(channel, sends, receives, seconds);
-    if (late.empty()) return;
-    world_.failure_ = fmt::format(
-        "{}: rank {} timed out after {} s of waiting for {}, which died, stalled or skipped the "
-        "call; set_timeout or MOEMESH_TIMEOUT changes the limit",
-        op_, world_.rank(), seconds, ranks_text(late));
+    const std::vector<int> late = action({seconds, std::ref(lasts)});
+    if (interrupt) {
+      fail_for_good(fmt::format("{}: rank {} was interrupted while it waited", op, rank()));
+    } else if (alarmed_by >= 0) {
+      fail_for_good(read_alarm(alarmed_by));
+    } else if (!late.empty() && !has_failed()) {
+      failure = fmt::format(
+          "{}: rank {} timed out after {} s of waiting for {}, which died, stalled or skipped the "
+          "call; set_timeout or MOEMESH_TIMEOUT changes the limit",
+          op, rank(), seconds, ranks_text(late));
+    }
   } catch (const std::runtime_error& error) {
-    world_.failure_ = fmt::format("{}: {}", op_, error.what());
+    failure = fmt::format("{}: on rank {}: {}", op, rank(), error.what());
+  } catch (const std::bad_alloc&) {
+    fail_for_good(fmt::format("{}: rank {} ran out of memory while it waited", op, rank()));
+    throw;
   }
-  throw CommunicationError(world_.failure_);
+  if (!failure.empty()) {
+    fail_for_good(failure);
+    throw CommunicationError(failure);
+  }
+  if (interrupt) std::rethrow_exception(interrupt);
+  require_sound(op);
 }
 
-int64_t Collective::transfer(std::string_view name, const std::vector<Parcel>& sends,
-                             const std::vector<Parcel>& receives) {
-  deliver(Channel::Payload, messages_of(sends), messages_of(receives));
-  int64_t bytes = 0;
-  for (const Parcel& parcel : sends) bytes += parcel.data.nbytes();
-  if (TraceEvent* event = tracing::current_event()) {
-    if (name != last_name_) event->collectives.push_back({std::string(name), 0});
-    event->collectives.back().bytes_sent += bytes;
+std::string World::read_alarm(int peer) {
+  const auto alarm = std::make_shared<std::vector<Header>>(1);
+  const Message message = header_message(peer, alarm, 0);
+  if (!communicator_->transfer(Channel::Alarm, {}, {message}, {timeout()}).empty()) {
+    return fmt::format("rank {} failed", peer);
   }
-  last_name_ = name;
-  return bytes;
+  return alarm->front().text.data();
 }
 
-void run_in_group(const Purpose& purpose, const std::vector<int>& group,
-                  const std::function<void()>& work) {
-  std::exception_ptr error;
-  try {
-    work();
-  } catch (const std::exception&) {
-    error = std::current_exception();
+void World::report(const std::vector<int>& ranks, const Header& error) {
+  if (is_inherited()) return;
+  const Turn turn(*this);
+  if (!turn) {
+    // The wait that holds the turn sees this, and sounds the alarm.
+    return fail_for_good(
+        fmt::format("rank {} failed while another call waited: {}", rank(), error.text.data()));
   }
-  const Collective meeting(purpose, group, {}, error);
+  for (const int member : ranks) {
+    Peer& peer = peers_[member];
+    if (has_failed() || !peer.is_connected || peer.has_left) continue;
+    const auto header = std::make_shared<std::vector<Header>>(1, error);
+    {
+      const auto lock = brief_lock();
+      if (std::exchange(peer.knows_error, true)) continue;
+      peer.stamp(header->front());
+    }
+    peer.in_doubt = true;
+    ++peer.unread;
+    if (!communicator_->post(Channel::Header, header_message(member, header, 0))) {
+      fail_for_good(fmt::format("rank {} could not report: {}", rank(), error.text.data()));
+    }
+  }
+  if (has_failed()) sound_alarm();
+}
+
+void World::sound_alarm() {
+  const auto alarm = std::make_shared<std::vector<Header>>(1);
+  alarm->front().set_text(failure_);
+  for (int member = 0; member < size(); ++member) {
+    Peer& peer = peers_[member];
+    if (!peer.is_connected || peer.has_left || peer.is_alarmed) continue;
+    peer.is_alarmed = communicator_->post(Channel::Alarm, header_message(member, alarm, 0));
+  }
+}
+
+void World::fail_for_good(std::string reason) {
+  const auto lock = brief_lock();
+  if (has_failed()) return;
+  failure_ = std::move(reason);
+  has_failed_ = true;
+}
+
+void World::require_sound(std::string_view op) const {
+  if (!has_failed()) return;
+  fail<CommunicationError>("{}: the ranks are out of step since an earlier error ({})", op,
+                           failure_);
 }
 
 }  // namespace moemesh::dist

@@ -1,24 +1,24 @@
-// The ranks of a job, and the one way in which they talk.
+// The ranks of a job, and how they stay in step.
+//
+// Between two ranks, headers pair off in order. A meeting sends one, and so does a call that fails
+// before the peer knows: the peer then throws at its next meeting. If both leave the same call,
+// they are in step again. If not, or if a message was left half way, the rank has failed for good
+// and sounds an alarm, which ends the waits of the others.
 #pragma once
 
-#include <functional>
+#include <unistd.h>
+
+#include <atomic>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
+#include <thread>
 #include <vector>
 
 #include "dist/communicator.h"
-#include "moemesh/tensor.h"
+#include "dist/header.h"
 
 namespace moemesh::dist {
-
-/// What a rank is doing. Ranks that meet with different fingerprints throw.
-struct Purpose {
-  std::string_view op;
-  std::string detail;  ///< For the error message.
-  uint64_t fingerprint = 0;
-};
 
 class World {
  public:
@@ -27,7 +27,12 @@ class World {
 
   [[nodiscard]] int rank() const { return communicator_ ? communicator_->rank() : 0; }
   [[nodiscard]] int size() const { return communicator_ ? communicator_->size() : 1; }
-  [[nodiscard]] bool has_failed() const { return !failure_.empty(); }
+  [[nodiscard]] bool has_failed() const { return has_failed_; }
+  /// Whether this is a forked child, which has the parent's state but not its connections.
+  [[nodiscard]] bool is_inherited() const { return process_ != getpid(); }
+
+  /// Opens the way to these ranks, unless it is open. They all call it.
+  void connect(std::string_view op, const std::vector<int>& ranks);
 
   /// Tells the others that this rank is done, so that one that still needs it throws at once.
   /// Returns whether they all said the same within `seconds`.
@@ -35,11 +40,75 @@ class World {
 
  private:
   friend class Collective;
+  friend class Step;
+
+  struct Peer {
+    /// For each level of nesting, the calls that began since both ranks last came to a meeting.
+    std::vector<uint64_t> calls{0};
+    uint64_t meetings = 0;  // that ended without an error here
+    int64_t unread = 0;     // headers that pair off with errors sent from here
+    bool in_doubt = false;  // an error has passed between the two since they last met
+    bool knows_error = false;
+    bool is_connected = false;
+    bool is_alarmed = false;
+    bool has_left = false;
+
+    void stamp(Header& header) const;
+  };
+
+  /// Sole use of the communicator. It is no mutex, since a signal handler may run during a wait.
+  class Turn {
+   public:
+    /// Waits for the turn.
+    Turn(World& world, std::string_view op);
+    /// Takes it only if it is free.
+    explicit Turn(World& world) : world_(world) { try_to_take(); }
+    ~Turn();
+    Turn(const Turn&) = delete;
+    Turn& operator=(const Turn&) = delete;
+
+    explicit operator bool() const { return is_held_; }
+
+   private:
+    bool try_to_take();
+
+    World& world_;
+    bool is_held_ = false;
+  };
+
+  // These need the turn.
+  /// Gives each member its header and returns theirs. Throws unless all are ready for the same.
+  std::vector<Header> meet(std::string_view op, const std::vector<int>& group,
+                           std::vector<Header> own);
+  std::vector<Header> swap_headers(std::string_view op, const std::vector<int>& group,
+                                   const std::vector<Header>& own);
+  /// Books a meeting, and returns why the ranks are out of step if they are.
+  std::string note_meeting(const std::vector<int>& group, const std::vector<Header>& own,
+                           const std::vector<Header>& theirs);
+  void deliver(std::string_view op, const std::vector<int>& group, Channel channel,
+               const std::vector<Message>& sends, const std::vector<Message>& receives);
+  /// Runs a wait of the communicator that signals and the group's alarms can end.
+  void wait(std::string_view op, const std::vector<int>& group,
+            const std::function<std::vector<int>(const Patience&)>& action);
+  std::string read_alarm(int peer);
+  void sound_alarm();
+
+  /// Sends `error` to those of `ranks` that do not know of it, without waiting for them.
+  void report(const std::vector<int>& ranks, const Header& error);
+  /// The first reason is the one that later calls quote.
+  void fail_for_good(std::string reason);
+  void require_sound(std::string_view op) const;
 
   std::unique_ptr<Communicator> communicator_;
-  std::mutex mutex_;
-  std::vector<bool> has_left_;
-  std::string failure_;  // After a timeout, messages may be half way, and no more can be trusted.
+  const pid_t process_ = getpid();
+  std::atomic<std::thread::id> turn_holder_;
+  std::atomic<bool> has_failed_{false};
+  std::string failure_;  // Written once, before has_failed_.
+  // Calls without the turn touch meshes_, and a peer's calls and knows_error, under brief_lock().
+  std::vector<std::vector<int>> meshes_;  // the rank lists that connect() has seen
+  std::vector<Peer> peers_;
+  std::vector<std::vector<int>> groups_;  // those, sorted, that the communicator has connected
+  int threads_ = 0;                       // this rank's share of the host's cores
 };
 
 /// The world of the calling thread: its in-process one, else the process's, joined on first use.
@@ -47,46 +116,5 @@ World& world();
 
 /// Makes `world` the calling thread's; null restores the process's.
 void set_thread_world(World* world);
-
-/// Contiguous data, on its way to or from a rank.
-struct Parcel {
-  int peer;
-  Tensor data;
-};
-
-/// One collective. It opens with a header from each rank to each other, whatever data they have,
-/// so no rank can skip it or take it for another. Payloads then go straight to where they belong.
-class Collective {
- public:
-  /// `group` lists the ranks that meet, this one included, and `counts` what to tell each. If any
-  /// rank gives an `error`, all throw it.
-  Collective(const Purpose& purpose, const std::vector<int>& group, const Shape& counts = {},
-             const std::exception_ptr& error = nullptr);
-  ~Collective();
-  Collective(const Collective&) = delete;
-  Collective& operator=(const Collective&) = delete;
-
-  /// What each member of the group told this rank.
-  [[nodiscard]] const Shape& counts() const { return counts_; }
-
-  /// Returns the bytes sent, which the trace books under `name`; repeats make one entry.
-  int64_t transfer(std::string_view name, const std::vector<Parcel>& sends,
-                   const std::vector<Parcel>& receives);
-
- private:
-  void deliver(Channel channel, const std::vector<Message>& sends,
-               const std::vector<Message>& receives);
-
-  std::string_view op_;
-  World& world_;
-  std::lock_guard<std::mutex> lock_;
-  int exceptions_before_;
-  Shape counts_;
-  std::string_view last_name_;
-};
-
-/// Runs `work`, and if it throws on any rank of the group, throws on all.
-void run_in_group(const Purpose& purpose, const std::vector<int>& group,
-                  const std::function<void()>& work);
 
 }  // namespace moemesh::dist

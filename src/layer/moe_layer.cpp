@@ -2,6 +2,8 @@
 
 #include "core/check.h"
 #include "core/formats.h"
+#include "dist/state.h"
+#include "dist/step.h"
 #include "layer/forward.h"
 #include "layer/place.h"
 #include "layer/plan_on_mesh.h"
@@ -61,6 +63,14 @@ struct MoeLayer::State {
   LayerSpec spec;
   std::optional<layer::MeshPlan> mesh_plan;
 
+  /// Returns work(). On a mesh that is one step, so that ranks leave it together after an error.
+  template <class Work>
+  [[nodiscard]] auto in_step(const Tensor& x, const Work& work) const {
+    if (!mesh_plan && !x.is_distributed()) return work();
+    const ProcessMesh& mesh = mesh_plan ? mesh_plan->mesh() : dist::state_of(x).mesh;
+    return dist::in_step(mesh.ranks(), "MoeLayer", work);
+  }
+
   /// `block` on the rows of `x`, with the result in the shape and the place of `x`.
   Tensor run(const Tensor& x, const Tensor& rows,
              const std::function<Tensor(const Tensor&)>& block) const {
@@ -77,15 +87,17 @@ MoeLayer MoeLayer::load(const std::string& path, const LoadOptions& options) {
 }
 
 MoeLayer::MoeLayer(LayerSpec spec, const LoadOptions& options) {
-  layer::check_layer_spec(spec);
-  layer::check_plan(options.plan);
   State state;
-  if (options.mesh) {
-    state.spec =
-        state.mesh_plan.emplace(spec, *options.mesh, options.plan).place_share(spec, options);
-  } else {
-    state.spec = layer::place(std::move(spec), options);
-  }
+  run_together(options.mesh, "MoeLayer", [&] {
+    layer::check_layer_spec(spec);
+    layer::check_plan(options.plan);
+    if (options.mesh) {
+      state.spec =
+          state.mesh_plan.emplace(spec, *options.mesh, options.plan).place_share(spec, options);
+    } else {
+      state.spec = layer::place(std::move(spec), options);
+    }
+  });
   state_ = std::make_shared<const State>(std::move(state));
 }
 
@@ -97,24 +109,33 @@ std::vector<std::string> MoeLayer::plan() const {
 }
 
 Tensor MoeLayer::operator()(const Tensor& x) const {
-  return state_->run(x, token_rows(spec(), x),
-                     [&](const Tensor& rows) { return layer::forward(spec(), rows); });
+  return state_->in_step(x, [&] {
+    return state_->run(x, token_rows(spec(), x),
+                       [&](const Tensor& rows) { return layer::forward(spec(), rows); });
+  });
 }
 
 std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x) const {
-  const auto [ids, weights] = layer::route(spec(), token_rows(spec(), x));
-  return {like_tokens(ids, x), like_tokens(weights, x)};
+  const auto work = [&] {
+    const auto [ids, weights] = layer::route(spec(), token_rows(spec(), x));
+    return std::pair{like_tokens(ids, x), like_tokens(weights, x)};
+  };
+  // Plain tokens are routed by this rank alone.
+  return x.is_distributed() ? state_->in_step(x, work) : work();
 }
 
 Tensor MoeLayer::experts(const Tensor& x, const Tensor& ids, const Tensor& weights) const {
-  const Tensor rows = token_rows(spec(), x);
-  if (ids.ndim() != x.ndim() || weights.dims() != ids.dims() ||
-      !std::equal(x.dims().begin(), x.dims().end() - 1, ids.dims().begin())) {
-    fail("MoeLayer: ids and weights must be [..., K] with the leading dims of x {}; got {} and {}",
-         shape_text(x.dims()), describe(ids), describe(weights));
-  }
-  return state_->run(x, rows, [&](const Tensor& placed) {
-    return layer::routed_experts(spec(), placed, as_rows(ids), as_rows(weights));
+  return state_->in_step(x, [&] {
+    const Tensor rows = token_rows(spec(), x);
+    if (ids.ndim() != x.ndim() || weights.dims() != ids.dims() ||
+        !std::equal(x.dims().begin(), x.dims().end() - 1, ids.dims().begin())) {
+      fail(
+          "MoeLayer: ids and weights must be [..., K] with the leading dims of x {}; got {} and {}",
+          shape_text(x.dims()), describe(ids), describe(weights));
+    }
+    return state_->run(x, rows, [&](const Tensor& placed) {
+      return layer::routed_experts(spec(), placed, as_rows(ids), as_rows(weights));
+    });
   });
 }
 

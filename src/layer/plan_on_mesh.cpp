@@ -1,11 +1,30 @@
 #include "layer/plan_on_mesh.h"
 
+#include <algorithm>
+
 #include "core/check.h"
+#include "dist/collective.h"
 #include "dist/state.h"
+#include "dist/values.h"
 #include "layer/place.h"
 #include "spmd/layout.h"
 
 namespace moemesh::layer {
+namespace {
+
+/// Once the layer is cut up, no rank can tell that another's pieces come from other weights.
+void require_same_weights(const LayerSpec& spec, const ProcessMesh& mesh) {
+  if (mesh.size() == 1 || !mesh.coordinate(rank())) return;
+  dist::Key key;
+  const auto add = [&](const Tensor* weight) {
+    key << *weight << dist::fingerprint_values(*weight, dist::kShardedBytes);
+  };
+  std::ranges::for_each(matrices_of(spec), add);
+  std::ranges::for_each(biases_of(spec), add);
+  dist::meet({"MoeLayer", fmt::format("layer {}", spec.layer), key.fingerprint()}, mesh.ranks());
+}
+
+}  // namespace
 
 MeshPlan::MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::string& plan)
     : mesh_(mesh),
@@ -16,13 +35,14 @@ MeshPlan::MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::st
 LayerSpec MeshPlan::place_share(LayerSpec spec, const LoadOptions& options) const {
   const std::vector<PlacedWeight> weights = expert_placements(spec, roles_);
   std::vector<Shape> shapes;
-  run_together(mesh_, "MoeLayer", [&] {
-    for (const PlacedWeight& weight : weights) {
-      shapes.push_back(weight.tensor->shape());
-      *weight.tensor = shard_tensor(*weight.tensor, mesh_, weight.placements).state().local;
-    }
-    spec = place(spec, options);
-  });
+  require_same_weights(spec, mesh_);
+  for (const PlacedWeight& weight : weights) {
+    shapes.push_back(weight.tensor->shape());
+    const Tensor whole = *weight.tensor;
+    *weight.tensor = shard_tensor(whole, mesh_, weight.placements).state().local;
+    drop_pages(whole);  // The samples that ranks compare lie in the others' shares too.
+  }
+  spec = place(spec, options);
   for (size_t index = 0; index < weights.size(); ++index) {
     Tensor& tensor = *weights[index].tensor;
     tensor = from_local(tensor, mesh_, weights[index].placements, shapes[index]);
@@ -48,7 +68,7 @@ Tensor MeshPlan::run(const Tensor& rows, const std::function<Tensor(const Tensor
   if (!rows.is_distributed()) {
     if (!mesh_.coordinate(rank())) fail("MoeLayer: rank {} is not on the layer's mesh", rank());
     const Placements tokens = token_placements(Placements(roles_.size()));
-    return DistTensor(block(shard_tensor(rows, mesh_, tokens))).full();
+    return DistTensor(block(dist::shard(rows, mesh_, tokens, dist::kTokenBytes))).full();
   }
   const DistTensor given = rows;
   if (given.mesh() != mesh_) {

@@ -12,6 +12,7 @@ class MeshPlan {
  public:
   MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::string& plan);
 
+  [[nodiscard]] const ProcessMesh& mesh() const { return mesh_; }
   [[nodiscard]] const Roles& roles() const { return roles_; }
 
   /// `spec` with its experts as DistTensors. Only this rank's pieces are read.

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import signal
 import sys
 import time
 
@@ -75,6 +76,37 @@ def layer_in_every_plan(mesh, model):
     )
 
 
+def errors_on_one_rank(mesh, model):
+    """After each, all ranks have raised and are in step again."""
+    layer, single = mm.MoeLayer.load(model, mesh=mesh), mm.MoeLayer.load(model)
+    rows, x = [S(0)], normal(4, 64)
+    d = mm.shard_tensor(x, mesh, rows)
+    for function, good, bad in [
+        (layer, x, x.astype(np.float64)),
+        (layer, x, "x"),
+        (lambda weights: layer.experts(x, np.zeros((4, 1), np.int32), weights), x[:, :1], None),
+        (lambda axis: mm.softmax(d, axis), 0, "rows"),
+        (lambda out: mm.softmax(d, 0, out=out), None, x),
+        (lambda placements: mm.reshard(d, placements), [R], [S]),
+        (lambda shape: mm.from_local(d.local(), mesh, rows, shape), x.shape, "shape"),
+        (lambda plan: mm.MoeLayer.load(model, mesh=mesh, plan=plan), "ep", 1),
+    ]:
+        message = error_of(ValueError, function, bad if mm.rank() == 1 else good)
+        assert mm.rank() == 1 or "on rank 1" in message, message
+        x_next = normal(4, 64)
+        assert_allclose(layer(x_next), single(x_next), atol=1e-5)
+
+    def work():
+        layer(x)
+        return layer(x * (1 / (mm.rank() - 1)))
+
+    kind = ZeroDivisionError if mm.rank() == 1 else mm.CommunicationError
+    assert "division by zero" in error_of(kind, mm.run_together, mesh, "request", work)
+    assert_allclose(mm.run_together(mesh, "request", lambda: layer(x)), single(x), atol=1e-5)
+    message = error_of(mm.CommunicationError, mm.MoeLayer.load, model, mm.rank(), mesh=mesh)
+    assert "layer 0" in message or "layer 1" in message
+
+
 def layouts(model):
     line = mm.ProcessMesh((mm.world_size(),))
     cores = len(os.sched_getaffinity(0))
@@ -89,6 +121,8 @@ def layouts(model):
         reshard_every_pair(mesh)
         experts_in_every_layout(mesh)
         layer_in_every_plan(mesh, model)
+
+    errors_on_one_rank(line, model)
 
     x, w, out_grad = normal(8, 6), normal(6, 4), normal(8, 4)
     with mm.trace() as trace:
@@ -135,6 +169,51 @@ def beside_mpi4py(first):
     assert terms.full() == 3
     world.send("hello", 1 - world.rank)
     assert request.wait() == "hello"
+
+
+def some_of_a_hosts_ranks():
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    for members in ([2, 0], [0, 3], [0, 2, 3]):  # Rank 1 never calls the library.
+        if world.rank in members:
+            mesh = mm.ProcessMesh((len(members),), ranks=members)
+            assert mm.from_local(np.array([world.rank]), mesh, [P], (1,)).full() == sum(members)
+    if world.rank == 0:
+        mm.set_timeout(0.05)
+        absent = mm.ProcessMesh((2,), ranks=[0, 1])
+        assert "waiting for rank 1" in error_of(mm.CommunicationError, mm.barrier, absent)
+    world.barrier()
+
+
+def signals_and_forks():
+    from mpi4py import MPI
+
+    mesh = mm.ProcessMesh((2,))
+    terms = mm.shard_tensor(np.ones(1, np.float32), mesh, [P])
+    if (child := os.fork()) == 0:
+        os._exit("forked child" not in error_of(mm.CommunicationError, mm.add(terms, terms).full))
+    assert os.waitpid(child, 0)[1] == 0
+
+    def wait_with(handler):
+        """Rank 1 comes only once the handler has run on rank 0."""
+
+        def heard(*_):
+            MPI.COMM_WORLD.send("heard", 1)
+            handler()
+
+        if mm.rank() == 0:
+            signal.signal(signal.SIGALRM, heard)
+            signal.setitimer(signal.ITIMER_REAL, 0.1)
+        else:
+            MPI.COMM_WORLD.recv()
+        return terms.full()
+
+    assert wait_with(lambda: None) == 1
+    kind = SystemExit if mm.rank() == 0 else mm.CommunicationError
+    error_of(kind, wait_with, sys.exit)
+    assert "rank 0 was interrupted" in error_of(mm.CommunicationError, terms.full)
+    MPI.COMM_WORLD.barrier()
 
 
 def large_message():

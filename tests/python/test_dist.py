@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import signal
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -133,6 +135,43 @@ def test_pieces_are_of_the_kind_that_was_sharded():
     d = mm.shard_tensor(torch.ones(2, 2, dtype=torch.bfloat16), mm.ProcessMesh(1), [mm.Partial()])
     assert d.local().dtype == torch.float32
     assert torch.equal(mm.add(d, d).full(), torch.full((2, 2), 2, dtype=torch.bfloat16))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda d: mm.quantize(d, "q8_0"), mm.unpack, lambda d: mm.from_blocks(d, "q8_0", (2, 32))],
+)
+def test_a_function_that_takes_no_disttensor_says_that_it_got_one(function):
+    d = mm.shard_tensor(np.ones((2, 32), np.float32), mm.ProcessMesh(1), [mm.Shard(0)])
+    with pytest.raises(ValueError, match="DistTensor"):
+        function(d)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_fork_leaves_no_lock_held():
+    mesh, stop = mm.ProcessMesh((1, 1, 1, 1)), threading.Event()
+
+    def new_layout(rows):
+        x = mm.shard_tensor(np.ones((rows, 4), np.float32), mesh, [mm.Shard(0), mm.Shard(1)] * 2)
+        return mm.matmul(x, np.ones((4, 2), np.float32))
+
+    def work():
+        rows = 1
+        while not stop.is_set():
+            new_layout(rows := rows + 1)
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    try:
+        for _ in range(10):
+            stop.wait(0.005)
+            if (child := os.fork()) == 0:
+                signal.alarm(60)
+                os._exit(new_layout(1).shape != (1, 2))
+            assert os.waitpid(child, 0)[1] == 0
+    finally:
+        stop.set()
+        thread.join()
 
 
 def test_a_launcher_without_the_plugin_is_an_error_not_separate_jobs():

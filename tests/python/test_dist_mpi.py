@@ -81,6 +81,14 @@ def test_lives_beside_mpi4py(first):
     assert on_ranks(2, "beside_mpi4py", first).count("finished") == 2
 
 
+def test_a_host_program_may_give_only_some_of_its_ranks():
+    assert on_ranks(4, "some_of_a_hosts_ranks").count("finished") == 4
+
+
+def test_a_wait_hears_signals_and_a_forked_child_stays_out():
+    assert on_ranks(2, "signals_and_forks").count("finished") == 2
+
+
 def test_a_message_may_pass_2_gib():
     assert on_ranks(2, "large_message").count("finished") == 2
 

@@ -1,5 +1,5 @@
-from collections.abc import Mapping, Sequence
-from typing import Any, Literal, final
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypeVar, final
 
 from .core import ArrayOrList, Tensor
 
@@ -15,11 +15,14 @@ __all__ = [
     "infer_spmd",
     "rank",
     "reshard",
+    "run_together",
     "set_timeout",
     "shard_tensor",
     "timeout",
     "world_size",
 ]
+
+_Result = TypeVar("_Result")
 
 class Placement: ...
 
@@ -74,6 +77,7 @@ def world_size() -> int: ...
 def set_timeout(seconds: float) -> None: ...
 def timeout() -> float: ...
 def barrier(mesh: ProcessMesh) -> None: ...
+def run_together(mesh: ProcessMesh | None, name: str, work: Callable[[], _Result]) -> _Result: ...
 def shard_tensor(
     array: ArrayOrList, mesh: ProcessMesh, placements: Sequence[Placement]
 ) -> DistTensor: ...

@@ -4,6 +4,8 @@
 #include <latch>
 
 #include "dist/ranks.h"
+#include "dist/step.h"
+#include "dist/values.h"
 
 namespace moemesh::test {
 namespace {
@@ -67,6 +69,99 @@ TEST(Failure, ADisagreementThatLeavesNoMarkOnTheShapeIsStillFound) {
                                 sixteenths({depth, 2}, 2));
     EXPECT_THAT(message_of<CommunicationError>([&] { static_cast<void>(y.full()); }),
                 AllOf(HasSubstr("from matmul"), HasSubstr("disagree")));
+  });
+}
+
+TEST(Failure, OtherValuesOfTheSameShapeAreFound) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const auto expect_refused = [&](const std::function<Tensor()>& make) {
+      EXPECT_THAT(message_of<CommunicationError>([&] { (void)DistTensor(make()).full(); }),
+                  HasSubstr("disagree on the values"));
+      expect_ranks_still_talk(mesh);
+    };
+    const Tensor same = sixteenths({4, 4}, 1);
+    const Tensor own = sixteenths({4, 4}, 2 + rank());
+    const Placements rows = {Shard(0)};
+    const std::array joined = {spread(same, mesh, rows), spread(same, mesh, rows)};
+    expect_refused([&] { return shard_tensor(own, mesh, rows); });
+    expect_refused([&] { return matmul(own, joined[0]); });
+    expect_refused([&] { return matmul(joined[0], pack(own), false, true); });
+    expect_refused([&] { return matmul(same, joined.at(rank())); });
+    expect_refused([&] { return from_local(own, mesh, {Replicate()}, {4, 4}); });
+    const ProcessMesh turned({2}, {}, {1, 0});
+    expect_refused([&] { return reshard(joined.at(rank()), rows, turned); });
+    const std::array moved = {reshard(joined[0], rows, turned), reshard(joined[1], rows, turned)};
+    expect_refused([&] { return moved.at(rank()); });
+
+    const auto layer_of = [&](unsigned seed) {
+      LayerSpec spec;
+      spec.router = same;
+      spec.experts.up = spec.experts.down = sixteenths({4, 4, 4}, seed);
+      return MoeLayer(spec, {.mesh = mesh});
+    };
+    const std::array layers = {layer_of(1), layer_of(2)};
+    expect_refused([&] { return layer_of(rank())(same); });
+    expect_refused([&] { return layers.at(rank())(same); });
+    expect_refused([&] { return layers[0](own); });
+  });
+}
+
+TEST(Failure, AFingerprintFollowsTheValuesAndNotTheirStrides) {
+  const Tensor values = sixteenths({3, 5, 32}, 1);
+  const Tensor strided = values.swap_dims(0, 2).clone().swap_dims(0, 2);
+  const Tensor other = values.clone();
+  other.select(0, 2).copy_from(sixteenths({5, 32}, 2));
+  for (const int64_t in_full : {int64_t{0}, dist::kTokenBytes}) {
+    const auto of = [&](const Tensor& array) { return dist::fingerprint_values(array, in_full); };
+    EXPECT_EQ(of(values), of(strided));
+    EXPECT_EQ(of(pack(values)), of(pack(strided)));
+    EXPECT_NE(of(values), of(other));
+    EXPECT_NE(of(pack(values)), of(pack(other)));
+    EXPECT_NE(of(quantize(values, DType::FP8_E4M3)), of(quantize(other, DType::FP8_E4M3)));
+  }
+}
+
+TEST(Failure, ErrorsOnAllRanksAndQuietCallsOnOneDoNoHarm) {
+  on_mesh({3}, [](const ProcessMesh& mesh) {
+    const Tensor x = shard_tensor(sixteenths({4}, 1), mesh, {Shard(0)});
+    if (rank() == 1) silu(x);
+    expect_ranks_still_talk(mesh);
+    for (int attempt = 0; attempt < 2; ++attempt) EXPECT_THROW(softmax(x, 5), InvalidArgument);
+    expect_ranks_still_talk(mesh);
+  });
+}
+
+TEST(Failure, AnErrorAfterACallsLastExchangeMakesAllKeepRaising) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    message_of<Error>([&] {
+      dist::in_step(mesh.ranks(), "op", [&] {
+        barrier(mesh);
+        if (rank() == 1) throw Error("too late");
+      });
+    });
+    for (int attempt = 0; attempt < 2; ++attempt) {
+      EXPECT_THAT(
+          message_of<CommunicationError>([&] { barrier(mesh); }),
+          AllOf(HasSubstr("out of step"), HasSubstr("rank 1 failed"), HasSubstr("too late")));
+    }
+  });
+}
+
+TEST(Failure, RanksThatCatchAnErrorAtDifferentDepthsKeepRaising) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const auto failing = [&] {
+      run_together(mesh, "inner", [] {
+        if (rank() == 0) throw Error("once");
+      });
+    };
+    message_of<Error>([&] {
+      run_together(mesh, "outer", [&] {
+        if (rank() == 0) failing();
+        message_of<Error>(failing);
+        barrier(mesh);
+      });
+    });
+    EXPECT_THAT(message_of<CommunicationError>([&] { barrier(mesh); }), HasSubstr("out of step"));
   });
 }
 

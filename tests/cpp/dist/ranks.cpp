@@ -29,22 +29,46 @@ class ThreadCommunicator final : public dist::Communicator {
   [[nodiscard]] int rank() const override { return rank_; }
   [[nodiscard]] int size() const override { return static_cast<int>(boxes_.size()); }
 
+  std::vector<int> connect(const std::vector<int>& /*ranks*/,
+                           const dist::Patience& /*patience*/) override {
+    return {};
+  }
+
+  bool post(dist::Channel channel, const dist::Message& message) override {
+    Mailbox& box = boxes_[message.peer];
+    const std::lock_guard lock(box.mutex);
+    box.letters[{rank_, channel}].emplace_back(reinterpret_cast<char*>(message.data),
+                                               message.bytes);
+    box.arrived.notify_one();
+    return true;
+  }
+
+  bool has_arrived(dist::Channel channel, int peer) override {
+    const std::lock_guard lock(boxes_[rank_].mutex);
+    return !boxes_[rank_].letters[{peer, channel}].empty();
+  }
+
   std::vector<int> transfer(dist::Channel channel, const std::vector<dist::Message>& sends,
-                            const std::vector<dist::Message>& receives, double seconds) override {
-    for (const dist::Message& message : sends) {
-      Mailbox& box = boxes_[message.peer];
-      const std::lock_guard lock(box.mutex);
-      box.letters[{rank_, channel}].emplace_back(reinterpret_cast<char*>(message.data),
-                                                 message.bytes);
-      box.arrived.notify_one();
-    }
+                            const std::vector<dist::Message>& receives,
+                            const dist::Patience& patience) override {
+    pass_fault_point();
+    for (const dist::Message& message : sends) post(channel, message);
+    pass_fault_point();
     Mailbox& box = boxes_[rank_];
-    std::unique_lock lock(box.mutex);
-    const auto deadline = std::chrono::system_clock::now() + std::chrono::duration<double>(seconds);
+    const auto now = std::chrono::system_clock::now;
+    const auto deadline = now() + std::chrono::duration<double>(patience.seconds);
     std::vector<int> late;
     for (const dist::Message& message : receives) {
+      std::unique_lock lock(box.mutex);
       auto& queue = box.letters[{message.peer, channel}];
-      if (!box.arrived.wait_until(lock, deadline, [&] { return !queue.empty(); })) {
+      while (queue.empty() && now() < deadline) {
+        const auto next = now() + std::chrono::milliseconds(1);
+        if (box.arrived.wait_until(lock, next, [&] { return !queue.empty(); })) break;
+        lock.unlock();
+        if (!patience.lasts()) return {message.peer};
+        lock.lock();
+      }
+      if (queue.empty()) {
         late.push_back(message.peer);
         continue;
       }
@@ -82,6 +106,15 @@ Tensor from_values(const std::vector<double>& values, const Shape& shape, DType 
 
 }  // namespace
 
+std::function<void()>& fault_hook() {
+  thread_local std::function<void()> hook;
+  return hook;
+}
+
+void pass_fault_point() {
+  if (fault_hook()) fault_hook()();
+}
+
 void on_ranks(int count, const std::function<void()>& body) {
   set_num_threads(1);
   std::vector<Mailbox> boxes(count);
@@ -96,6 +129,7 @@ void on_ranks(int count, const std::function<void()>& body) {
       } catch (const std::exception& error) {
         ADD_FAILURE() << "rank " << rank << " threw: " << error.what();
       }
+      fault_hook() = {};
       world.leave(0);
       dist::set_thread_world(nullptr);
     });

@@ -16,6 +16,10 @@ void on_ranks(int count, const std::function<void()>& body);
 /// Runs `body` on each rank of a mesh of this shape.
 void on_mesh(const Shape& shape, const std::function<void(const ProcessMesh&)>& body);
 
+/// What this rank runs at each fault point. Its transport has one before and after it sends.
+std::function<void()>& fault_hook();
+void pass_fault_point();
+
 /// Multiples of 1/16 from -1 to 1, so that sums of a few are exact. The same on every rank.
 Tensor sixteenths(const Shape& shape, unsigned seed, DType dtype = DType::Float32);
 

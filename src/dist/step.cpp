@@ -1,0 +1,67 @@
+#include "dist/step.h"
+
+#include <cxxabi.h>
+
+#include <algorithm>
+
+#include "core/brief_lock.h"
+#include "core/check.h"
+#include "dist/world.h"
+
+namespace moemesh::dist {
+
+Step::Step(const std::vector<int>& ranks, std::string_view op) : ranks_(ranks), op_(op) {
+  if (ranks.size() < 2) return;
+  World& joined = world();
+  if (std::ranges::find(ranks, joined.rank()) == ranks.end()) return;
+  try {
+    joined.connect(op, ranks);
+  } catch (...) {
+    joined.report({}, {});  // Ranks that are connected already may be waiting.
+    throw;
+  }
+  const auto lock = brief_lock();
+  for (const int member : ranks) {
+    World::Peer& peer = joined.peers_[member];
+    ++peer.calls.back();
+    peer.calls.push_back(0);
+    peer.knows_error = false;
+  }
+  world_ = &joined;
+}
+
+Step::~Step() {
+  if (world_ == nullptr) return;
+  const auto lock = brief_lock();
+  for (const int member : ranks_) world_->peers_[member].calls.pop_back();
+}
+
+void Step::report() const {
+  if (world_ == nullptr) return;
+  Header header{.kind = Header::Kind::Failed};
+  std::string_view text = "an exception of an unknown type";
+  try {
+    throw;
+  } catch (const std::exception& error) {
+    if (dynamic_cast<const InvalidArgument*>(&error) != nullptr) {
+      header.kind = Header::Kind::CallersMistake;
+    }
+    text = error.what();  // The caller's handler keeps it alive.
+  } catch (const abi::__forced_unwind&) {
+    throw;  // A cancelled thread must go on unwinding.
+  } catch (...) {
+    // The ranks must still hear of it.
+  }
+  // Python's errors come with a traceback, which ends in the message.
+  if (text.starts_with("Traceback")) {
+    text = text.substr(0, text.find_last_not_of('\n') + 1);
+    text.remove_prefix(text.rfind('\n') + 1);
+  }
+  if (text.starts_with(op_) && text.substr(op_.size()).starts_with(": ")) {
+    text.remove_prefix(op_.size() + 2);
+  }
+  header.set_text(text);
+  world_->report(ranks_, header);
+}
+
+}  // namespace moemesh::dist
