@@ -1,6 +1,7 @@
 """One model on two real ranks. Run as a script, this file is one of them."""
 
 import sys
+import types
 
 import pytest
 
@@ -44,6 +45,28 @@ def run_rank(folder):
 
     with pytest.raises(ValueError, match="same arguments"):
         model.generate(IDS + mm.rank(), **greedy)
+    expected = alone.generate(IDS, **greedy)
+    length = IDS.shape[1] + 2
+
+    def stop(ids, scores, **_):
+        return torch.full((len(ids),), ids.shape[1] >= length)
+
+    stopped = model.generate(IDS, stopping_criteria=[stop] * mm.rank(), **greedy)
+    assert torch.equal(stopped, expected[:, :length])
+
+    def cancel(tokens):
+        if mm.rank() == 1 and tokens.ndim == 1:
+            raise TimeoutError("the client has gone")
+
+    with pytest.raises((TimeoutError, mm.CommunicationError), match="the client has gone"):
+        model.generate(IDS, streamer=types.SimpleNamespace(put=cancel), **greedy)
+    assert torch.equal(model.generate(IDS, **greedy), expected)
+
+    with pytest.raises(mm.CommunicationError, match="disagree on the values"):
+        model(IDS + mm.rank())
+    with pytest.raises((OSError, mm.CommunicationError), match="missing"):
+        mt.from_pretrained(f"{folder}/{'missing' if mm.rank() else 'model.gguf'}", mesh=mesh)
+
     torch.manual_seed(mm.rank())
     sampled = [model.generate(IDS, max_new_tokens=6, do_sample=True) for _ in range(2)]
     torch.save(torch.stack(sampled), f"{folder}/sampled{mm.rank()}")

@@ -26,6 +26,7 @@ from ._optimize import (
     replace_linears,
     seal,
 )
+from ._ranks import on_all_ranks
 from ._safetensors import SafetensorsSource
 
 Source = GgufSource | SafetensorsSource
@@ -33,6 +34,7 @@ Source = GgufSource | SafetensorsSource
 _PLAIN = {"float32", "float16", "bfloat16", "float64", "int32", "int64", "int8", "uint8"}
 
 
+@on_all_ranks
 def from_pretrained(
     path: str | os.PathLike[str],
     *,

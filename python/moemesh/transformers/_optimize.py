@@ -15,7 +15,7 @@ from ._experts import ExpertTensors, describe_mismatch, is_experts, tensors_of
 from ._hook import NAME, supply_missing_hooks
 from ._modules import PackedExperts, PackedLinear, packed_experts
 from ._ops import follow_torch_threads, refuse_saving
-from ._ranks import keep_ranks_in_step, own_experts
+from ._ranks import keep_ranks_in_step, on_all_ranks, own_experts
 
 Model = TypeVar("Model", bound=nn.Module)
 Convert = Callable[[Any], mm.Tensor]
@@ -26,6 +26,7 @@ _SMALL_BLOCKS = {"q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0",
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
 
 
+@on_all_ranks
 def optimize(
     model: Model,
     format: str | None = None,
@@ -120,7 +121,7 @@ def _converter(argument: str, format: str | None, depths: list[int]) -> Convert:
         if used != format:
             warnings.warn(
                 f"{format} needs rows of a multiple of 256, so rows of {depth} become {used}",
-                stacklevel=3,
+                stacklevel=4,
             )
 
     def convert(weight: Any) -> mm.Tensor:
