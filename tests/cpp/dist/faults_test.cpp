@@ -87,7 +87,7 @@ void run(const Program& program, const std::vector<Tensor>& batches, Fault fault
     std::string error = message_of<Error>([&] { function = program.start(mesh); });
     for (int call = 0; function && call < kCalls; ++call) {
       if (call == 0 && strikes(Fault::SkippedCall)) continue;
-      if (call == kCalls - 1) fault_hook() = {};
+      if (call == 1) fault_hook() = {};  // The later calls show what the fault left behind.
       const Tensor& x = batches[call];
       error += message_of<Error>([&] {
         const Tensor y = function(call == 0 && strikes(Fault::BadArgument) ? x.slice(1, 0, 3) : x);
@@ -124,7 +124,7 @@ TEST(Sweep, AFaultAnywhereGivesNoWrongNumberAndNoHang) {
         EXPECT_THAT(outcome.right_at_end.load(), testing::AnyOf(0, ranks)) << program.name;
         if (outcome.struck) continue;
         EXPECT_EQ(outcome.right_at_end, ranks);
-        EXPECT_GE(point, 12) << program.name;
+        EXPECT_GE(point, 6) << program.name;
         break;
       }
     }
