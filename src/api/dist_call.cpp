@@ -63,8 +63,7 @@ DistCall::DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key at
       key_ << state.placements;
       history = dist::mix(history, state.lineage.fingerprint);
     } else if (tensor->defined() && is_on_mesh() && mesh_.size() > 1) {
-      const int64_t bytes = pieces_.size() == 1 ? dist::kTokenBytes : dist::kOperandBytes;
-      history = dist::mix(history, dist::fingerprint_values(*tensor, bytes));
+      history = dist::mix(history, dist::fingerprint_if_exact(*tensor, dist::kOperandBytes));
     }
   }
   lineage_ = {call.op(), dist::mix(history, key_.fingerprint())};

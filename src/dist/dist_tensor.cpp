@@ -71,7 +71,7 @@ uint64_t join_pieces(const dist::Purpose& purpose, const dist::State& state) {
   // A serial number tells tensors apart even where their values are not read.
   constexpr uint64_t kSerialMask = 0xffffff;
   static std::atomic<uint64_t> serial{0};
-  const uint64_t values = dist::fingerprint_values(state.local, dist::kShardedBytes);
+  const uint64_t values = dist::fingerprint_if_exact(state.local, dist::kShardedBytes);
   const auto mark = static_cast<int64_t>((values & ~kSerialMask) | (++serial & kSerialMask));
   const Shape marks = dist::Collective(purpose, mesh.ranks(), Shape(mesh.size(), mark)).counts();
   uint64_t lineage = 0;
@@ -165,27 +165,23 @@ Tensor DistTensor::full() const {
   return reshard_in_step("full", *this, Placements(mesh().ndim()), mesh()).local();
 }
 
-DistTensor dist::shard(const Tensor& array, const ProcessMesh& mesh, const Placements& placements,
-                       int64_t in_full_up_to) {
-  constexpr std::string_view kOp = "shard_tensor";
-  require_plain_input(kOp, "array", array);
-  const Placements to = spmd::checked_placements(kOp, array, mesh.shape(), placements);
-  State state{mesh, Placements(mesh.ndim()), mesh.coordinate(rank()), array, {kOp}};
-  if (!state.coordinate) {
-    state.local = stand_in(array, array.dtype());
-  } else if (mesh.size() > 1) {
-    state.lineage.fingerprint = fingerprint_values(array, in_full_up_to);
-  }
-  // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
-  const tracing::Scope untraced(kOp);
-  return reshard_within(kOp, "array", make_tensor(array.shape(), array.dtype(), std::move(state)),
-                        to);
-}
-
 DistTensor shard_tensor(const Tensor& array, const ProcessMesh& mesh,
                         const Placements& placements) {
-  return dist::in_step(mesh.ranks(), "shard_tensor",
-                       [&] { return dist::shard(array, mesh, placements, dist::kShardedBytes); });
+  constexpr std::string_view kOp = "shard_tensor";
+  return dist::in_step(mesh.ranks(), kOp, [&] {
+    require_plain_input(kOp, "array", array);
+    const Placements to = spmd::checked_placements(kOp, array, mesh.shape(), placements);
+    dist::State state{mesh, Placements(mesh.ndim()), mesh.coordinate(rank()), array, {kOp}};
+    if (!state.coordinate) {
+      state.local = dist::stand_in(array, array.dtype());
+    } else if (mesh.size() > 1) {
+      state.lineage.fingerprint = dist::fingerprint_if_exact(array, dist::kShardedBytes);
+    }
+    // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
+    const tracing::Scope untraced(kOp);
+    return dist::reshard_within(
+        kOp, "array", dist::make_tensor(array.shape(), array.dtype(), std::move(state)), to);
+  });
 }
 
 DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placements& placements,

@@ -28,10 +28,6 @@ struct State {
 /// A distributed tensor of this global shape. Its layout and device are those of `state.local`.
 Tensor make_tensor(const Dims& shape, DType dtype, State state);
 
-/// shard_tensor, which reads an array of up to this many bytes in full for its lineage.
-DistTensor shard(const Tensor& array, const ProcessMesh& mesh, const Placements& placements,
-                 int64_t in_full_up_to);
-
 /// The state of a distributed `tensor`.
 const State& state_of(const Tensor& tensor);
 

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstring>
 
+#include "core/formats.h"
 #include "core/views.h"
 #include "dist/key.h"
 
@@ -89,6 +90,11 @@ uint64_t mix_values(uint64_t hash, const Tensor& array, int64_t samples) {
 uint64_t fingerprint_values(const Tensor& array, int64_t in_full_up_to) {
   if (!array.defined() || array.numel() == 0 || array.device() != Device{}) return 0;
   return mix_values(0, array, array.nbytes() <= in_full_up_to ? 0 : kSamples);
+}
+
+uint64_t fingerprint_if_exact(const Tensor& array, int64_t in_full_up_to) {
+  const bool may_be_rounded = is_float(array.dtype()) && !array.storage().is_packed();
+  return may_be_rounded ? 0 : fingerprint_values(array, in_full_up_to);
 }
 
 }  // namespace moemesh::dist

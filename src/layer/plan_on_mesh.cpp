@@ -68,7 +68,7 @@ Tensor MeshPlan::run(const Tensor& rows, const std::function<Tensor(const Tensor
   if (!rows.is_distributed()) {
     if (!mesh_.coordinate(rank())) fail("MoeLayer: rank {} is not on the layer's mesh", rank());
     const Placements tokens = token_placements(Placements(roles_.size()));
-    return DistTensor(block(dist::shard(rows, mesh_, tokens, dist::kTokenBytes))).full();
+    return DistTensor(block(shard_tensor(rows, mesh_, tokens))).full();
   }
   const DistTensor given = rows;
   if (given.mesh() != mesh_) {

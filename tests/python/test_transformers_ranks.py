@@ -62,8 +62,9 @@ def run_rank(folder):
         model.generate(IDS, streamer=types.SimpleNamespace(put=cancel), **greedy)
     assert torch.equal(model.generate(IDS, **greedy), expected)
 
+    weights = torch.full((2, 2, 32), float(mm.rank()), dtype=torch.bfloat16)
     with pytest.raises(mm.CommunicationError, match="disagree on the values"):
-        model(IDS + mm.rank())
+        mt._ranks.own_experts(weights, mesh, mm.pack)
     with pytest.raises((OSError, mm.CommunicationError), match="missing"):
         mt.from_pretrained(f"{folder}/{'missing' if mm.rank() else 'model.gguf'}", mesh=mesh)
 

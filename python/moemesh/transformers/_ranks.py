@@ -36,8 +36,12 @@ def own_experts(tensor: Any, mesh: "mm.ProcessMesh", change: Callable[[Any], mm.
         raise mm.ArgumentTypeError(f"mesh must be a ProcessMesh or None; got {type(mesh).__name__}")
     placements = [mm.Shard(0)] * len(mesh.shape)
     whole = mm.asarray(tensor)
-    # Joining copies compares them, which no rank can do once it has only its piece.
-    mm.from_local(whole, mesh, [mm.Replicate()] * len(mesh.shape), tensor.shape)
+    # Joining copies compares them, which no rank can do once it has only its piece. It passes over
+    # floats, so a row of each expert goes as integers.
+    sample: Any = whole
+    if whole.dtype in ("float32", "float16", "bfloat16"):
+        sample = np.array(whole[:, :1].astype("float32").numpy()).view(np.int32)
+    mm.from_local(sample, mesh, [mm.Replicate()] * len(mesh.shape), sample.shape)
     piece = mm.shard_tensor(whole, mesh, placements).local()
     mm.drop_pages(whole)
     if piece is None:

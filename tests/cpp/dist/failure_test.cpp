@@ -1,6 +1,7 @@
 // Nothing hangs: each mistake ends in an error that names the op, on every rank that it touches.
 #include <gmock/gmock.h>
 
+#include <algorithm>
 #include <latch>
 
 #include "dist/ranks.h"
@@ -83,11 +84,12 @@ TEST(Failure, OtherValuesOfTheSameShapeAreFound) {
     const Tensor own = sixteenths({4, 4}, 2 + rank());
     const Placements rows = {Shard(0)};
     const std::array joined = {spread(same, mesh, rows), spread(same, mesh, rows)};
-    expect_refused([&] { return shard_tensor(own, mesh, rows); });
-    expect_refused([&] { return matmul(own, joined[0]); });
+    const Tensor own_ids = Tensor::empty({4}, DType::Int32);
+    std::fill_n(own_ids.data<int32_t>(), 4, rank());
+    expect_refused([&] { return shard_tensor(own_ids, mesh, rows); });
     expect_refused([&] { return matmul(joined[0], pack(own), false, true); });
     expect_refused([&] { return matmul(same, joined.at(rank())); });
-    expect_refused([&] { return from_local(own, mesh, {Replicate()}, {4, 4}); });
+    expect_refused([&] { return from_local(own_ids, mesh, {Replicate()}, {4}); });
     const ProcessMesh turned({2}, {}, {1, 0});
     expect_refused([&] { return reshard(joined.at(rank()), rows, turned); });
     const std::array moved = {reshard(joined[0], rows, turned), reshard(joined[1], rows, turned)};
@@ -102,7 +104,18 @@ TEST(Failure, OtherValuesOfTheSameShapeAreFound) {
     const std::array layers = {layer_of(1), layer_of(2)};
     expect_refused([&] { return layer_of(rank())(same); });
     expect_refused([&] { return layers.at(rank())(same); });
-    expect_refused([&] { return layers[0](own); });
+  });
+}
+
+TEST(Failure, ActivationsThatRanksRoundDifferentlyAreAccepted) {
+  on_mesh({2}, [](const ProcessMesh& mesh) {
+    const Tensor x = sixteenths({4, 4}, 1);
+    const Tensor own = x.clone();
+    own.data<float>()[0] += 1e-7F * static_cast<float>(rank());
+    const Tensor w = sixteenths({4, 4}, 2);
+    const Tensor y = DistTensor(matmul(own, shard_tensor(w, mesh, {Shard(0)}))).full();
+    EXPECT_LT(relative_error(y, matmul(x, w)), 1e-5);
+    EXPECT_LT(relative_error(shard_tensor(own, mesh, {Shard(0)}).full(), x), 1e-5);
   });
 }
 
@@ -111,7 +124,7 @@ TEST(Failure, AFingerprintFollowsTheValuesAndNotTheirStrides) {
   const Tensor strided = values.swap_dims(0, 2).clone().swap_dims(0, 2);
   const Tensor other = values.clone();
   other.select(0, 2).copy_from(sixteenths({5, 32}, 2));
-  for (const int64_t in_full : {int64_t{0}, dist::kTokenBytes}) {
+  for (const int64_t in_full : {int64_t{0}, dist::kShardedBytes}) {
     const auto of = [&](const Tensor& array) { return dist::fingerprint_values(array, in_full); };
     EXPECT_EQ(of(values), of(strided));
     EXPECT_EQ(of(pack(values)), of(pack(strided)));
