@@ -4,7 +4,8 @@
 
 #include <csignal>
 #include <exception>
-#include <future>
+#include <latch>
+#include <memory>
 #include <system_error>
 
 #include "core/context.h"
@@ -47,18 +48,17 @@ int64_t default_stack_bytes() {
 std::thread start_thread(std::function<void()> body) try {
   constexpr int64_t kRoomBytes = 2 << 20;
   std::shared_ptr<std::byte> room = map_pages(kRoomBytes, "a new thread");
-  std::promise<void> settled;
-  std::future<void> has_settled = settled.get_future();
+  // Not a promise: if the thread cannot start, its destructor would allocate an error.
+  const auto settled = std::make_shared<std::latch>(1);
   const BlockedSignals blocked;
-  std::thread thread(
-      [room = std::move(room), settled = std::move(settled), body = std::move(body)]() mutable {
-        room.reset();
-        [[maybe_unused]] const volatile int in_the_runtime = std::uncaught_exceptions();
-        [[maybe_unused]] const void* const volatile in_this_library = interrupt_check();
-        settled.set_value();
-        body();
-      });
-  has_settled.wait();
+  std::thread thread([room = std::move(room), settled, body = std::move(body)]() mutable {
+    room.reset();
+    [[maybe_unused]] const volatile int in_the_runtime = std::uncaught_exceptions();
+    [[maybe_unused]] const void* const volatile in_this_library = interrupt_check();
+    settled->count_down();
+    body();
+  });
+  settled->wait();
   return thread;
 } catch (const std::system_error&) {
   throw OutOfMemory(default_stack_bytes(),
