@@ -1,6 +1,8 @@
 // The subcommands. Each returns the exit status; main.cpp fills in their options.
 #pragma once
 
+#include <moemesh/machine.h>
+
 #include <cstdint>
 #include <optional>
 #include <span>
@@ -16,6 +18,16 @@ class UsageError : public std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
+/// What the user says of the ranks' machines.
+struct MachineOptions {
+  std::optional<double> flops, bandwidth, link, latency;
+
+  [[nodiscard]] Machine over(const Machine& usual = {}) const {
+    return {flops.value_or(usual.flops), bandwidth.value_or(usual.bandwidth),
+            link.value_or(usual.link), latency.value_or(usual.latency)};
+  }
+};
+
 /// Which layer `run` and `bench` work on, and how they run it.
 struct LayerOptions {
   std::string model;
@@ -25,6 +37,7 @@ struct LayerOptions {
   std::string dtype;
   std::string mesh;
   std::string plan = "auto";
+  MachineOptions machine;
   uint64_t seed = 0;
   int threads = 0;
   std::string pack = "compact";
@@ -37,6 +50,7 @@ struct RunOptions {
   std::string format = "f16";
   std::string input;
   std::string output;
+  std::string trace;
   std::optional<int64_t> tokens;
   bool check = false;
   std::optional<double> tolerance;
@@ -69,9 +83,24 @@ struct ExplainOptions {
   bool json = false;
 };
 
+struct PlanOptions {
+  std::string model;
+  std::string format;
+  int64_t ranks = 1;
+  std::optional<double> memory;
+  int64_t context = 4096;
+  std::string plan = "auto";
+  std::string pack = "auto";
+  MachineOptions machine;
+  int threads = 0;
+  bool json = false;
+};
+
 struct LlamaOptions {
   std::string source;
   std::string pack;
+  std::string plan;
+  std::string trace;
   std::string program;
   std::span<char*> arguments;
 };
@@ -80,8 +109,9 @@ int run(const RunOptions& options);
 int bench(const BenchOptions& options);
 int inspect(const InspectOptions& options);
 int explain(const ExplainOptions& options);
+int plan(const PlanOptions& options);
 int info(bool json);
-/// Returns only by throwing.
+/// Becomes the program, except on the ranks that only hold experts.
 int llama(const LlamaOptions& options);
 
 }  // namespace moemesh::cli

@@ -172,7 +172,7 @@ void explain_model(const ExplainOptions& options, const MeshShape& mesh) {
   if (layer.model.empty() && layer.shape.empty())
     throw UsageError("name a MODEL, a --shape or an --op");
   apply_options(layer, {options.format});
-  LayerPlanOptions call{.plan = layer.plan};
+  LayerPlanOptions call{.plan = layer.plan, .machine = layer.machine.over()};
   if (!layer.dtype.empty()) call.x_dtype = parse_dtype(layer.dtype);
   if (!layer.shape.empty()) call.tokens = parse_shape(layer.shape).tokens;
   call.tokens = options.tokens.value_or(call.tokens);
@@ -202,6 +202,8 @@ void explain_model(const ExplainOptions& options, const MeshShape& mesh) {
                        {"y", tensor_json(plan.y)},
                        {"memory_per_rank", plan.weight_bytes_per_rank()},
                        {"bytes_sent_per_rank", plan.bytes_sent_per_rank()},
+                       {"estimated_seconds", plan.time.seconds()},
+                       {"bound", plan.time.bound()},
                        {"moe_layers", layers.size()},
                        {"all_layers_memory_per_rank", model_bytes}});
   }
@@ -220,6 +222,8 @@ void explain_model(const ExplainOptions& options, const MeshShape& mesh) {
   }
   print_field("sent", fmt::format("{} per rank for {} tokens",
                                   bytes_text(plan.bytes_sent_per_rank()), call.tokens));
+  print_field("time", fmt::format("an estimated {:.3g} ms, bound by {}", 1e3 * plan.time.seconds(),
+                                  plan.time.bound()));
 }
 
 }  // namespace

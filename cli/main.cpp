@@ -9,6 +9,7 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
+#include <map>
 #include <new>
 
 #include "commands.h"
@@ -41,6 +42,51 @@ std::string unless_non_negative(const std::string& text) {
   const double value = std::strtod(text.c_str(), &stop);
   if (*stop == '\0' && std::isfinite(value) && value >= 0) return {};
   return fmt::format("expected a number from 0; got '{}'", text);
+}
+
+using Units = std::map<std::string, double>;
+
+Units multiples() {
+  Units units;
+  for (const std::string unit : {"", "B"}) {
+    units[unit] = 1;
+    units["k" + unit] = 1e3;
+    int power = 0;
+    for (const std::string prefix : {"K", "M", "G", "T"}) {
+      units[prefix + unit] = std::pow(1000, ++power);
+      units[prefix + "i" + unit] = std::pow(1024, power);
+    }
+  }
+  return units;
+}
+
+/// An option such as "--link 1.25G" or "--latency 50us". CLI11's own would ignore case, and so read
+/// "10Gb" as bytes.
+void add_quantity(CLI::App& command, const char* name, std::optional<double>& value,
+                  const char* help, const Units& units, double least, const char* example) {
+  const auto rewrite = [=](std::string& text) {
+    char* stop = nullptr;
+    const double number = std::strtod(text.c_str(), &stop);
+    const auto unit = units.find(stop);
+    const double scaled = unit == units.end() || stop == text.c_str() ? NAN : number * unit->second;
+    if (!(scaled >= least && scaled <= 1e18))
+      return fmt::format("expected a value such as {}; got '{}'", example, text);
+    text = fmt::format("{}", scaled);
+    return std::string();
+  };
+  command.add_option(name, value, help)->transform(CLI::Validator(rewrite, ""));
+}
+
+void add_machine(CLI::App& command, MachineOptions& options) {
+  add_quantity(command, "--flops", options.flops, "That a rank's kernels sustain in a second",
+               multiples(), 1, "500G");
+  add_quantity(command, "--bandwidth", options.bandwidth, "Bytes a second from a rank's memory",
+               multiples(), 1, "200G");
+  add_quantity(command, "--link", options.link, "Bytes a second between ranks; 10 Gbit/s is 1.25G",
+               multiples(), 1, "1.25G");
+  add_quantity(command, "--latency", options.latency, "Of a message, one way",
+               {{"", 1}, {"s", 1}, {"ms", 1e-3}, {"us", 1e-6}, {"µs", 1e-6}, {"ns", 1e-9}}, 0,
+               "50us");
 }
 
 /// An unset shell variable, as in --input "$X", must not pass for an option that was left out.
@@ -84,6 +130,7 @@ void add_layer_choice(CLI::App& command, LayerOptions& options, CLI::Option* for
   command.add_option("--plan", options.plan, "For mesh dims not named ep, tp or dp; default: auto")
       ->check(CLI::IsMember({"auto", "ep", "ep-a2a", "tp"}))
       ->needs(mesh);
+  add_machine(command, options.machine);
   command.add_flag("--batch-invariant", options.batch_invariant,
                    "Make each token's result independent of its batch");
 }
@@ -119,6 +166,7 @@ void add_run(CLI::App& app, RunOptions& options, int& status) {
                                        "Of the random weights; default: f16. See `moemesh info`"));
   auto* input = command.add_option("--input", options.input, "x [..., H] as .npy; default: random");
   command.add_option("--output", options.output, "Where to write the result, as .npy");
+  command.add_option("--trace", options.trace, "Where to write the call's ops, for Perfetto");
   command.add_option("--tokens", options.tokens, "The length of the random input")
       ->transform(whole_number(0, kMostTokens))
       ->excludes(input);
@@ -178,14 +226,44 @@ void add_explain(CLI::App& app, ExplainOptions& options, int& status) {
       ->needs(op);
 }
 
-CLI::App& add_llama(CLI::App& app, LlamaOptions& options) {
+void add_plan(CLI::App& app, PlanOptions& options, int& status) {
+  CLI::App& command =
+      add_command(app, "plan", "Say whether a model fits on some ranks, and how fast it runs",
+                  options.json, status, [&options] { return plan(options); });
+  command
+      .add_option("MODEL", options.model,
+                  "A config.json, a Hugging Face folder, or a .gguf or its first megabytes")
+      ->required();
+  command.add_option("--format", options.format, "Of the weights; default: the model's own");
+  command.add_option("--ranks", options.ranks, "Default: 1")->transform(whole_number(1, 4096));
+  add_quantity(command, "--memory", options.memory,
+               "Of each rank; default: what this machine has free", multiples(), 1, "128G");
+  command.add_option("--context", options.context, "The tokens in the KV cache; default: 4096")
+      ->transform(whole_number(0, kMostTokens));
+  command.add_option("--plan", options.plan, "Default: auto")
+      ->check(CLI::IsMember({"auto", "ep", "tp"}));
+  add_pack_option(command, options.pack, "auto");
+  add_machine(command, options.machine);
+  command
+      .add_option("--threads", options.threads,
+                  "That measure this machine, for --flops and --bandwidth")
+      ->transform(whole_number(0, INT_MAX));
+}
+
+CLI::App& add_llama(CLI::App& app, LlamaOptions& options, int& status) {
   CLI::App& command = *app.add_subcommand("llama", "Run a llama.cpp program on moemesh's kernels");
   command.add_option("--source", options.source,
                      "That llama.cpp's source tree; default: the one that its build folder names");
   add_pack_option(command, options.pack, "auto");
+  command
+      .add_option("--plan", options.plan,
+                  "How the ranks of mpirun share the experts; default: auto")
+      ->check(CLI::IsMember({"auto", "ep", "tp"}));
+  command.add_option("--trace", options.trace,
+                     "Where to write moemesh's calls at exit, for Perfetto");
   command.add_option("PROGRAM", options.program, "Such as llama-server, and then its arguments")
       ->required();
-  command.callback([&options] { llama(options); });
+  command.callback([&options, &status] { status = llama(options); });
   return command;
 }
 
@@ -211,14 +289,16 @@ int parse_and_run(int argc, char** argv) {
   BenchOptions bench_options;
   InspectOptions inspect_options;
   ExplainOptions explain_options;
+  PlanOptions plan_options;
   LlamaOptions llama_options;
   bool info_json = false;
-  const int own_words = count_own_words(add_llama(app, llama_options), {argv, argv + argc});
+  const int own_words = count_own_words(add_llama(app, llama_options, status), {argv, argv + argc});
   llama_options.arguments = {argv + own_words, argv + argc};
   add_run(app, run_options, status);
   add_bench(app, bench_options, status);
   add_inspect(app, inspect_options, status);
   add_explain(app, explain_options, status);
+  add_plan(app, plan_options, status);
   add_command(app, "info", "Show the kernels, devices and models that this build has", info_json,
               status, [&info_json] { return info(info_json); });
   for (CLI::App* command : app.get_subcommands(/*filter=*/nullptr)) refuse_empty_values(*command);

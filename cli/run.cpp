@@ -109,6 +109,7 @@ int run(const RunOptions& options) {
   if (!reports(options.layer)) return 0;
 
   if (!options.output.empty()) write_output(options.output, y);
+  if (!options.trace.empty()) trace.save(options.trace);
   std::optional<Check> check;
   if (options.check) {
     const Tensor ids = layer.route(placed).first.to(Device{});

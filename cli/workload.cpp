@@ -11,15 +11,6 @@
 namespace moemesh::cli {
 namespace {
 
-/// By its name, since "int8" parses as plain integers.
-DType weight_format(const std::string& name) {
-  const DType parsed = checking("--format", [&] { return parse_dtype(name); });
-  for (const KernelChoice& kernel : cpu_info().kernels) {
-    if (dtype_name(kernel.format) == dtype_name(parsed)) return kernel.format;
-  }
-  throw UsageError(fmt::format("--format: {} is no weight format; see `moemesh info`", name));
-}
-
 void check_format(const std::string& name, const LayerShape& shape) {
   const DType format = weight_format(name);
   checking("--shape", [&] {
@@ -43,6 +34,15 @@ void note_fast_layout(const ExpertWeights& experts) {
 }
 
 }  // namespace
+
+// By its name, since "int8" parses as plain integers.
+DType weight_format(const std::string& name) {
+  const DType parsed = checking("--format", [&] { return parse_dtype(name); });
+  for (const KernelChoice& kernel : cpu_info().kernels) {
+    if (dtype_name(kernel.format) == dtype_name(parsed)) return kernel.format;
+  }
+  throw UsageError(fmt::format("--format: {} is no weight format; see `moemesh info`", name));
+}
 
 void apply_options(const LayerOptions& options, const std::vector<std::string>& formats) {
   if (options.model.empty() && options.shape.empty()) {
@@ -76,6 +76,7 @@ MoeLayer load_layer(const LayerSpec& spec, const LayerOptions& options) {
   load.device = parse_device(options.device);
   load.mesh = mesh_of(options);
   load.plan = options.plan;
+  load.machine = options.machine.over();
   if (reports(options)) {
     load.progress = [&progress](int64_t done, int64_t total) { progress.update(done, total); };
   }

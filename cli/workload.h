@@ -22,6 +22,9 @@ auto checking(std::string_view option, Call call) {
   }
 }
 
+/// What --format names.
+DType weight_format(const std::string& name);
+
 /// Checks the options and the formats' names, and applies the library's settings. Throws
 /// UsageError, before any long work.
 void apply_options(const LayerOptions& options, const std::vector<std::string>& formats);

@@ -32,8 +32,8 @@ PUBLIC_HEADERS = {
     "ascend": "ascend",
     "api": "ops pending",
     "io": "checkpoint files",
-    "models": "layer_spec",
-    "layer": "layer layer_plan",
+    "models": "layer_spec model_outline",
+    "layer": "layer layer_plan machine model_plan",
     "c_api": "c_api c_ops",
     "everything": "moemesh",
 }

@@ -9,6 +9,7 @@
 #include "claims.h"
 #include "device.h"
 #include "host_cpu.h"
+#include "ranks.h"
 #include "read_ahead.h"
 #include "report.h"
 
@@ -29,6 +30,7 @@ class Backend {
 
   void set_threads(int threads) {
     cpu_.prepare(threads);
+    check_threads(threads);
     check(moemesh_context_set_threads(context_.get(), threads));
     // llama.cpp has scheduled its graph by now.
     if (cpu_.is_adopted() && final_node_ == nullptr) report_.print();

@@ -12,6 +12,7 @@
 
 #include "device.h"
 #include "os_memory.h"
+#include "ranks.h"
 
 namespace moemesh::llama {
 namespace {
@@ -115,17 +116,15 @@ Packed& packed_under(const ggml_tensor& tensor) {
   return *static_cast<Packed*>((tensor.view_src != nullptr ? tensor.view_src : &tensor)->extra);
 }
 
-ggml_backend_buffer_t make_packed_buffer(std::span<ggml_tensor* const> tensors) {
+/// `packed` has the form of each of the tensors.
+ggml_backend_buffer_t make_packed_buffer(std::span<ggml_tensor* const> tensors,
+                                         std::list<Packed> packed) {
   // ggml wants an address for each tensor, although nothing is there. No process can map these.
   constexpr uintptr_t kNoAddress = uintptr_t{1} << 62;
   auto* const base = reinterpret_cast<char*>(kNoAddress);  // NOLINT(performance-no-int-to-ptr)
-  auto contents = std::make_unique<Contents>(Contents{base});
+  auto contents = std::make_unique<Contents>(Contents{base, std::move(packed)});
   size_t bytes = 0;
   for (const ggml_tensor* tensor : tensors) bytes += ggml_nbytes(tensor);
-  for (const ggml_tensor* tensor : tensors) {
-    contents->packed.emplace_back(*tensor,
-                                  Packed::layout_for(*tensor, static_cast<int64_t>(bytes), 0));
-  }
 
   ggml_backend_buffer_i calls{};
   calls.set_tensor = [](ggml_backend_buffer_t, ggml_tensor* tensor, const void* data, size_t offset,
@@ -137,14 +136,14 @@ ggml_backend_buffer_t make_packed_buffer(std::span<ggml_tensor* const> tensors) 
     packed_under(*tensor).read(tensor->view_offs + offset, out, count);
   };
   calls.clear = [](ggml_backend_buffer_t buffer, uint8_t value) {
-    for (Packed& packed : contents_of(buffer).packed) packed.fill(value);
+    for (Packed& form : contents_of(buffer).packed) form.fill(value);
   };
   ggml_backend_buffer_t buffer = make_buffer(packed_type(), calls, std::move(contents), bytes);
 
   char* address = base;
-  auto packed = contents_of(buffer).packed.begin();
+  auto form = contents_of(buffer).packed.begin();
   for (ggml_tensor* tensor : tensors) {
-    tensor->extra = &*packed++;
+    tensor->extra = &*form++;
     ggml_backend_tensor_alloc(buffer, tensor, address);
     address += ggml_nbytes(tensor);
   }
@@ -152,8 +151,11 @@ ggml_backend_buffer_t make_packed_buffer(std::span<ggml_tensor* const> tensors) 
 }
 
 /// Packing replaces the bytes that would be allocated anyway, so it always has room.
-ggml_backend_buffer_t allocate_tensors(std::span<ggml_tensor* const> tensors) {
-  std::vector<ggml_tensor*> to_pack;
+ggml_backend_buffer_t allocate_tensors(std::vector<ggml_tensor*> tensors) {
+  std::list<Packed> forms;
+  std::vector<ggml_tensor*> to_pack = spread_experts(tensors, forms);
+  int64_t bytes = 0;
+  for (const ggml_tensor* tensor : tensors) bytes += static_cast<int64_t>(ggml_nbytes(tensor));
   std::vector<ggml_tensor*> others;
   bool others_need_memory = false;
   for (ggml_tensor* tensor : tensors) {
@@ -161,7 +163,7 @@ ggml_backend_buffer_t allocate_tensors(std::span<ggml_tensor* const> tensors) {
     const bool needs_memory =
         tensor->data == nullptr && tensor->view_src == nullptr && !ggml_is_empty(tensor);
     if (needs_memory && is_worth_packing(*tensor) && std::ranges::none_of(tensors, views_it)) {
-      to_pack.push_back(tensor);
+      forms.emplace_back(*to_pack.emplace_back(tensor), Packed::layout_for(*tensor, bytes, 0));
     } else {
       others.push_back(tensor);
       others_need_memory |= needs_memory;
@@ -170,7 +172,7 @@ ggml_backend_buffer_t allocate_tensors(std::span<ggml_tensor* const> tensors) {
   ggml_backend_buffer_ptr plain(ggml_backend_buft_alloc_buffer_n(
       ggml_backend_cpu_buffer_type(), others.data(), static_cast<int>(others.size())));
   if (to_pack.empty() || (others_need_memory && !plain)) return plain.release();
-  ggml_backend_buffer_t packed = make_packed_buffer(to_pack);
+  ggml_backend_buffer_t packed = make_packed_buffer(to_pack, std::move(forms));
   if (!plain) return packed;
   ggml_backend_buffer_t both[] = {packed, plain.release()};
   return ggml_backend_multi_buffer_alloc_buffer(both, std::size(both));
@@ -207,7 +209,9 @@ bool is_own(ggml_backend_buffer_type_t type) { return type->device == device(); 
 bool has_lacked_room() { return lacked_room; }
 
 const Packed* packed_form(const ggml_tensor& tensor) {
-  return is_own(tensor.buffer->buft) ? static_cast<const Packed*>(tensor.extra) : nullptr;
+  return tensor.buffer != nullptr && is_own(tensor.buffer->buft)
+             ? static_cast<const Packed*>(tensor.extra)
+             : nullptr;
 }
 
 }  // namespace moemesh::llama

@@ -5,8 +5,9 @@
 //
 //   CPU             activations, and whatever is not packed
 //   moemesh_mapped  a mapped file. Packing a tensor releases its pages, but they can still be read
-//   moemesh_packed  weights that are copied in. Only their packed form exists, so it is no host
-//                   memory, and ggml reaches it through set_tensor and get_tensor
+//   moemesh_packed  weights that are copied in. Only their packed form exists, here or on several
+//                   ranks, so it is no host memory, and ggml reaches it through set_tensor and
+//                   get_tensor
 #pragma once
 
 #include <ggml-backend.h>

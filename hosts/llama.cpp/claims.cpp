@@ -4,6 +4,7 @@
 #include <ggml-impl.h>
 
 #include "buffers.h"
+#include "ranks.h"
 #include "report.h"
 
 namespace moemesh::llama {
@@ -11,6 +12,7 @@ namespace {
 
 template <class Predicate>
 bool any_offloading_device(Predicate holds) {
+  if (has_ranks()) return false;  // No GPU can fetch their experts.
   for (size_t index = 0; index < ggml_backend_dev_count(); ++index) {
     ggml_backend_dev_t other = ggml_backend_dev_get(index);
     if (other->iface.offload_op != nullptr && holds(other)) return true;
@@ -43,6 +45,7 @@ bool claims_product(const ggml_tensor& node) {
   const ggml_tensor& weight = *node.src[0];
   if (is_unplaced(weight)) return is_product(node);
   if (!is_reachable_weight(weight)) return false;
+  if (node.op == GGML_OP_MUL_MAT_ID && weight.data == nullptr) note_experts_per_token(node.ne[1]);
   if (!format_of(weight.type)) note_missing_format(weight.type);
   return is_product(node) && !is_wanted_by_gpu(node);
 }

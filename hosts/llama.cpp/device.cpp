@@ -9,6 +9,8 @@
 #include "buffers.h"
 #include "claims.h"
 #include "host_check.h"
+#include "ranks.h"
+#include "report.h"
 
 namespace moemesh::llama {
 namespace {
@@ -41,7 +43,9 @@ ggml_backend_device_i device_calls() {
     *properties = {};
     properties->name = properties->description = kName;
     properties->type = GGML_BACKEND_DEVICE_TYPE_ACCEL;
-    properties->caps.buffer_from_host_ptr = properties->caps.mmap_support = true;
+    properties->caps.mmap_support = true;
+    // Without it, llama.cpp names all of a model's tensors before it copies the first.
+    properties->caps.buffer_from_host_ptr = !has_ranks();
   };
   calls.init_backend = [](ggml_backend_dev_t, const char*) { return create_backend(); };
   // llama.cpp offers no weights to an accelerator whose buffer type is the CPU's.
@@ -72,6 +76,7 @@ extern "C" MOEMESH_API ggml_backend_reg_t ggml_backend_init() {
   const bool can_run = succeeds("llama.cpp runs without moemesh", [] {
     check_host();
     packing();
+    start_trace();
   });
   return can_run ? registry() : nullptr;
 }

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <optional>
 
+#include "buffers.h"
 #include "claims.h"
-#include "weights.h"
 
 namespace moemesh::llama {
 namespace {
@@ -27,6 +27,20 @@ bool is_unary(const ggml_tensor* node, ggml_unary_op op) {
   return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == op;
 }
 
+/// One call needs all of its weights here, or all cut alike over the ranks.
+bool lie_together(const ExpertLayer& layer) {
+  const Packed* down = packed_form(*layer.down.weights);
+  return std::ranges::all_of(std::array{&layer.gate, &layer.up, &layer.down},
+                             [&](const Projection* part) {
+                               if (part->weights == nullptr) return true;
+                               const Packed* packed = packed_form(*part->weights);
+                               if (packed == nullptr || !packed->is_spread())
+                                 return down == nullptr || !down->is_spread();
+                               return packed->network() == layer.down.weights &&
+                                      packed->has_halves() == (part->rows != part->weights->ne[1]);
+                             });
+}
+
 /// Reads a layer backwards from its result. Each step takes the nodes that it recognises, and
 /// returns their input, or null if they are something else.
 class Matcher {
@@ -40,7 +54,7 @@ class Matcher {
     if (node != nullptr) node = projection(node, layer_.down);
     if (node != nullptr) node = activation(node);
     if (node != nullptr && weighting == Weighting::Input) node = weighted_input(node);
-    if (node == nullptr || node->ne[1] != 1) return std::nullopt;
+    if (node == nullptr || node->ne[1] != 1 || !lie_together(layer_)) return std::nullopt;
     layer_.x = node;
     return locate(graph, last_node) ? std::optional(layer_) : std::nullopt;
   }

@@ -12,6 +12,8 @@
 #include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 typedef size_t (*count_devices)(void);
 
@@ -76,3 +78,24 @@ static size_t count_and_load(void) {
   pthread_mutex_unlock(&mutex);
   return count == NULL ? 0 : count();
 }
+
+/* llama.cpp asks for all of a file's pages as it maps it, and rank 0 need not have room for them.
+ */
+__attribute__((visibility("default"))) void* mmap(void* address, size_t bytes, int rights,
+                                                  int flags, int file, off_t offset) {
+  const int is_whole_file = rights == PROT_READ && flags == (MAP_SHARED | MAP_POPULATE);
+  if (is_whole_file && getenv("MOEMESH_LLAMA_RANKS") != NULL) flags = MAP_SHARED;
+  return mmap64(address, bytes, rights, flags, file, offset);
+}
+
+/* The other ranks wait for rank 0 to join them, even if it only printed its help. */
+static void dismiss_ranks(void) {
+  const char* launched = getenv("MOEMESH_LLAMA_LAUNCHED");
+  const char* claim = getenv("MOEMESH_LLAMA_RANKS");
+  if (launched == NULL || atol(launched) != getpid() || claim == NULL || unlink(claim) != 0) return;
+  const char* path = getenv("MOEMESH_LLAMA_LIBRARY");
+  void* library = path == NULL ? NULL : dlopen(path, RTLD_NOW);
+  if (library != NULL) ((int (*)(void*, void*))dlsym(library, "moemesh_lead"))(NULL, NULL);
+}
+
+__attribute__((constructor)) static void watch_for_exit(void) { atexit(dismiss_ranks); }

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <atomic>
+#include <cstdlib>
 #include <mutex>
 #include <string>
 #include <utility>
@@ -48,6 +49,15 @@ void print_unless_repeated(const std::string& text) {
 
 void note_missing_format(ggml_type type) { is_missing[type] = true; }
 
+void start_trace() {
+  static const char* const path = std::getenv("MOEMESH_LLAMA_TRACE");
+  static moemesh_trace* trace = nullptr;
+  if (path == nullptr || trace != nullptr) return;
+  check(moemesh_trace_start(&trace));
+  std::atexit(
+      [] { succeeds("cannot save the trace", [] { check(moemesh_trace_save(trace, path)); }); });
+}
+
 void Report::count_layer(const ExpertLayer& layer) {
   if (is_printed_) return;
   ++(layer.routing_weights != nullptr ? fused_layers_ : partly_fused_layers_);
@@ -63,7 +73,9 @@ void Report::count_product(const ggml_tensor& node) {
 void Report::count_weights(const ggml_tensor* weights) {
   if (weights == nullptr || !counted_.insert(weights).second) return;
   const Packed* packed = packed_form(*weights);
-  (packed != nullptr ? packed_bytes_ : in_place_bytes_) += ggml_nbytes(weights);
+  (packed == nullptr     ? in_place_bytes_
+   : packed->is_spread() ? spread_bytes_
+                         : packed_bytes_) += ggml_nbytes(weights);
   if (packed != nullptr) extra_bytes_ += packed->extra_bytes();
 }
 
@@ -75,6 +87,7 @@ void Report::print() {
   append_count(work, expert_products_, "expert product");
   append_count(work, dense_products_, "dense product");
   std::string weights;
+  append_bytes(weights, spread_bytes_, "on the ranks");
   append_bytes(weights, packed_bytes_, "packed");
   append_bytes(weights, extra_bytes_, "more for the fast layout (--pack compact saves that)");
   append_bytes(weights, in_place_bytes_, "in place");

@@ -10,6 +10,9 @@ namespace moemesh::llama {
 /// The model has weights of this type, which the library lacks.
 void note_missing_format(ggml_type type);
 
+/// If --trace names a file, records the library's calls and writes them there at exit.
+void start_trace();
+
 class Report {
  public:
   void count_layer(const ExpertLayer& layer);
@@ -31,6 +34,7 @@ class Report {
   size_t packed_bytes_ = 0;
   size_t extra_bytes_ = 0;
   size_t in_place_bytes_ = 0;
+  size_t spread_bytes_ = 0;
   std::unordered_set<const ggml_tensor*> counted_;
 };
 

@@ -7,21 +7,13 @@
 #include <stdexcept>
 #include <string>
 
+#include "os_memory.h"
+#include "ranks.h"
+
 namespace moemesh::llama {
 namespace {
 
 std::atomic<int64_t> bytes_packed{0};
-
-OwnedWeights borrow(const ggml_tensor& tensor) {
-  moemesh_array array{};
-  array.data = tensor.data;
-  array.dtype = format_of(tensor.type).value();
-  for (int dim = tensor.ne[2] > 1 ? 2 : 1; dim >= 0; --dim)
-    array.shape[array.ndim++] = tensor.ne[dim];
-  moemesh_weights* weights = nullptr;
-  check(moemesh_weights_borrow(&array, nullptr, &weights));
-  return OwnedWeights(weights);
-}
 
 moemesh_pack_options pack_options(int64_t layout) {
   moemesh_pack_options options = moemesh_pack_options_default();
@@ -49,6 +41,17 @@ bool can_be_weights(const ggml_tensor& tensor) {
          format_of(tensor.type) && ggml_is_contiguous(&tensor) && !ggml_is_empty(&tensor);
 }
 
+OwnedWeights borrow(const ggml_tensor& tensor) {
+  moemesh_array array{};
+  array.data = tensor.data;
+  array.dtype = format_of(tensor.type).value();
+  for (int dim = tensor.ne[2] > 1 ? 2 : 1; dim >= 0; --dim)
+    array.shape[array.ndim++] = tensor.ne[dim];
+  moemesh_weights* weights = nullptr;
+  check(moemesh_weights_borrow(&array, nullptr, &weights));
+  return OwnedWeights(weights);
+}
+
 int64_t Packed::layout_for(const ggml_tensor& tensor, int64_t model_bytes, int64_t held_bytes) {
   int64_t layout = packing() == Packing::Fast ? MOEMESH_LAYOUT_FAST : MOEMESH_LAYOUT_COMPACT;
   if (packing() != Packing::Auto) return layout;
@@ -72,21 +75,58 @@ Packed::Packed(const ggml_tensor& tensor, int64_t layout)
   moemesh_weights* packed = nullptr;
   check(tensor.data == nullptr ? moemesh_weights_reserve(original.get(), &options, &packed)
                                : moemesh_weights_pack(nullptr, original.get(), &options, &packed));
-  weights_.reset(packed);
+  weights_[0].reset(packed);
   bytes_packed += bytes_;
 }
 
+Packed::Packed(const ggml_tensor& tensor, OwnedWeights first, OwnedWeights second,
+               const void* network)
+    : weights_{std::move(first), std::move(second)},
+      original_bytes_(ggml_nbytes(&tensor)),
+      half_bytes_(tensor.nb[2] / 2),
+      network_(network),
+      is_spread_(true) {}
+
 Packed::~Packed() { bytes_packed -= bytes_; }
 
+template <class Visit>
+void Packed::for_each_part(size_t offset, size_t count, Visit visit) const {
+  constexpr size_t kStepBytes = size_t{4} << 20;
+  for (size_t done = 0, step = 0; done < count; done += step) {
+    const size_t place = offset + done;
+    step = std::min(count - done, kStepBytes);
+    if (!has_halves()) {
+      visit(weights(), place, done, step);
+      continue;
+    }
+    const size_t half = place / half_bytes_;
+    step = std::min(step, half_bytes_ - place % half_bytes_);
+    visit(weights(static_cast<int>(half % 2)), half / 2 * half_bytes_ + place % half_bytes_, done,
+          step);
+  }
+}
+
 void Packed::write(size_t offset, const void* bytes, size_t count) {
+  if (is_damaged_) return;
   const auto write = [&] {
-    check(moemesh_weights_write(nullptr, weights_.get(), offset, bytes, count));
+    const bool is_mapped = has_ranks() && is_mapped_file(bytes, count);
+    for_each_part(offset, count,
+                  [&](moemesh_weights* part, size_t place, size_t done, size_t step) {
+                    check(moemesh_weights_write(nullptr, part, place,
+                                                static_cast<const char*>(bytes) + done, step));
+                    if (is_mapped) release_pages(bytes, done + step);
+                  });
   };
   if (!succeeds("cannot pack weights", write)) is_damaged_ = true;
 }
 
 void Packed::read(size_t offset, void* bytes, size_t count) {
-  const auto read = [&] { check(moemesh_weights_read(nullptr, weights(), offset, bytes, count)); };
+  const auto read = [&] {
+    for_each_part(
+        offset, count, [&](moemesh_weights* part, size_t place, size_t done, size_t step) {
+          check(moemesh_weights_read(nullptr, part, place, static_cast<char*>(bytes) + done, step));
+        });
+  };
   if (!succeeds("cannot unpack weights", read)) is_damaged_ = true;
 }
 
@@ -98,22 +138,24 @@ void Packed::fill(uint8_t byte) {
   }
 }
 
-const moemesh_weights* Packed::weights() const {
+moemesh_weights* Packed::weights(int half) const {
   if (is_damaged_) throw std::runtime_error("an earlier copy of these weights failed");
-  return weights_.get();
+  return weights_.at(half).get();
 }
 
 int64_t Packed::total_bytes() { return bytes_packed; }
 
-Weights::Weights(const ggml_tensor& tensor, const Packed* packed)
+Weights::Weights(const ggml_tensor& tensor, const Packed* packed, int64_t first_row, int64_t rows)
     : owned_(packed == nullptr ? borrow(tensor) : nullptr),
-      weights_(packed == nullptr ? owned_.get() : packed->weights()) {}
-
-void Weights::keep_rows(int64_t begin, int64_t end) {
-  moemesh_weights* rows = nullptr;
-  check(moemesh_weights_slice(weights_, /*dim=*/1, begin, end, &rows));
-  owned_.reset(rows);
-  weights_ = rows;
+      weights_(packed == nullptr ? owned_.get() : packed->weights()) {
+  if (packed != nullptr && packed->has_halves()) {
+    weights_ = packed->weights(first_row == 0 ? 0 : 1);
+  } else if (rows != tensor.ne[1]) {
+    moemesh_weights* half = nullptr;
+    check(moemesh_weights_slice(weights_, /*dim=*/1, first_row, first_row + rows, &half));
+    owned_.reset(half);
+    weights_ = half;
+  }
 }
 
 }  // namespace moemesh::llama

@@ -1,6 +1,7 @@
 // A ggml tensor as the library's weights, packed or in place.
 #pragma once
 
+#include <array>
 #include <memory>
 
 #include "library.h"
@@ -21,7 +22,11 @@ using OwnedWeights = std::unique_ptr<moemesh_weights, FreeWeights>;
 /// A matrix or a stack of them, whole and row-major, in a format of the library.
 bool can_be_weights(const ggml_tensor& tensor);
 
-/// The packed form of one tensor. The tensor's buffer owns it, and `extra` points to it.
+/// Views the tensor's data, or only has its shape and format if it has none.
+OwnedWeights borrow(const ggml_tensor& tensor);
+
+/// The packed form of one tensor, here or on several ranks. The tensor's buffer owns it, and
+/// `extra` points to it.
 class Packed {
  public:
   /// The MOEMESH_LAYOUT that packing() gives a tensor. Of its model, `held_bytes` are packed by
@@ -33,6 +38,9 @@ class Packed {
 
   /// Packs the tensor's data. One that has none yet is filled by write().
   Packed(const ggml_tensor& tensor, int64_t layout);
+  /// Of experts on several ranks. A fused gate and up are cut alike, so they are two stacks there.
+  /// Those of one `network` can be used in one call.
+  Packed(const ggml_tensor& tensor, OwnedWeights first, OwnedWeights second, const void* network);
   Packed(const Packed&) = delete;
   Packed& operator=(const Packed&) = delete;
   ~Packed();
@@ -43,7 +51,10 @@ class Packed {
   void read(size_t offset, void* bytes, size_t count);
   void fill(uint8_t byte);
 
-  const moemesh_weights* weights() const;
+  moemesh_weights* weights(int half = 0) const;
+  bool is_spread() const { return is_spread_; }
+  bool has_halves() const { return weights_[1] != nullptr; }
+  const void* network() const { return network_; }
 
   /// What the fast layout takes beyond the compact one.
   int64_t extra_bytes() const { return extra_bytes_; }
@@ -52,10 +63,17 @@ class Packed {
   static int64_t total_bytes();
 
  private:
-  OwnedWeights weights_;
-  int64_t bytes_;
-  int64_t extra_bytes_;
+  /// Calls visit(weights, offset in them, bytes before, count) for each part of a range.
+  template <class Visit>
+  void for_each_part(size_t offset, size_t count, Visit visit) const;
+
+  std::array<OwnedWeights, 2> weights_;
+  int64_t bytes_ = 0;
+  int64_t extra_bytes_ = 0;
   size_t original_bytes_;
+  size_t half_bytes_ = 0;  // of one matrix
+  const void* network_ = nullptr;
+  bool is_spread_ = false;
   bool is_damaged_ = false;
 };
 
@@ -64,11 +82,9 @@ class Weights {
  public:
   Weights() = default;
 
-  /// From `packed`, or else in place.
-  Weights(const ggml_tensor& tensor, const Packed* packed);
-
-  /// Keeps only these rows of each matrix. `begin` is a multiple of kRowsPerPanel.
-  void keep_rows(int64_t begin, int64_t end);
+  /// From `packed`, or else in place. It has all the rows of each matrix, or one half of them that
+  /// begins at a multiple of kRowsPerPanel.
+  Weights(const ggml_tensor& tensor, const Packed* packed, int64_t first_row, int64_t rows);
 
   const moemesh_weights* get() const { return weights_; }
 

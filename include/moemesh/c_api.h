@@ -193,6 +193,62 @@ MOEMESH_API moemesh_status moemesh_weights_read(moemesh_context* context,
 
 MOEMESH_API void moemesh_weights_free(moemesh_weights* weights);
 
+/* ---- Experts on several ranks ----
+ *
+ * Under an MPI launcher, rank 0 alone may run a program, and lead the others. They hold pieces of
+ * its experts, and do their part of each of its calls. */
+
+/* Rank 0 joins the others, as moemesh_experts_spread also does. Unless they are null, `ranks` gets
+ * their number, and `threads` this rank's share of its host's cores. */
+MOEMESH_API moemesh_status moemesh_lead(int32_t* ranks, int32_t* threads);
+
+/* What each other rank calls. It returns when rank 0 exits. */
+MOEMESH_API moemesh_status moemesh_follow(moemesh_context* context);
+
+/* The stacks of one layer. `gate` may be null, and a stack that stands alone is `up`. */
+typedef struct moemesh_experts {
+  moemesh_weights* gate;
+  moemesh_weights* up;
+  moemesh_weights* down;
+} moemesh_experts;
+
+typedef struct moemesh_spread_options {
+  size_t size;
+  const char* plan;    /* "auto", "ep" or "tp" */
+  int64_t top_k;       /* the experts of each token, which "auto" plans for */
+  int64_t other_bytes; /* what rank 0 will hold beside its share */
+  int64_t layout;      /* -1: the fast one, if it leaves a third of each rank's memory */
+  char* summary;       /* gets a line for the user on what was chosen */
+  size_t summary_bytes;
+} moemesh_spread_options;
+
+static inline moemesh_spread_options moemesh_spread_options_default(void) {
+  const moemesh_spread_options options = {sizeof options,         "auto", 1, 0,
+                                          MOEMESH_LAYOUT_COMPACT, NULL,   0};
+  return options;
+}
+
+/* moemesh_weights_reserve over all ranks, for all `count` layers of a model. Fill the results with
+ * moemesh_weights_write, and free each. Of the ops, those with ids and weights take them. */
+MOEMESH_API moemesh_status moemesh_experts_spread(const moemesh_experts* outlines, int64_t count,
+                                                  const moemesh_spread_options* options,
+                                                  moemesh_experts* spread);
+
+/* Promises that these bytes, such as a bias, do not change while `spread` lives. Each rank gets a
+ * copy once, and calls then send nothing for an array that lies in them. */
+MOEMESH_API moemesh_status moemesh_weights_keep(moemesh_weights* spread, const void* bytes,
+                                                int64_t count);
+
+/* ---- Traces ---- */
+
+/* Records the first 200000 calls that any threads make, until it is freed. */
+typedef struct moemesh_trace moemesh_trace;
+
+MOEMESH_API moemesh_status moemesh_trace_start(moemesh_trace** trace);
+/* As JSON that Perfetto opens. */
+MOEMESH_API moemesh_status moemesh_trace_save(const moemesh_trace* trace, const char* path);
+MOEMESH_API void moemesh_trace_free(moemesh_trace* trace);
+
 /* ---- Layers from files ---- */
 
 /* Flags for moemesh_layer_load. */

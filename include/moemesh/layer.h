@@ -11,6 +11,7 @@
 #include "moemesh/checkpoint.h"
 #include "moemesh/export.h"
 #include "moemesh/layer_spec.h"
+#include "moemesh/machine.h"
 #include "moemesh/mesh.h"
 #include "moemesh/ops.h"
 #include "moemesh/pending.h"
@@ -35,6 +36,8 @@ struct LoadOptions {
   /// What `pack` makes. None is affordable_layout() for the whole model, but Packed on a mesh,
   /// whose ranks could disagree.
   std::optional<Layout> layout = Layout::Packed;
+  /// What the plan "auto" assumes. It must be the same on all ranks.
+  Machine machine = {};
 };
 
 /// A model's whole MoE block. Copies share the weights, and any number of threads may call it.

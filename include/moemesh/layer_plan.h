@@ -14,6 +14,7 @@ struct LayerPlanOptions {
   std::string plan = "auto";  ///< As in LoadOptions.
   int64_t tokens = 128;
   DType x_dtype = DType::Float32;
+  Machine machine = {};
 };
 
 /// How a layer would lie on a mesh, and what one call with a plain x would send.
@@ -23,7 +24,8 @@ struct LayerPlan {
   SpmdTensor x;                     ///< From the caller to the experts.
   /// What the all-to-all is expected to send when each token's experts are uniformly random.
   std::vector<SpmdStep> exchange;
-  SpmdTensor y;  ///< From the experts back to the caller.
+  SpmdTensor y;        ///< From the experts back to the caller.
+  Estimate time = {};  ///< Of the routed experts and the traffic, on the busiest rank.
 
   [[nodiscard]] MOEMESH_API int64_t weight_bytes_per_rank() const;
   [[nodiscard]] MOEMESH_API int64_t bytes_sent_per_rank() const;

@@ -17,6 +17,9 @@ namespace moemesh {
 MOEMESH_API int rank();
 MOEMESH_API int world_size();
 
+/// The rank that a launcher has given this process, without joining MPI; none if it is alone.
+MOEMESH_API std::optional<int> announced_rank();
+
 /// How long a rank waits for another before it throws CommunicationError. The default is
 /// MOEMESH_TIMEOUT, else 300.
 MOEMESH_API void set_timeout(double seconds);

@@ -33,6 +33,11 @@ struct TraceEvent {
   bool replicated = false;  ///< The op has no sharding rule, so every rank got all the inputs.
   std::vector<ReshardEvent> reshards;
   std::vector<CollectiveEvent> collectives;
+  double start = 0;  ///< In seconds since 1970, so that the traces of several ranks line up.
+  double seconds = 0;
+  int64_t thread = 0;  ///< The operating system's number for it.
+  /// Of an op that takes ids and experts: the slots of this rank's tokens that chose each expert.
+  std::vector<int64_t> expert_tokens;
 };
 
 namespace tracing {
@@ -43,7 +48,11 @@ struct Log;
 /// Traces may overlap, and each then sees every call.
 class MOEMESH_API Trace {
  public:
+  /// A trace of all threads may run beside a server, and so keeps only its first 200000 events.
+  enum class Threads : uint8_t { This, All };
+
   Trace();
+  explicit Trace(Threads threads);
   ~Trace();
   Trace(const Trace&) = delete;
   Trace& operator=(const Trace&) = delete;
@@ -52,6 +61,8 @@ class MOEMESH_API Trace {
   [[nodiscard]] std::vector<TraceEvent> events() const;
   /// The sum over all the collectives of all the events.
   [[nodiscard]] int64_t bytes_sent() const;
+  /// Writes the events as JSON that Perfetto opens.
+  void save(const std::string& path) const;
 
  private:
   std::shared_ptr<tracing::Log> log_;

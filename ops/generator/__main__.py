@@ -7,7 +7,16 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from . import c, cpp_dense, cpp_headers, cpp_sharded, python_binding, python_stub, reference
+from . import (
+    c,
+    cpp_dense,
+    cpp_headers,
+    cpp_led,
+    cpp_sharded,
+    python_binding,
+    python_stub,
+    reference,
+)
 from .load import DefinitionError, load
 from .model import Api
 
@@ -23,6 +32,8 @@ FILES: dict[str, Callable[[Api], str]] = {
     "src/api/ops.cpp": cpp_dense.source,
     "src/api/sharded_ops.h": cpp_sharded.header,
     "src/api/sharded_ops.cpp": cpp_sharded.source,
+    "src/api/led_ops.h": cpp_led.header,
+    "src/api/led_ops.cpp": cpp_led.source,
     "src/spmd/rules.h": cpp_sharded.rules_header,
     "python/ops.cpp": python_binding.source,
     "python/ops.pyi": python_stub.source,

@@ -101,14 +101,19 @@ def _function(op: Op) -> str:
         return f"given.{arg.name}" if arg.has_default else f"c_{arg.name}"
 
     outs = [f'read.tensor("{output.name}", c_{output.name})' for output in op.outputs]
+    takes_spread = str(op.can_be_led).lower()
     body = [
-        f'  const c_api::Arguments read("{op.name}");',
+        f'  const c_api::Arguments read("{op.name}", /*takes_spread=*/{takes_spread});',
         "  [[maybe_unused]] const auto given =",
         f"      read.options(c_options, {_options_type(op)}_default());",
         *cpp.read_arguments(op, source),
         cpp.wrap(f"  const {cpp.result_type(op)} result = {{", outs, "};"),
-        cpp.wrap(f"  moemesh::{op.name}_out(result, ", cpp.names(op.args), ");"),
     ]
+    if op.can_be_led:
+        is_spread = " || ".join(f"{arg.name}.is_distributed()" for arg in op.weights)
+        led = cpp.wrap(f"    return api::led::{op.name}(result, ", cpp.names(op.args), ");")
+        body += [f"  if ({is_spread}) {{", led, "  }"]
+    body.append(cpp.wrap(f"  moemesh::{op.name}_out(result, ", cpp.names(op.args), ");"))
     return "\n".join(
         [
             _signature(op, 'extern "C" MOEMESH_API ', "c_", " {"),
@@ -122,4 +127,4 @@ def _function(op: Op) -> str:
 
 def source(api: Api) -> str:
     functions = (_function(op) for op in api.ops if op.in_c)
-    return cpp.source(['"c_api/boundary.h"', '"moemesh/ops.h"'], "moemesh", functions)
+    return cpp.source(['"api/led_ops.h"', '"c_api/boundary.h"'], "moemesh", functions)

@@ -14,6 +14,7 @@ def _function(op: Op) -> str:
     outs = [f'{{"out {output.name}", &out.{output.name}}}' for output in op.outputs]
     parameters = [cpp.out_parameter(op), *cpp.parameters(op.args)]
     inputs = (f"&{path}" for path in op.tensor_paths)
+    counting = [f"  call.trace_experts(ids, {op.weights[-1].name});"] if op.takes_experts else []
     return "\n".join(
         [
             cpp.signature(op, " {"),
@@ -24,6 +25,7 @@ def _function(op: Op) -> str:
             cpp.wrap("  const Tensor* const inputs[] = {", inputs, "};"),
             cpp.wrap("  const api::Out outs[] = {", outs if outs[1:] else ['{"out", &out}'], "};"),
             f'  api::Call call("{op.name}", inputs, outs);',
+            *counting,
             "  if (call.is_distributed()) {",
             "    return api::in_step(call, [&] {",
             cpp.wrap(f"      return api::sharded::{op.name}(call, ", args, ");"),

@@ -94,6 +94,20 @@ class Op:
         return f"Starts {self.name} in the background, and returns at once."
 
     @property
+    def takes_experts(self) -> bool:
+        """Whether `ids` choose among the experts of its weights."""
+        return "ids" in (arg.name for arg in self.args) and bool(self.weights)
+
+    @property
+    def can_be_led(self) -> bool:
+        """Whether C may give it weights that are spread over ranks."""
+        return self.in_c and self.takes_experts and len(self.outputs) == 1
+
+    @property
+    def weights(self) -> list[Arg]:
+        return [arg for arg in self.args if arg.type.c == WEIGHTS]
+
+    @property
     def tensor_paths(self) -> list[str]:
         """Every tensor input as a C++ expression, such as "x" or "options.up_bias"."""
         paths = []

@@ -98,6 +98,18 @@ void bind_layer_spec(nb::module_& module) {
       .def("__repr__", [](const LayerSpec& self) { return describe_sizes("LayerSpec", self); });
 }
 
+void bind_machine(nb::module_& module) {
+  const Machine usual;
+  nb::class_<Machine>(module, "Machine", "What plan='auto' assumes of each rank, in SI units.")
+      .def(nb::init<double, double, double, double>(), nb::kw_only(),
+           nb::arg("flops") = usual.flops, nb::arg("bandwidth") = usual.bandwidth,
+           nb::arg("link") = usual.link, nb::arg("latency") = usual.latency)
+      .def_rw("flops", &Machine::flops)
+      .def_rw("bandwidth", &Machine::bandwidth)
+      .def_rw("link", &Machine::link)
+      .def_rw("latency", &Machine::latency);
+}
+
 /// True stands for "compact", and False for "off".
 void read_packing(const Arguments& read, nb::handle pack, LoadOptions& options) {
   constexpr std::array<std::string_view, 4> kChoices = {"auto", "off", "compact", "fast"};
@@ -112,13 +124,15 @@ void read_packing(const Arguments& read, nb::handle pack, LoadOptions& options) 
 }
 
 MoeLayer load_layer(nb::handle path, nb::handle layer, nb::handle pack, nb::handle device,
-                    nb::handle mesh, nb::handle plan, nb::handle progress) {
+                    nb::handle mesh, nb::handle plan, nb::handle progress,
+                    const std::optional<Machine>& machine) {
   constexpr const char* kName = "MoeLayer.load";
   LoadOptions options = read_on_mesh(kName, {mesh}, [&] {
     const Arguments read(kName);
     LoadOptions given = {.layer = layer_number(kName, layer),
                          .device = read.device("device", device),
-                         .plan = read.text("plan", plan)};
+                         .plan = read.text("plan", plan),
+                         .machine = machine.value_or(Machine{})};
     read_packing(read, pack, given);
     if (!mesh.is_none()) given.mesh = mesh_argument(kName, mesh);
     if (!progress.is_none() && PyCallable_Check(progress.ptr()) == 0) {
@@ -193,6 +207,7 @@ nb::object submit_experts(const MoeLayer& layer, nb::handle x, nb::handle ids, n
 
 void bind_layer(nb::module_& module) {
   bind_layer_spec(module);
+  bind_machine(module);
   const auto x = nb::arg("x").none();
   const auto ids = nb::arg("ids").none();
   const auto weights = nb::arg("weights").none();
@@ -201,6 +216,7 @@ void bind_layer(nb::module_& module) {
       .def_static("load", load_layer, nb::arg("path").none(), nb::arg("layer").none() = 0,
                   nb::arg("pack") = true, nb::arg("device") = "cpu", nb::arg("mesh") = nb::none(),
                   nb::arg("plan") = "auto", nb::kw_only(), nb::arg("progress") = nb::none(),
+                  nb::arg("machine") = nb::none(),
                   "Loads one layer of a Hugging Face folder, a .safetensors or .gguf file, a Hub "
                   "id or a Checkpoint. progress(done_bytes, total_bytes) may raise to stop.")
       .def("__call__", call_layer, x, "x is [..., H], and so is the result.")

@@ -3,8 +3,11 @@
 
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
+#include "arguments.h"
 #include "bindings.h"
+#include "moemesh/error.h"
 
 namespace moemesh::python {
 namespace {
@@ -48,7 +51,15 @@ nb::dict as_dict(const TraceEvent& event) {
   entry["replicated"] = event.replicated;
   entry["reshards"] = as_dicts(event.reshards);
   entry["collectives"] = as_dicts(event.collectives);
+  entry["start"] = event.start;
+  entry["seconds"] = event.seconds;
+  entry["expert_tokens"] = event.expert_tokens;
   return entry;
+}
+
+void save_trace(const TraceContext& self, nb::handle path) {
+  if (!self.trace) throw InvalidArgument("Trace.save: the trace has not been entered");
+  self.trace->save(encode_name("Trace.save", "path", path));
 }
 
 }  // namespace
@@ -64,6 +75,7 @@ void bind_trace(nb::module_& module) {
            [](TraceContext& self, const nb::args& /*exception*/) {
              if (self.trace) self.trace->stop();
            })
+      .def("save", save_trace, nb::arg("path"), "Writes the events as JSON that Perfetto opens.")
       .def_prop_ro("events",
                    [](const TraceContext& self) {
                      return self.trace ? as_dicts(self.trace->events()) : nb::list();
@@ -73,7 +85,7 @@ void bind_trace(nb::module_& module) {
       });
   module.def(
       "trace", [] { return TraceContext(); },
-      "A context manager that records this thread's calls: op, backend, fallback and reshards.");
+      "A context manager that records this thread's calls: op, time, backend and reshards.");
 }
 
 }  // namespace moemesh::python

@@ -1,3 +1,4 @@
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
-set(generated ${MOEMESH_GENERATED_DIR}/src/api/ops.cpp ${MOEMESH_GENERATED_DIR}/src/api/sharded_ops.cpp)
+set(generated led_ops.cpp ops.cpp sharded_ops.cpp)
+list(TRANSFORM generated PREPEND ${MOEMESH_GENERATED_DIR}/src/api/)
 moemesh_add_room(api ${sources} ${generated})

@@ -4,8 +4,23 @@
 #include "core/formats.h"
 #include "core/memory.h"
 #include "core/views.h"
+#include "dist/state.h"
 
 namespace moemesh::api {
+namespace {
+
+/// Of a DistTensor, this rank's ids count.
+std::vector<int64_t> tokens_of_each_expert(const Tensor& ids, int64_t experts) {
+  const Tensor& own = ids.is_distributed() ? dist::state_of(ids).local : ids;
+  const Tensor wide = own.to(Device{}).to(DType::Int64).clone();
+  std::vector<int64_t> counts(experts);
+  for (const int64_t id : std::span(wide.data<int64_t>(), wide.numel())) {
+    if (id >= 0 && id < experts) ++counts[id];
+  }
+  return counts;
+}
+
+}  // namespace
 
 Call::Call(std::string_view op, std::span<const Tensor* const> inputs, std::span<const Out> outs)
     : op_(op),
@@ -115,7 +130,10 @@ void Call::finish(Outputs& outputs) {
       output = out;
     }
   }
-  if (TraceEvent* event = tracing::current_event()) event->backend = device_.backend;
+  if (TraceEvent* event = tracing::current_event()) {
+    event->backend = device_.backend;
+    if (ids_ != nullptr) event->expert_tokens = tokens_of_each_expert(*ids_, stack_->size(0));
+  }
   trace_.commit();
 }
 

@@ -42,6 +42,12 @@ class Call {
   /// Where the kernel runs, once select() has chosen.
   [[nodiscard]] Device device() const { return device_; }
 
+  /// Has the trace count the tokens that `ids` send to each expert of `stack`.
+  void trace_experts(const Tensor& ids, const Tensor& stack) {
+    ids_ = &ids;
+    stack_ = &stack;
+  }
+
   /// Selects by `dtype` instead of the first input's.
   void select_by(DType dtype) { key_.dtype = dtype; }
 
@@ -126,6 +132,8 @@ class Call {
   Device device_;
   Device result_device_;
   const Tensor* distributed_ = nullptr;
+  const Tensor* ids_ = nullptr;
+  const Tensor* stack_ = nullptr;
   bool all_on_cpu_ = true;
   bool has_separate_scales_ = false;
   bool strided_outputs_ = false;

@@ -53,7 +53,7 @@ DistCall::DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key at
       coordinate_(lead_.coordinate),
       key_(std::move(attributes)) {
   key_ << call.op() << mesh_.shape() << batch_invariant();
-  uint64_t history = 0;
+  lineage_.last_op = call.op();
   pieces_.reserve(inputs_.size());
   for (const auto& [name, tensor] : inputs_) {
     key_ << *tensor << tensor->is_distributed();
@@ -61,12 +61,13 @@ DistCall::DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key at
     if (tensor->is_distributed()) {
       const dist::State& state = dist::state_of(*tensor);
       key_ << state.placements;
-      history = dist::mix(history, state.lineage.fingerprint);
-    } else if (tensor->defined() && is_on_mesh() && mesh_.size() > 1) {
-      history = dist::mix(history, dist::fingerprint_if_exact(*tensor, dist::kOperandBytes));
+      lineage_.add(state.lineage, pieces_.size());
+    } else if (tensor->defined() && is_on_mesh() && mesh_.size() > 1 &&
+               !dist::Unaccompanied::holds()) {
+      lineage_.add(dist::lineage_of(call.op(), *tensor, dist::kOperandBytes), pieces_.size());
     }
   }
-  lineage_ = {call.op(), dist::mix(history, key_.fingerprint())};
+  lineage_.fingerprint = dist::mix(lineage_.fingerprint, key_.fingerprint());
 }
 
 void DistCall::infer_sharding(const meta::Specs& global,
@@ -111,8 +112,8 @@ void DistCall::reshard_inputs() {
     }
     const Tensor source =
         dist::has_unaligned_pieces(*tensor) ? dequantize(DistTensor(*tensor)) : *tensor;
-    pieces_[input] = &new_pieces_.emplace_front(dist::run_reshard(
-        call_.op(), name, source, mesh_, coordinate(), steps, lineage_.fingerprint));
+    pieces_[input] = &new_pieces_.emplace_front(
+        dist::run_reshard(call_.op(), name, source, mesh_, coordinate(), steps, lineage_));
   }
 }
 
@@ -156,7 +157,8 @@ const Shape& DistCall::coordinate() const {
 }
 
 dist::Purpose DistCall::purpose() const {
-  return {call_.op(), dist::describe_placed(*inputs_[0].tensor) + ", ...", lineage_.fingerprint};
+  return {call_.op(), dist::describe_placed(*inputs_[0].tensor) + ", ...", lineage_.fingerprint,
+          lineage_.sketch};
 }
 
 spmd::Range DistCall::range_of(std::string_view name, int dim, const Shape& coordinate) const {

@@ -82,9 +82,16 @@ Tensor Arguments::tensor(const char* name, const moemesh_array* array) const {
   return view;
 }
 
+const Tensor& Arguments::outline(const char* name, const moemesh_weights* weights) const {
+  if (required(name, weights).spread && !takes_spread_) {
+    fail("{}: {} must not be spread over ranks", function_, name);
+  }
+  return weights->tensor;
+}
+
 const Tensor& Arguments::tensor(const char* name, const moemesh_weights* weights) const {
   if (!required(name, weights).has_data) fail("{}: {} has no data", function_, name);
-  return weights->tensor;
+  return outline(name, weights);
 }
 
 }  // namespace moemesh::c_api

@@ -3,11 +3,16 @@
 
 #include <cstring>
 #include <optional>
+#include <span>
 
 #include "core/check.h"
 #include "moemesh/c_api.h"
 #include "moemesh/context.h"
 #include "moemesh/tensor.h"
+
+namespace moemesh::layer {
+class Spread;
+}
 
 struct moemesh_context {
   moemesh::Context context;
@@ -18,6 +23,7 @@ struct moemesh_context {
 struct moemesh_weights {
   moemesh::Tensor tensor;
   bool has_data = true;
+  std::shared_ptr<moemesh::layer::Spread> spread = {};
 };
 
 namespace moemesh::c_api {
@@ -52,7 +58,8 @@ moemesh_status run(const Body& body) noexcept {
 /// Converts one function's arguments. An error names the function and the argument.
 class Arguments {
  public:
-  explicit Arguments(const char* function) : function_(function) {}
+  explicit Arguments(const char* function, bool takes_spread = false)
+      : function_(function), takes_spread_(takes_spread) {}
 
   template <class T>
   T& required(const char* name, T* pointer) const {
@@ -75,8 +82,15 @@ class Arguments {
     return defaults;
   }
 
-  /// The array may lack its data.
+  template <class Byte, class Pointer>
+  std::span<Byte> byte_range(const char* name, Pointer* data, int64_t count) const {
+    if (within(name, count, 0, INT64_MAX) == 0) return {static_cast<Byte*>(data), 0};
+    return {&required(name, static_cast<Byte*>(data)), static_cast<size_t>(count)};
+  }
+
+  /// These two may lack their data.
   [[nodiscard]] Tensor outline(const char* name, const moemesh_array* array) const;
+  [[nodiscard]] const Tensor& outline(const char* name, const moemesh_weights* weights) const;
   [[nodiscard]] Tensor tensor(const char* name, const moemesh_array* array) const;
   [[nodiscard]] const Tensor& tensor(const char* name, const moemesh_weights* weights) const;
   template <class Handle>
@@ -105,6 +119,7 @@ class Arguments {
   void check_options_size(size_t given, size_t known) const;
 
   const char* function_;
+  bool takes_spread_;
 };
 
 }  // namespace moemesh::c_api

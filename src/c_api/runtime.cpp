@@ -1,4 +1,4 @@
-// Contexts, defaults and the names of formats.
+// Contexts, defaults, traces and the names of formats.
 #include "moemesh/runtime.h"
 
 #include <algorithm>
@@ -6,6 +6,11 @@
 #include "c_api/boundary.h"
 #include "core/context.h"
 #include "core/formats.h"
+#include "moemesh/trace.h"
+
+struct moemesh_trace {
+  moemesh::Trace trace{moemesh::Trace::Threads::All};
+};
 
 namespace c_api = moemesh::c_api;
 
@@ -48,6 +53,22 @@ moemesh_status moemesh_available_memory(int64_t* bytes) {
     read.required("bytes", bytes) = moemesh::available_memory();
   });
 }
+
+moemesh_status moemesh_trace_start(moemesh_trace** trace) {
+  return c_api::run([&] {
+    moemesh_trace*& made = c_api::Arguments("moemesh_trace_start").result("trace", trace);
+    made = new moemesh_trace();
+  });
+}
+
+moemesh_status moemesh_trace_save(const moemesh_trace* trace, const char* path) {
+  return c_api::run([&] {
+    const c_api::Arguments read("moemesh_trace_save");
+    read.required("trace", trace).trace.save(&read.required("path", path));
+  });
+}
+
+void moemesh_trace_free(moemesh_trace* trace) { delete trace; }
 
 moemesh_status moemesh_dtype_from_name(const char* name, moemesh_dtype* dtype) {
   return c_api::run([&] {

@@ -6,23 +6,18 @@
 #include "c_api/boundary.h"
 #include "core/formats.h"
 #include "core/given_sides.h"
+#include "layer/spread.h"
 
 namespace c_api = moemesh::c_api;
 
 namespace moemesh::c_api {
 namespace {
 
-template <class Byte, class Pointer>
-std::span<Byte> byte_range(const Arguments& read, const char* name, Pointer* data, int64_t count) {
-  if (read.within(name, count, 0, INT64_MAX) == 0) return {static_cast<Byte*>(data), 0};
-  return {&read.required(name, static_cast<Byte*>(data)), static_cast<size_t>(count)};
-}
-
 PackOptions pack_options(const Arguments& read, const moemesh_pack_options* options) {
   const auto given = read.options(options, moemesh_pack_options_default());
   const int64_t layout =
       read.within("layout", given.layout, MOEMESH_LAYOUT_COMPACT, MOEMESH_LAYOUT_FAST);
-  return {.memory = byte_range<std::byte>(read, "memory", given.memory, given.memory_bytes),
+  return {.memory = read.byte_range<std::byte>("memory", given.memory, given.memory_bytes),
           .layout = layout == MOEMESH_LAYOUT_FAST ? Layout::Fast : Layout::Packed};
 }
 
@@ -75,8 +70,8 @@ moemesh_status moemesh_weights_slice(const moemesh_weights* weights, int32_t dim
   return c_api::run([&] {
     const c_api::Arguments read("moemesh_weights_slice");
     moemesh_weights*& made = read.result("slice", slice);
-    const moemesh_weights& whole = read.required("weights", weights);
-    made = new moemesh_weights{whole.tensor.slice(dim, begin, end), whole.has_data};
+    const moemesh::Tensor part = read.outline("weights", weights).slice(dim, begin, end);
+    made = new moemesh_weights{part, weights->has_data};
   });
 }
 
@@ -84,8 +79,8 @@ moemesh_status moemesh_weights_packed_bytes(const moemesh_weights* weights,
                                             const moemesh_pack_options* options, int64_t* bytes) {
   return c_api::run([&] {
     const c_api::Arguments read("moemesh_weights_packed_bytes");
-    read.required("bytes", bytes) = moemesh::packed_bytes(read.required("weights", weights).tensor,
-                                                          c_api::pack_options(read, options));
+    read.required("bytes", bytes) =
+        moemesh::packed_bytes(read.outline("weights", weights), c_api::pack_options(read, options));
   });
 }
 
@@ -94,9 +89,8 @@ moemesh_status moemesh_weights_affordable_layout(const moemesh_weights* weights,
                                                  int64_t* layout) {
   return c_api::run([&] {
     const c_api::Arguments read("moemesh_weights_affordable_layout");
-    const bool is_fast =
-        moemesh::affordable_layout(read.required("weights", weights).tensor, model_bytes,
-                                   held_bytes) == moemesh::Layout::Fast;
+    const bool is_fast = moemesh::affordable_layout(read.outline("weights", weights), model_bytes,
+                                                    held_bytes) == moemesh::Layout::Fast;
     read.required("layout", layout) = is_fast ? MOEMESH_LAYOUT_FAST : MOEMESH_LAYOUT_COMPACT;
   });
 }
@@ -117,8 +111,8 @@ moemesh_status moemesh_weights_reserve(const moemesh_weights* like,
   return c_api::run([&] {
     const c_api::Arguments read("moemesh_weights_reserve");
     moemesh_weights*& made = read.result("packed", packed);
-    made = new moemesh_weights{moemesh::reserve_packed(read.required("like", like).tensor,
-                                                       c_api::pack_options(read, options))};
+    made = new moemesh_weights{
+        moemesh::reserve_packed(read.outline("like", like), c_api::pack_options(read, options))};
   });
 }
 
@@ -126,8 +120,9 @@ moemesh_status moemesh_weights_write(moemesh_context* context, moemesh_weights* 
                                      int64_t offset, const void* bytes, int64_t count) {
   return c_api::run_in(context, [&] {
     const c_api::Arguments read("moemesh_weights_write");
-    moemesh::write_bytes(read.tensor("packed", packed), offset,
-                         c_api::byte_range<const std::byte>(read, "bytes", bytes, count));
+    const auto range = read.byte_range<const std::byte>("bytes", bytes, count);
+    if (read.required("packed", packed).spread) return packed->spread->write(offset, range);
+    moemesh::write_bytes(read.tensor("packed", packed), offset, range);
   });
 }
 
@@ -135,8 +130,9 @@ moemesh_status moemesh_weights_read(moemesh_context* context, const moemesh_weig
                                     int64_t offset, void* bytes, int64_t count) {
   return c_api::run_in(context, [&] {
     const c_api::Arguments read("moemesh_weights_read");
-    moemesh::read_bytes(read.tensor("packed", packed), offset,
-                        c_api::byte_range<std::byte>(read, "bytes", bytes, count));
+    const auto range = read.byte_range<std::byte>("bytes", bytes, count);
+    if (read.required("packed", packed).spread) return packed->spread->read(offset, range);
+    moemesh::read_bytes(read.tensor("packed", packed), offset, range);
   });
 }
 

@@ -1,6 +1,9 @@
 #include "core/tracing.h"
 
+#include <unistd.h>
+
 #include <atomic>
+#include <chrono>
 
 #include "core/brief_lock.h"
 
@@ -13,8 +16,23 @@ struct Log {
 };
 
 namespace {
+
 thread_local TraceEvent* innermost_event = nullptr;
+
+Logs* logs_of_all_threads = nullptr;  // under brief_lock(); never freed, since ops may run at exit
+std::atomic<bool> traces_all_threads{false};
+
+/// Counts from 1970, but never jumps.
+double seconds_now() {
+  using namespace std::chrono;
+  static std::atomic<double> offset{0};
+  const double steady = duration<double>(steady_clock::now().time_since_epoch()).count();
+  if (offset == 0)
+    offset = duration<double>(system_clock::now().time_since_epoch()).count() - steady;
+  return steady + offset;
 }
+
+}  // namespace
 
 Logs& thread_logs() {
   thread_local Logs logs;
@@ -26,9 +44,11 @@ Logs& thread_logs() {
 TraceEvent* current_event() { return innermost_event; }
 
 Scope::Scope(std::string_view op) : outer_(innermost_event) {
-  if (!thread_logs().empty()) {
+  if (!thread_logs().empty() || traces_all_threads) {
     event_ = std::make_unique<TraceEvent>();
     event_->op = op;
+    event_->thread = gettid();
+    event_->start = seconds_now();
   }
   innermost_event = event_.get();
 }
@@ -36,20 +56,42 @@ Scope::Scope(std::string_view op) : outer_(innermost_event) {
 Scope::~Scope() { innermost_event = outer_; }
 
 void Scope::commit() const {
+  constexpr size_t kMostEventsOfAllThreads = 200'000;
   if (!event_) return;
-  for (const auto& log : thread_logs()) {
-    const auto lock = brief_lock();
-    log->events.push_back(*event_);
+  event_->seconds = seconds_now() - event_->start;
+  const Logs& own = thread_logs();
+  const auto lock = brief_lock();
+  for (const auto& log : own) log->events.push_back(*event_);
+  if (!traces_all_threads) return;
+  for (const auto& log : *logs_of_all_threads) {
+    if (log->events.size() < kMostEventsOfAllThreads) log->events.push_back(*event_);
   }
 }
 
 }  // namespace tracing
 
-Trace::Trace() : log_(std::make_shared<tracing::Log>()) { tracing::thread_logs().push_back(log_); }
+Trace::Trace() : Trace(Threads::This) {}
+
+Trace::Trace(Threads threads) : log_(std::make_shared<tracing::Log>()) {
+  if (threads == Threads::This) {
+    tracing::thread_logs().push_back(log_);
+    return;
+  }
+  const auto lock = brief_lock();
+  if (tracing::logs_of_all_threads == nullptr) tracing::logs_of_all_threads = new tracing::Logs();
+  tracing::logs_of_all_threads->push_back(log_);
+  tracing::traces_all_threads = true;
+}
 
 Trace::~Trace() { stop(); }
 
-void Trace::stop() { log_->stopped = true; }
+void Trace::stop() {
+  log_->stopped = true;
+  if (!tracing::traces_all_threads) return;
+  const auto lock = brief_lock();
+  std::erase(*tracing::logs_of_all_threads, log_);
+  tracing::traces_all_threads = !tracing::logs_of_all_threads->empty();
+}
 
 std::vector<TraceEvent> Trace::events() const {
   const auto lock = brief_lock();

@@ -31,8 +31,10 @@ Collective::Collective(const Purpose& purpose, std::vector<int> group, const Sha
       exceptions_before_(std::uncaught_exceptions()),
       counts_(counts.empty() ? Shape(group_.size()) : counts) {
   if (group_.size() < 2) return;
+  if (Unaccompanied::holds()) fail("these weights' placements need an exchange between the ranks");
   turn_.emplace(world_, op_);
-  Header header{.kind = Header::Kind::Ready, .fingerprint = purpose.fingerprint};
+  Header header{
+      .kind = Header::Kind::Ready, .fingerprint = purpose.fingerprint, .sketch = purpose.sketch};
   header.set_text(fmt::format("{}({})", op_, purpose.detail));
   std::vector<Header> headers(group_.size(), header);
   for (size_t member = 0; member < headers.size(); ++member) {

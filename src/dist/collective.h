@@ -6,16 +6,18 @@
 #include <string_view>
 #include <vector>
 
+#include "dist/step.h"
 #include "dist/world.h"
 #include "moemesh/tensor.h"
 
 namespace moemesh::dist {
 
-/// What a rank is doing. Ranks that meet with different fingerprints throw.
+/// What a rank is doing. Ranks that meet with different fingerprints or distant sketches throw.
 struct Purpose {
   std::string_view op;
   std::string detail;  ///< For the error message.
   uint64_t fingerprint = 0;
+  Sketch sketch = {};
 };
 
 /// Contiguous data, on its way to or from a rank.
@@ -54,6 +56,7 @@ class Collective {
 
 /// A collective without data. If a member failed on its way here, all throw.
 inline void meet(const Purpose& purpose, const std::vector<int>& group) {
+  if (Unaccompanied::holds()) return;
   const Collective meeting(purpose, group);
 }
 

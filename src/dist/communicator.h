@@ -24,6 +24,9 @@ struct Patience {
   double seconds;  ///< since anything last moved
   /// Asked about once a millisecond. It may call has_arrived.
   std::function<bool()> lasts = [] { return true; };
+  /// The least time for which it polls before it sleeps, and the longest of those sleeps.
+  double polling_seconds = 0;
+  double longest_sleep = 1e-3;
 };
 
 /// Failures of the transport itself are std::runtime_error.

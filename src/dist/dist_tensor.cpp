@@ -65,14 +65,16 @@ DistTensor reshard_in_step(std::string_view op, const DistTensor& tensor,
 }
 
 /// Meets the other ranks, checks that copies are equal, and returns the joined pieces' lineage.
-uint64_t join_pieces(const dist::Purpose& purpose, const dist::State& state) {
+uint64_t join_pieces(dist::Purpose purpose, const dist::State& state) {
   const ProcessMesh& mesh = state.mesh;
   if (mesh.size() == 1) return 0;
   // A serial number tells tensors apart even where their values are not read.
   constexpr uint64_t kSerialMask = 0xffffff;
   static std::atomic<uint64_t> serial{0};
-  const uint64_t values = dist::fingerprint_if_exact(state.local, dist::kShardedBytes);
-  const auto mark = static_cast<int64_t>((values & ~kSerialMask) | (++serial & kSerialMask));
+  const dist::Lineage own = dist::lineage_of(purpose.op, state.local, dist::kShardedBytes);
+  if (state.placements == Placements(mesh.ndim())) purpose.sketch = own.sketch;
+  const auto mark =
+      static_cast<int64_t>((own.fingerprint & ~kSerialMask) | (++serial & kSerialMask));
   const Shape marks = dist::Collective(purpose, mesh.ranks(), Shape(mesh.size(), mark)).counts();
   uint64_t lineage = 0;
   for (int position = 0; position < mesh.size(); ++position) {
@@ -175,7 +177,7 @@ DistTensor shard_tensor(const Tensor& array, const ProcessMesh& mesh,
     if (!state.coordinate) {
       state.local = dist::stand_in(array, array.dtype());
     } else if (mesh.size() > 1) {
-      state.lineage.fingerprint = dist::fingerprint_if_exact(array, dist::kShardedBytes);
+      state.lineage = dist::lineage_of(kOp, array, dist::kShardedBytes);
     }
     // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
     const tracing::Scope untraced(kOp);

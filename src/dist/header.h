@@ -4,11 +4,13 @@
 #include <cstdint>
 #include <string_view>
 
+#include "dist/sketch.h"
+
 namespace moemesh::dist {
 
 /// What one rank tells another as they meet, or in place of coming.
 struct Header {
-  enum class Kind : uint64_t { Ready, CallersMistake, Failed, Leaving };
+  enum class Kind : uint64_t { Ready, CallersMistake, Failed, Leaving, Order };
 
   Kind kind = Kind::Leaving;
   uint64_t fingerprint = 0;
@@ -17,7 +19,8 @@ struct Header {
   uint64_t meetings = 0;
   uint64_t outer_call = 0;
   uint64_t position = 0;
-  std::array<char, 464> text{};  ///< What the rank is doing, or its error.
+  Sketch sketch{};
+  std::array<char, 396> text{};  ///< What the rank is doing, or its error.
 
   [[nodiscard]] bool is_error() const {
     return kind == Kind::CallersMistake || kind == Kind::Failed;

@@ -34,6 +34,10 @@ int announced_size() {
   return std::getenv("PMIX_RANK") != nullptr ? 0 : 1;
 }
 
+bool is_alone() {
+  return announced_size() == 1 || environment_value("MOEMESH_MPI_PLUGIN") == "none";
+}
+
 std::string plugin_beside_library() {
   Dl_info library{};
   dladdr(&chosen_timeout, &library);
@@ -63,9 +67,7 @@ std::unique_ptr<Communicator> open_plugin(const std::string& path, int announced
 /// The process's world. It is never destroyed, since ops may run while the process exits.
 struct Job {
   explicit Job(bool parent_was_joining) {
-    const int announced = announced_size();
-    const std::string chosen = environment_value("MOEMESH_MPI_PLUGIN");
-    if (announced == 1 || chosen == "none") {
+    if (is_alone()) {
       world = std::make_unique<World>();
       return;
     }
@@ -74,7 +76,9 @@ struct Job {
       return;
     }
     try {
-      auto opened = open_plugin(chosen.empty() ? plugin_beside_library() : chosen, announced);
+      const std::string chosen = environment_value("MOEMESH_MPI_PLUGIN");
+      auto opened =
+          open_plugin(chosen.empty() ? plugin_beside_library() : chosen, announced_size());
       communicator = opened.get();
       world = std::make_unique<World>(std::move(opened));
       // A host program that owns MPI may keep ranks to itself, so there each mesh connects its own.
@@ -100,11 +104,12 @@ struct Job {
   }
 
   /// MPI_Finalize waits for every rank, without a limit. After trouble, a rank that does not hear
-  /// from all the others soon exits without it, and the launcher then ends the job.
+  /// from all the others soon exits without it, and the launcher then ends the job. So do ranks
+  /// that are led, since none of those has work of its own to finish.
   void finish(int status) const {
     if (world->is_inherited() || !communicator->needs_closing()) return;
     double seconds = std::numeric_limits<double>::infinity();
-    if (world->has_failed()) seconds = 10;
+    if (world->has_failed() || world->is_led()) seconds = 10;
     if (status != 0) seconds = 2;
     try {
       if (world->leave(seconds)) communicator->close();
@@ -145,6 +150,14 @@ World& world() {
 void set_thread_world(World* world) { thread_world = world; }
 
 }  // namespace dist
+
+std::optional<int> announced_rank() {
+  for (const char* name : {"OMPI_COMM_WORLD_RANK", "PMI_RANK", "PMIX_RANK"}) {
+    const char* value = std::getenv(name);
+    if (value != nullptr && !dist::is_alone()) return std::atoi(value);
+  }
+  return std::nullopt;
+}
 
 int rank() { return dist::world().rank(); }
 int world_size() { return dist::world().size(); }

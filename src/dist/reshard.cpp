@@ -53,12 +53,13 @@ Tensor sum_of(const std::vector<Tensor>& terms, const Tensor& borrowed) {
 class Resharder {
  public:
   Resharder(std::string_view op, const Tensor& tensor, Tensor local, Placements placements,
-            uint64_t lineage)
+            const Lineage& lineage)
       : op_(op),
         tensor_(tensor),
         local_(std::move(local)),
         now_(std::move(placements)),
-        lineage_(lineage) {}
+        lineage_(lineage.fingerprint),
+        sketch_(lineage.sketch) {}
 
   [[nodiscard]] const Tensor& local() const { return local_; }
   [[nodiscard]] uint64_t lineage() const { return lineage_; }
@@ -120,7 +121,8 @@ class Resharder {
     Key key = format_key();
     key << now_ << source.shape() << source.ranks() << to << target.shape() << target.ranks();
     const Device device = local_.device();
-    const Shape lineages = exchange({op_, detail(to), key.fingerprint()}, "send_receive", routes);
+    const Shape lineages = exchange({op_, detail(to), key.fingerprint(), own ? sketch_ : Sketch{}},
+                                    "send_receive", routes);
     for (int position = 1; position < source.size(); ++position) {
       if (lineages[position] == lineages.front()) continue;
       fail<CommunicationError>("{}: ranks {} and {} disagree on the values of {}", op_,
@@ -153,7 +155,7 @@ class Resharder {
   [[nodiscard]] Purpose purpose(const Placements& to, const ProcessMesh& mesh) const {
     Key key = format_key();
     key << now_ << to << mesh.shape() << mesh.ranks() << lineage_;
-    return {op_, detail(to), key.fingerprint()};
+    return {op_, detail(to), key.fingerprint(), sketch_};
   }
 
   void zero_fill(const Placements& to, const Shape& coordinate, const Box& held,
@@ -271,6 +273,7 @@ class Resharder {
   Tensor local_;
   Placements now_;
   uint64_t lineage_;
+  Sketch sketch_;
   int64_t bytes_sent_ = 0;
 };
 
@@ -296,7 +299,7 @@ std::vector<int> ranks_of_both(const ProcessMesh& first, const ProcessMesh& seco
 
 Tensor run_reshard(std::string_view op, std::string_view argument, const Tensor& tensor,
                    const ProcessMesh& mesh, const Shape& coordinate,
-                   const std::vector<spmd::ReshardStep>& steps, uint64_t lineage) {
+                   const std::vector<spmd::ReshardStep>& steps, const Lineage& lineage) {
   const State* state = tensor.is_distributed() ? &state_of(tensor) : nullptr;
   const Tensor& local = state != nullptr ? state->local : tensor;
   if (steps.empty()) return local;
@@ -314,7 +317,7 @@ DistTensor reshard_within(std::string_view op, std::string_view argument, const 
   const auto steps =
       spmd::plan_reshard(spmd::spec_of(tensor, state.placements), state.mesh.shape(), to);
   state.local = state.coordinate ? run_reshard(op, argument, tensor, state.mesh, *state.coordinate,
-                                               steps, state.lineage.fingerprint)
+                                               steps, state.lineage)
                                  : stand_in(state.local, spmd::local_dtype(tensor.dtype(), to));
   state.placements = to;
   state.own_scales = false;
@@ -327,8 +330,7 @@ DistTensor reshard_across(std::string_view op, const DistTensor& tensor, const P
       reshard_within(op, "tensor", tensor, spmd::without_terms(tensor.placements()));
   State state{mesh, spmd::without_terms(to), mesh.coordinate(rank()), source.state().local, {op}};
   if (state.coordinate || source.state().coordinate) {
-    Resharder resharder(op, source, state.local, source.placements(),
-                        source.state().lineage.fingerprint);
+    Resharder resharder(op, source, state.local, source.placements(), source.state().lineage);
     resharder.cross(source.mesh(), mesh, state.placements);
     resharder.record("tensor", source.placements());
     state.local = resharder.local();

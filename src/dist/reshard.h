@@ -18,7 +18,7 @@ std::vector<int> ranks_along(const ProcessMesh& mesh, const Shape& coordinate,
 /// books the change under `argument`, and the ranks must agree on `lineage`.
 Tensor run_reshard(std::string_view op, std::string_view argument, const Tensor& tensor,
                    const ProcessMesh& mesh, const Shape& coordinate,
-                   const std::vector<spmd::ReshardStep>& steps, uint64_t lineage);
+                   const std::vector<spmd::ReshardStep>& steps, const Lineage& lineage);
 
 /// The public reshards, within the trace event of `op`. The placements have been checked.
 DistTensor reshard_within(std::string_view op, std::string_view argument, const DistTensor& tensor,

@@ -4,6 +4,7 @@
 #include <string_view>
 
 #include "dist/key.h"
+#include "dist/sketch.h"
 #include "moemesh/dist_tensor.h"
 
 namespace moemesh::dist {
@@ -14,6 +15,13 @@ namespace moemesh::dist {
 struct Lineage {
   std::string_view last_op;  ///< A literal.
   uint64_t fingerprint = 0;
+  Sketch sketch = {};
+
+  /// Takes in an op's input number `input`.
+  void add(const Lineage& other, size_t input) {
+    fingerprint = mix(fingerprint, other.fingerprint);
+    sketch.add(other.sketch, input);
+  }
 };
 
 struct State {

@@ -9,10 +9,20 @@
 #include "dist/world.h"
 
 namespace moemesh::dist {
+namespace {
+
+thread_local bool is_unaccompanied = false;
+
+}  // namespace
+
+Unaccompanied::Unaccompanied() { is_unaccompanied = true; }
+Unaccompanied::~Unaccompanied() { is_unaccompanied = false; }
+bool Unaccompanied::holds() { return is_unaccompanied; }
 
 Step::Step(const std::vector<int>& ranks, std::string_view op) : ranks_(ranks), op_(op) {
-  if (ranks.size() < 2) return;
+  if (ranks.size() < 2 || is_unaccompanied) return;
   World& joined = world();
+  if (joined.is_led()) fail("{}: rank 0 leads the others, so they make no call of their own", op);
   if (std::ranges::find(ranks, joined.rank()) == ranks.end()) return;
   try {
     joined.connect(op, ranks);
@@ -37,7 +47,10 @@ Step::~Step() {
 }
 
 void Step::report() const {
-  if (world_ == nullptr) return;
+  if (world_ != nullptr) world_->report(ranks_, header_of_current_exception(op_));
+}
+
+Header header_of_current_exception(std::string_view op) {
   Header header{.kind = Header::Kind::Failed};
   std::string_view text = "an exception of an unknown type";
   try {
@@ -57,11 +70,11 @@ void Step::report() const {
     text = text.substr(0, text.find_last_not_of('\n') + 1);
     text.remove_prefix(text.rfind('\n') + 1);
   }
-  if (text.starts_with(op_) && text.substr(op_.size()).starts_with(": ")) {
-    text.remove_prefix(op_.size() + 2);
+  if (text.starts_with(op) && text.substr(op.size()).starts_with(": ")) {
+    text.remove_prefix(op.size() + 2);
   }
   header.set_text(text);
-  world_->report(ranks_, header);
+  return header;
 }
 
 }  // namespace moemesh::dist

@@ -4,6 +4,8 @@
 #include <string_view>
 #include <vector>
 
+#include "dist/header.h"
+
 namespace moemesh::dist {
 
 class World;
@@ -24,6 +26,21 @@ class Step {
   std::string_view op_;
   World* world_ = nullptr;
 };
+
+/// While it lives, this thread's calls neither count as steps nor meet the other ranks. The order
+/// that they belong to (orders.h) carries their errors.
+class Unaccompanied {
+ public:
+  Unaccompanied();
+  ~Unaccompanied();
+  Unaccompanied(const Unaccompanied&) = delete;
+  Unaccompanied& operator=(const Unaccompanied&) = delete;
+
+  static bool holds();
+};
+
+/// What tells other ranks of the exception that is being handled in `op`.
+Header header_of_current_exception(std::string_view op);
 
 /// Returns work(). If that throws here, the other ranks throw when they next wait for this one.
 /// Every collective runs inside such a call, which itself sends nothing unless it fails.

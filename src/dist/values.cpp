@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <cstring>
 
+#include "core/check.h"
 #include "core/formats.h"
+#include "core/half.h"
 #include "core/views.h"
 #include "dist/key.h"
 
@@ -38,7 +41,8 @@ uint64_t mix_bytes(uint64_t hash, const std::byte* data, int64_t count) {
 }
 
 /// Spread evenly along the first dim, which counts tokens or experts, and at random along the rest.
-uint64_t mix_samples(uint64_t hash, const Tensor& view, int64_t samples) {
+template <class Visit>
+void for_each_sample(const Tensor& view, int64_t samples, Visit visit) {
   const Dims cells = view.storage().cells(view.dims());
   const Dims& strides = view.byte_strides();
   const int64_t cell_bytes = view.storage().cell_bytes();
@@ -53,11 +57,8 @@ uint64_t mix_samples(uint64_t hash, const Tensor& view, int64_t samples) {
       const auto scattered = static_cast<int64_t>((random >> 40) * places >> 24);
       cell += strides[dim] * (dim == 0 ? places * (2 * sample + 1) / (2 * samples) : scattered);
     }
-    for (int64_t step = 0; step < run; ++step) {
-      hash = mix_bytes(hash, cell + step * strides.back(), std::min(cell_bytes, 8 * kSampleBytes));
-    }
+    for (int64_t step = 0; step < run; ++step) visit(cell + step * strides.back());
   }
-  return hash;
 }
 
 uint64_t mix_values(uint64_t hash, const Tensor& array, int64_t samples) {
@@ -70,7 +71,8 @@ uint64_t mix_values(uint64_t hash, const Tensor& array, int64_t samples) {
   const auto add = [&](const Tensor& view) {
     if (view.numel() == 0 || view.bytes() == nullptr) return;
     if (samples > 0 && view.ndim() > 0) {
-      hash = mix_samples(hash, view, samples);
+      const int64_t bytes = std::min(view.storage().cell_bytes(), 8 * kSampleBytes);
+      for_each_sample(view, samples, [&](auto* cell) { hash = mix_bytes(hash, cell, bytes); });
     } else {
       // Panels never count as contiguous.
       const bool is_dense =
@@ -85,6 +87,43 @@ uint64_t mix_values(uint64_t hash, const Tensor& array, int64_t samples) {
   return hash;
 }
 
+template <class Value>
+Value value_at(const std::byte* cell) {
+  Value value;
+  std::memcpy(&value, cell, sizeof value);
+  return value;
+}
+
+double float_at(const std::byte* cell, DType dtype) {
+  if (dtype == DType::Float32) return value_at<float>(cell);
+  const auto bits = value_at<uint16_t>(cell);
+  return dtype == DType::Float16 ? float16_to_float(bits) : bfloat16_to_float(bits);
+}
+
+Sketch sketch_of(const Tensor& array) {
+  Sketch sketch{.arrays = 1};
+  std::array<double, sketch.sums.size() - 1> sums{};
+  double squares = 0;
+  uint64_t random = 1;
+  const auto add = [&, dtype = array.dtype()](const std::byte* cell) {
+    const double value = float_at(cell, dtype);
+    random = random * 0x9e3779b97f4a7c15 + 1;
+    if (!std::isfinite(value)) return;
+    sums[(random >> 32) * sums.size() >> 32] += (random >> 31 & 1) != 0 ? value : -value;
+    squares += value * value;
+  };
+  for (const Tensor& part : array.is_list() ? std::span(array.parts()) : std::span(&array, 1)) {
+    if (part.is_list() || part.bytes() == nullptr) continue;
+    const int64_t samples = array.is_list() ? ceil_div(kSamples, array.size(0)) : kSamples;
+    for_each_sample(part.ndim() == 0 ? part.unsqueeze(0) : part, samples, add);
+  }
+  if (squares == 0) return sketch;
+  const double length = std::sqrt(squares);
+  std::ranges::transform(sums, sketch.sums.begin(), [&](double sum) { return sum / length; });
+  sketch.sums.back() = static_cast<float>(std::log(length));
+  return sketch;
+}
+
 }  // namespace
 
 uint64_t fingerprint_values(const Tensor& array, int64_t in_full_up_to) {
@@ -92,9 +131,11 @@ uint64_t fingerprint_values(const Tensor& array, int64_t in_full_up_to) {
   return mix_values(0, array, array.nbytes() <= in_full_up_to ? 0 : kSamples);
 }
 
-uint64_t fingerprint_if_exact(const Tensor& array, int64_t in_full_up_to) {
-  const bool may_be_rounded = is_float(array.dtype()) && !array.storage().is_packed();
-  return may_be_rounded ? 0 : fingerprint_values(array, in_full_up_to);
+Lineage lineage_of(std::string_view op, const Tensor& array, int64_t in_full_up_to) {
+  if (!is_float(array.dtype()) || array.storage().is_packed()) {
+    return {op, fingerprint_values(array, in_full_up_to)};
+  }
+  return {op, 0, array.numel() > 0 && array.device() == Device{} ? sketch_of(array) : Sketch{}};
 }
 
 }  // namespace moemesh::dist

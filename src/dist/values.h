@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "dist/state.h"
 #include "moemesh/tensor.h"
 
 namespace moemesh::dist {
@@ -14,8 +15,8 @@ inline constexpr int64_t kOperandBytes = 64 << 10;  ///< for what is read at eve
 /// Does not depend on strides. An array on a device is not read, and gives 0.
 uint64_t fingerprint_values(const Tensor& array, int64_t in_full_up_to);
 
-/// The same, but 0 for floats that are not packed. Those may be activations, which ranks on
-/// different processors round differently.
-uint64_t fingerprint_if_exact(const Tensor& array, int64_t in_full_up_to);
+/// What `op` starts from with a plain array: that fingerprint, or a sketch for floats that are not
+/// packed. Those may be activations, which ranks on different processors round differently.
+Lineage lineage_of(std::string_view op, const Tensor& array, int64_t in_full_up_to);
 
 }  // namespace moemesh::dist

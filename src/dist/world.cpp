@@ -1,6 +1,7 @@
 #include "dist/world.h"
 
 #include <algorithm>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -31,18 +32,23 @@ void check_headers(std::string_view op, const Header& own, int own_rank,
       fail<CommunicationError>("{}: rank {} failed: {}", op, group[member], header.text.data());
     }
   }
+  // Nearness does not carry over, so all compare with one member. Some may have read no floats.
+  const auto model = std::ranges::max_element(
+      headers, {}, [](const Header& header) { return header.sketch.arrays; });
   for (size_t member = 0; member < group.size(); ++member) {
     const Header& header = headers[member];
     if (header.kind == Header::Kind::Leaving) {
       fail<CommunicationError>("{}: rank {} has exited, and rank {} needs it for {}", op,
                                group[member], own_rank, own.text.data());
     }
-    if (header.fingerprint == own.fingerprint) continue;
+    const bool is_near =
+        header.sketch.arrays != model->sketch.arrays || header.sketch.is_near(model->sketch);
+    if (header.fingerprint == own.fingerprint && is_near) continue;
     if (header.text == own.text) {
       fail<CommunicationError>(
           "{}: ranks {} and {} both call {}, but they disagree on the values of an array, the "
           "weights, a shape, a placement or an option, here or in an earlier op",
-          op, own_rank, group[member], own.text.data());
+          op, is_near ? own_rank : group[model - headers.begin()], group[member], own.text.data());
     }
     fail<CommunicationError>("{}: the ranks disagree: rank {} calls {}, but rank {} calls {}", op,
                              own_rank, own.text.data(), group[member], header.text.data());
@@ -117,6 +123,13 @@ void World::connect(std::string_view op, const std::vector<int>& ranks) {
   }
   const auto lock = brief_lock();
   meshes_.push_back(ranks);
+}
+
+void World::start_being_led() {
+  std::vector<int> ranks(size());
+  std::iota(ranks.begin(), ranks.end(), 0);
+  if (size() > 1) connect("lead", ranks);
+  is_led_ = true;
 }
 
 bool World::leave(double seconds) {

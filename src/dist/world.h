@@ -17,6 +17,7 @@
 
 #include "dist/communicator.h"
 #include "dist/header.h"
+#include "dist/residents.h"
 
 namespace moemesh::dist {
 
@@ -34,12 +35,17 @@ class World {
   /// Opens the way to these ranks, unless it is open. They all call it.
   void connect(std::string_view op, const std::vector<int>& ranks);
 
+  /// From now on rank 0 gives orders (orders.h), and the ranks make no other call together.
+  void start_being_led();
+  [[nodiscard]] bool is_led() const { return is_led_; }
+
   /// Tells the others that this rank is done, so that one that still needs it throws at once.
   /// Returns whether they all said the same within `seconds`.
   bool leave(double seconds);
 
  private:
   friend class Collective;
+  friend class Order;
   friend class Step;
 
   struct Peer {
@@ -103,6 +109,8 @@ class World {
   const pid_t process_ = getpid();
   std::atomic<std::thread::id> turn_holder_;
   std::atomic<bool> has_failed_{false};
+  std::atomic<bool> is_led_{false};
+  Residents residents_;  // Needs the turn.
   std::string failure_;  // Written once, before has_failed_.
   // Calls without the turn touch meshes_, and a peer's calls and knows_error, under brief_lock().
   std::vector<std::vector<int>> meshes_;  // the rank lists that connect() has seen

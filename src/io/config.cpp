@@ -88,6 +88,17 @@ std::optional<std::string> Config::text(const Keys& keys) const {
   return entry.value->get<std::string>();
 }
 
+std::vector<std::string> Config::texts(const Keys& keys) const {
+  const Entry entry = find(keys);
+  if (entry.value == nullptr) return {};
+  const auto is_string = [](const nlohmann::json& item) { return item.is_string(); };
+  if (!entry.value->is_array() ||
+      !std::all_of(entry.value->begin(), entry.value->end(), is_string)) {
+    fail_expecting(entry, "a list of strings");
+  }
+  return entry.value->get<std::vector<std::string>>();
+}
+
 bool Config::is_null(std::string_view key) const {
   return defined() && object_->contains(prefix_ + std::string(key)) && find({key}).value == nullptr;
 }

@@ -35,6 +35,7 @@ class Config {
   [[nodiscard]] std::optional<float> number(const Keys& keys) const;
   [[nodiscard]] std::optional<bool> flag(const Keys& keys) const;
   [[nodiscard]] std::optional<std::string> text(const Keys& keys) const;
+  [[nodiscard]] std::vector<std::string> texts(const Keys& keys) const;
 
   [[nodiscard]] bool is_null(std::string_view key) const;
 

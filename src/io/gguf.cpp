@@ -64,8 +64,11 @@ enum class GgufValue : uint32_t {
 
 class GgufParser {
  public:
-  GgufParser(const InputFile& file, GgufBulk bulk)
-      : reader_(file), path_(file.path), keep_bulk_(bulk == GgufBulk::Keep) {}
+  GgufParser(const InputFile& file, GgufBulk bulk, GgufData data)
+      : reader_(file),
+        path_(file.path),
+        keep_bulk_(bulk == GgufBulk::Keep),
+        needs_data_(data == GgufData::Required) {}
 
   GgufHeader parse() {
     reader_.take(4);
@@ -215,7 +218,7 @@ class GgufParser {
     std::ranges::sort(tensors, {},
                       [](const TensorInfo& info) { return std::pair(info.offset, info.bytes); });
     const int64_t start = round_up(reader_.position(), alignment);
-    const int64_t data_bytes = reader_.file().size() - start;
+    const int64_t data_bytes = (needs_data_ ? reader_.file().size() : INT64_MAX) - start;
     int64_t end = 0;
     for (TensorInfo& info : tensors) {
       if (info.offset < end || info.offset % alignment != 0) {
@@ -233,6 +236,7 @@ class GgufParser {
   HeaderReader reader_;
   const std::string& path_;
   bool keep_bulk_;
+  bool needs_data_;
   std::string_view key_;
   uint64_t array_values_left_ = kMaxGgufArrayValues;
 };
@@ -241,9 +245,9 @@ class GgufParser {
 
 bool is_gguf(const InputFile& file) { return file.bytes.starts_with("GGUF"); }
 
-GgufHeader read_gguf(const InputFile& file, GgufBulk bulk) {
+GgufHeader read_gguf(const InputFile& file, GgufBulk bulk, GgufData data) {
   if (!is_gguf(file)) fail_wrong_kind(file, "a GGUF file");
-  return GgufParser(file, bulk).parse();
+  return GgufParser(file, bulk, data).parse();
 }
 
 }  // namespace moemesh::io

@@ -17,9 +17,13 @@ struct GgufHeader {
 /// Skipped, they read as null.
 enum class GgufBulk : uint8_t { Skip, Keep };
 
+/// Whether a file may end after its header. Its tensors can then be listed, but not viewed.
+enum class GgufData : uint8_t { Required, Optional };
+
 bool is_gguf(const InputFile& file);
 
 /// One file's keys and tensors, checked to lie inside it and apart from each other.
-GgufHeader read_gguf(const InputFile& file, GgufBulk bulk = GgufBulk::Skip);
+GgufHeader read_gguf(const InputFile& file, GgufBulk bulk = GgufBulk::Skip,
+                     GgufData data = GgufData::Required);
 
 }  // namespace moemesh::io

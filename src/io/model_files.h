@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "io/config.h"
+#include "io/gguf.h"
 #include "io/input_file.h"
 #include "moemesh/checkpoint.h"
 
@@ -14,6 +15,7 @@ namespace moemesh::io {
 struct ModelFiles {
   std::string path;
   bool is_gguf = false;
+  GgufData gguf_data = GgufData::Required;
   Config config;  // undefined for safetensors without a config.json
   std::vector<InputFile> files;
   std::vector<std::string> paths;   // of `files`
@@ -41,6 +43,6 @@ struct ModelFiles {
 };
 
 /// Finds and maps the files that `path` stands for.
-ModelFiles open_model_files(const std::string& path);
+ModelFiles open_model_files(const std::string& path, GgufData gguf_data = GgufData::Required);
 
 }  // namespace moemesh::io

@@ -97,7 +97,7 @@ void add_gguf_series(ModelFiles& model, const std::string& path) {
   const std::vector<std::string> series = series_of(path);
   for (int64_t index = 0; index < std::ssize(series); ++index) {
     InputFile file = map_shard(series[index]);
-    GgufHeader header = read_gguf(file);
+    GgufHeader header = read_gguf(file, GgufBulk::Skip, model.gguf_data);
     const int64_t count = std::max<int64_t>(header.keys.count({"split.count"}).value_or(1), 1);
     const int64_t number = header.keys.count({"split.no"}).value_or(0);
     if (count != std::ssize(series) || number != index) {
@@ -208,10 +208,11 @@ void add_folder(ModelFiles& model, const fs::path& folder) {
 
 }  // namespace
 
-ModelFiles open_model_files(const std::string& path) {
+ModelFiles open_model_files(const std::string& path, GgufData gguf_data) {
   if (path.find('\0') != std::string::npos) fail_in(path, "a path cannot hold a null byte");
   ModelFiles model;
   model.path = path;
+  model.gguf_data = gguf_data;
   fs::path folder = fs::path(path).parent_path();
   std::error_code error;
   if (!fs::exists(path, error)) {

@@ -92,8 +92,8 @@ MoeLayer::MoeLayer(LayerSpec spec, const LoadOptions& options) {
     layer::check_layer_spec(spec);
     layer::check_plan(options.plan);
     if (options.mesh) {
-      state.spec =
-          state.mesh_plan.emplace(spec, *options.mesh, options.plan).place_share(spec, options);
+      state.spec = state.mesh_plan.emplace(spec, *options.mesh, options.plan, options.machine)
+                       .place_share(spec, options);
     } else {
       state.spec = layer::place(std::move(spec), options);
     }

@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "core/formats.h"
 #include "dist/pieces.h"
+#include "layer/cost.h"
 #include "layer/place.h"
 #include "moemesh/layer_plan.h"
 #include "moemesh/runtime.h"
@@ -39,14 +40,6 @@ Placements by_role(const Roles& roles, const std::array<Placement, 4>& choices) 
   Placements placements;
   for (const Role role : roles) placements.push_back(choices.at(static_cast<size_t>(role)));
   return placements;
-}
-
-double ranks_in(Role wanted, const Roles& roles, const Shape& mesh) {
-  double ranks = 1;
-  for (size_t dim = 0; dim < mesh.size(); ++dim) {
-    if (roles[dim] == wanted) ranks *= static_cast<double>(mesh[dim]);
-  }
-  return ranks;
 }
 
 std::vector<SpmdStep> expected_exchange(const LayerSpec& spec, const Shape& mesh,
@@ -93,47 +86,35 @@ LayerPlan plan_traffic(const LayerSpec& spec, const Shape& mesh, const Roles& ro
           .y = spmd::report("y", spmd::spec_of(rows, terms), mesh, whole)};
 }
 
-/// An estimate for the busiest rank, good only for comparing plans. It is for one fixed batch,
-/// since the weights are placed before any batch is seen.
-double estimated_seconds(const LayerSpec& spec, const Shape& mesh, const Roles& roles) {
-  constexpr double kFlopsPerSecond = 1e11;
-  constexpr double kBytesPerSecond = 5e9;
-  // Gathering a slot's row and adding its result costs about as much as this many columns of I,
-  // and every rank of a tensor-parallel group does it again.
-  constexpr double kSlotOverheadColumns = 32;
-  const LayerPlanOptions batch;
-  LayerSpec outline = spec;
-  Shape share;
-  for (const PlacedWeight& weight : expert_placements(outline, roles)) {
-    if (weight.tensor != &outline.experts.up) continue;
-    share = spmd::box_shape(
-        spmd::box_at(weight.tensor->shape(), mesh, weight.placements, Shape(mesh.size(), 0)));
-  }
-  const double fraction =
-      static_cast<double>(share[0]) / static_cast<double>(std::max<int64_t>(spec.num_experts(), 1));
-  const double holders =
-      ranks_in(Role::Experts, roles, mesh) * ranks_in(Role::Exchange, roles, mesh);
-  const double slots =
-      static_cast<double>(batch.tokens * spec.top_k) / ranks_in(Role::Data, roles, mesh) * fraction;
-  // The expected excess of the largest of `holders` binomial counts.
-  const double busiest = slots + std::sqrt(2 * std::log(holders) * slots * (1 - fraction));
-  const double flops = busiest * 6 * static_cast<double>(share[2]) *
-                       (static_cast<double>(share[1]) + kSlotOverheadColumns);
-  const int64_t bytes = plan_traffic(spec, mesh, roles, batch, false).bytes_sent_per_rank();
-  return flops / kFlopsPerSecond + static_cast<double>(bytes) / kBytesPerSecond;
+Estimate call_cost(const LayerSpec& spec, const Shape& mesh, const Roles& roles,
+                   const LayerPlanOptions& call, const LayerPlan& traffic) {
+  Estimate time = experts_cost(spec.experts, spec.top_k, call.tokens, mesh, roles, call.machine);
+  if (spmd::mesh_size(mesh) == 1) return time;
+  // Every step is a header and a payload. The ids' checks and the all-reduce's second half add two.
+  const auto hops =
+      static_cast<double>(2 * (traffic.exchange.size() + traffic.y.reshard.size()) + 2);
+  // Plans differ little in what it costs to start their messages, so that is left out.
+  return time +=
+         traffic_cost(static_cast<double>(traffic.bytes_sent_per_rank()), 0, hops, call.machine);
 }
 
-/// Changes one of the open dims at a time, for as long as that helps.
+/// Changes one of the open dims at a time, for as long as that helps. It plans for one fixed batch,
+/// since the weights are placed before any batch is seen.
 void improve_roles(const LayerSpec& spec, const Shape& mesh, const std::vector<size_t>& open,
-                   Roles& roles) {
-  double best = estimated_seconds(spec, mesh, roles);
+                   const Machine& machine, Roles& roles) {
+  const LayerPlanOptions batch{.machine = machine};
+  const auto seconds_with = [&](const Roles& trial) {
+    return call_cost(spec, mesh, trial, batch, plan_traffic(spec, mesh, trial, batch, false))
+        .seconds();
+  };
+  double best = seconds_with(roles);
   for (bool improved = true; improved;) {
     improved = false;
     for (const size_t dim : open) {
       for (const Role role : {Role::Experts, Role::Exchange, Role::Width}) {
         Roles trial = roles;
         trial[dim] = role;
-        const double seconds = estimated_seconds(spec, mesh, trial);
+        const double seconds = seconds_with(trial);
         if (seconds >= best) continue;
         best = seconds;
         roles = trial;
@@ -151,14 +132,32 @@ std::vector<std::string> role_names(const Roles& roles) {
   return names;
 }
 
+double ranks_in(Role wanted, const Roles& roles, const Shape& mesh) {
+  double ranks = 1;
+  for (size_t dim = 0; dim < mesh.size(); ++dim) {
+    if (roles[dim] == wanted) ranks *= static_cast<double>(mesh[dim]);
+  }
+  return ranks;
+}
+
+std::pair<Placements, Placements> ffn_placements(const ExpertWeights& experts, const Roles& roles) {
+  const auto routed = [&](int dim) {
+    const Shard width = experts.down.defined() ? Shard(dim, width_granule(experts)) : Shard(0);
+    return by_role(roles, {Shard(0), Shard(0), width, Replicate()});
+  };
+  return {routed(1), routed(2)};
+}
+
 void check_plan(std::string_view plan) {
   if (plan != "auto" && role_called(plan).value_or(Role::Data) == Role::Data) {
     fail("MoeLayer: plan must be 'auto', 'ep', 'ep-a2a' or 'tp'; got '{}'", plan);
   }
 }
 
-Roles choose_roles(const LayerSpec& spec, const MeshShape& mesh, std::string_view plan) {
+Roles choose_roles(const LayerSpec& spec, const MeshShape& mesh, std::string_view plan,
+                   const Machine& machine) {
   check_plan(plan);
+  check_machine("MoeLayer", machine);
   const std::optional<Role> asked = role_called(plan);
   Roles roles;
   std::vector<size_t> open;
@@ -169,7 +168,7 @@ Roles choose_roles(const LayerSpec& spec, const MeshShape& mesh, std::string_vie
     roles.push_back(exchanges ? Role::Exchange : named.value_or(asked.value_or(Role::Experts)));
   }
   if (!asked) {
-    improve_roles(spec, mesh.sizes, open, roles);
+    improve_roles(spec, mesh.sizes, open, machine, roles);
   } else if (std::count(roles.begin(), roles.end(), *asked) == 0) {
     // A plan that the names leave no dim for overrides them.
     std::replace_if(
@@ -182,13 +181,13 @@ std::vector<PlacedWeight> expert_placements(LayerSpec& spec, const Roles& roles)
   const auto routed = [&](Placement width) {
     return by_role(roles, {Shard(0), Shard(0), width, Replicate()});
   };
-  const int64_t granule = width_granule(spec.experts);
+  const auto [inner, down] = ffn_placements(spec.experts, roles);
   ExpertOptions& options = spec.expert_options;
-  std::vector<PlacedWeight> weights = {{"gate", &spec.experts.gate, routed(Shard(1, granule))},
-                                       {"up", &spec.experts.up, routed(Shard(1, granule))},
-                                       {"down", &spec.experts.down, routed(Shard(2, granule))},
-                                       {"gate_bias", &options.gate_bias, routed(Shard(1, granule))},
-                                       {"up_bias", &options.up_bias, routed(Shard(1, granule))},
+  std::vector<PlacedWeight> weights = {{"gate", &spec.experts.gate, inner},
+                                       {"up", &spec.experts.up, inner},
+                                       {"down", &spec.experts.down, down},
+                                       {"gate_bias", &options.gate_bias, inner},
+                                       {"up_bias", &options.up_bias, inner},
                                        {"down_bias", &options.down_bias, routed(Partial())},
                                        {"gate_scale", &options.gate_scale, routed(Replicate())},
                                        {"up_scale", &options.up_scale, routed(Replicate())},
@@ -232,9 +231,10 @@ LayerPlan explain_layer(const LayerSpec& spec, const MeshShape& mesh,
     fail("explain_layer: expected 0 or more tokens of a float type; got {} of {}", options.tokens,
          dtype_name(options.x_dtype));
   }
-  const layer::Roles roles = layer::choose_roles(spec, mesh, options.plan);
+  const layer::Roles roles = layer::choose_roles(spec, mesh, options.plan, options.machine);
   LayerPlan plan = layer::plan_traffic(spec, mesh.sizes, roles, options, batch_invariant());
   plan.roles = layer::role_names(roles);
+  plan.time = layer::call_cost(spec, mesh.sizes, roles, options, plan);
 
   LayerSpec outline = spec;
   std::vector<layer::PlacedWeight> weights = layer::expert_placements(outline, roles);

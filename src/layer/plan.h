@@ -23,7 +23,14 @@ void check_plan(std::string_view plan);
 constexpr bool splits_tokens(Role role) { return role == Role::Exchange || role == Role::Data; }
 
 /// Dims named ep, tp or dp keep that role, and `plan` settles the others.
-Roles choose_roles(const LayerSpec& spec, const MeshShape& mesh, std::string_view plan);
+Roles choose_roles(const LayerSpec& spec, const MeshShape& mesh, std::string_view plan,
+                   const Machine& machine);
+
+/// The product of the mesh dims that have a role.
+double ranks_in(Role wanted, const Roles& roles, const Shape& mesh);
+
+/// Those of routed gate and up, and those of down. A stack without a down is split by experts.
+std::pair<Placements, Placements> ffn_placements(const ExpertWeights& experts, const Roles& roles);
 
 struct PlacedWeight {
   std::string_view name;

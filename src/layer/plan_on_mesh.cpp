@@ -26,9 +26,10 @@ void require_same_weights(const LayerSpec& spec, const ProcessMesh& mesh) {
 
 }  // namespace
 
-MeshPlan::MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::string& plan)
+MeshPlan::MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::string& plan,
+                   const Machine& machine)
     : mesh_(mesh),
-      roles_(choose_roles(spec, {mesh.shape(), mesh.names()}, plan)),
+      roles_(choose_roles(spec, {mesh.shape(), mesh.names()}, plan, machine)),
       // A sliced shared expert needs all the tokens on each rank.
       follows_tokens_(plan == "auto" && !spec.shared.up.defined()) {}
 

@@ -10,7 +10,8 @@ namespace moemesh::layer {
 /// The part of a layer that knows its mesh: where weights and tokens go, and how results return.
 class MeshPlan {
  public:
-  MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::string& plan);
+  MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::string& plan,
+           const Machine& machine);
 
   [[nodiscard]] const ProcessMesh& mesh() const { return mesh_; }
   [[nodiscard]] const Roles& roles() const { return roles_; }

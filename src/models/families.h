@@ -54,6 +54,8 @@ struct Family {
   // gpt-oss: clamped SwiGLU with up + 1, biases everywhere, gate and up in alternate rows.
   bool open_ai_experts = false;
   bool weight_input = false;
+
+  bool gates_attention = false;  // by a product as wide as the queries; only plans need this
 };
 
 /// The one table of model families. docs/models.md says how to add a row.
@@ -70,12 +72,14 @@ inline constexpr std::array kFamilies = {
            .gguf = {"qwen3next"},
            .renormalize = Renormalize::UnlessDeclined,
            .shared_expert = Presence::Required,
-           .shared_router = true},
+           .shared_router = true,
+           .gates_attention = true},
     Family{.name = "qwen3_5_moe",
            .types = {"qwen3_5_moe_text"},
            .gguf = {"qwen35moe"},
            .shared_expert = Presence::Required,
-           .shared_router = true},
+           .shared_router = true,
+           .gates_attention = true},
     Family{.name = "olmoe", .gguf = {"olmoe"}, .renormalize = Renormalize::IfAsked},
     Family{.name = "deepseek_v2",
            .gguf = {"deepseek2"},
@@ -144,7 +148,8 @@ inline constexpr std::array kFamilies = {
            .score = Score::Sigmoid,
            .renormalize_epsilon = 1e-20F,
            .scale = RoutingScale{.key = "route_scale"},
-           .select_bias = Presence::Required},
+           .select_bias = Presence::Required,
+           .gates_attention = true},
 };
 
 }  // namespace moemesh::io

@@ -6,11 +6,11 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 import pytest
 
-pytest.register_assert_rewrite("hosted", "installed")
+pytest.register_assert_rewrite("chatting", "hosted", "installed")
 
 from gguf_files import write_model  # noqa: E402
-from hosted import BIN, Driver, compile_program  # noqa: E402
-from installed import require  # noqa: E402
+from hosted import BIN, Driver, compile_program, serving  # noqa: E402
+from installed import OPEN_MPI_SETTINGS, require  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -18,6 +18,8 @@ def host(tmp_path_factory):
     require(BIN.exists(), "llama.cpp, which `scripts/test llama` builds")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        for name, value in OPEN_MPI_SETTINGS.items():
+            patch.setenv(name, value)
         yield
 
 
@@ -35,3 +37,17 @@ def model(tmp_path_factory):
 def expected(driver, model):
     """llama.cpp's own logits of that model."""
     return driver((), model).logits[0]
+
+
+@pytest.fixture(scope="session")
+def large_model(tmp_path_factory):
+    path = write_model(tmp_path_factory.mktemp("large") / "model.gguf", experts=512)
+    yield path
+    path.unlink()
+
+
+@pytest.fixture(scope="session")
+def rpc(tmp_path_factory):
+    log = tmp_path_factory.mktemp("rpc") / "log"
+    with serving(BIN / "ggml-rpc-server", "-t", 1, log=log) as (_, port):
+        yield f"127.0.0.1:{port}"

@@ -1,13 +1,16 @@
-// Builds one expert layer from ggml's ops, in forms that llama.cpp's own test models lack, and
+// Builds expert layers from ggml's ops, in forms that llama.cpp's own test models lack, and
 // prints how far the result with moemesh in the scheduler lies from ggml's alone.
 //
-//   graphs WORD...
+//   graphs 'WORD...'...
 #include <ggml-cpp.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
+#include <iterator>
 #include <random>
 #include <set>
+#include <sstream>
 #include <string>
 #include <vector>
 
@@ -35,7 +38,7 @@ class Layer {
       node = ggml_mul(ops(), ggml_repeat_4d(ops(), node, kHidden, slots_, kTokens, 1), weights);
     }
     ggml_tensor* hidden = activation(node);
-    node = project(hidden, kHidden);
+    node = project("down", hidden, kHidden);
     if (has("norm")) node = ggml_rms_norm(ops(), node, 1e-6F);
     if (!has("weight-input")) node = ggml_mul(ops(), node, weights);
     outputs_ = {sum(expand(node))};
@@ -89,9 +92,10 @@ class Layer {
     return node;
   }
 
-  ggml_tensor* project(ggml_tensor* x, int rows) {
+  ggml_tensor* project(const char* name, ggml_tensor* x, int rows) {
     ggml_tensor* stack =
         ggml_new_tensor_3d(weights_.get(), GGML_TYPE_F16, x->ne[0], rows, kExperts);
+    ggml_format_name(stack, has("unnamed") ? "%s" : "blk.0.ffn_%s_exps.weight", name);
     ggml_tensor* node = ggml_mul_mat_id(ops(), stack, x, ids_);
     if (has("scale")) {
       ggml_tensor* scale = ggml_new_tensor_1d(weights_.get(), GGML_TYPE_F32, kExperts);
@@ -105,12 +109,12 @@ class Layer {
   }
 
   ggml_tensor* activation(ggml_tensor* x) {
-    if (has("relu2")) return ggml_sqr(ops(), ggml_relu(ops(), project(x, width_)));
-    if (has("silu")) return ggml_silu(ops(), project(x, width_));
-    if (has("gelu")) return ggml_gelu(ops(), project(x, width_));
-    ggml_tensor* both = has("halves") ? project(x, 2 * width_) : nullptr;
+    if (has("relu2")) return ggml_sqr(ops(), ggml_relu(ops(), project("up", x, width_)));
+    if (has("silu")) return ggml_silu(ops(), project("up", x, width_));
+    if (has("gelu")) return ggml_gelu(ops(), project("up", x, width_));
+    ggml_tensor* both = has("halves") ? project("gate_up", x, 2 * width_) : nullptr;
     const auto part = [&](int half) {
-      if (both == nullptr) return project(x, width_);
+      if (both == nullptr) return project(half == 0 ? "gate" : "up", x, width_);
       return ggml_view_3d(ops(), both, width_, slots_, kTokens, both->nb[1], both->nb[2],
                           (has("up-first") ? 1 - half : half) * width_ * sizeof(float));
     };
@@ -150,16 +154,15 @@ class Layer {
   std::vector<ggml_tensor*> outputs_;
 };
 
-}  // namespace
-
-int main(int argc, char** argv) {
-  words.insert(argv + 1, argv + argc);
+bool compare(const char* form) {
+  std::istringstream text(form);
+  words = {std::istream_iterator<std::string>(text), {}};
   const ggml_backend_ptr cpu(ggml_backend_init_by_name("CPU", nullptr));
   const ggml_backend_ptr moemesh(ggml_backend_init_by_name("moemesh", nullptr));
-  if (!moemesh) return 2;
+  if (!moemesh) return false;
   const std::vector<float> expected = Layer().run({cpu.get()});
   const std::vector<float> result = Layer().run({moemesh.get(), cpu.get()});
-  if (result.empty()) return 1;
+  if (result.empty()) return false;
   double error = 0;
   double size = 0;
   for (size_t index = 0; index < expected.size(); ++index) {
@@ -167,4 +170,9 @@ int main(int argc, char** argv) {
     size += std::pow(expected[index], 2);
   }
   std::printf("%g\n", std::sqrt(error / size));
+  return true;
 }
+
+}  // namespace
+
+int main(int argc, char** argv) { return std::all_of(argv + 1, argv + argc, compare) ? 0 : 1; }

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import re
+import signal
 import socket
 import subprocess
 import time
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
-from installed import COMMAND, run
+from installed import COMMAND, MPIRUN, require_program, run
 
 BUILD = Path(os.environ.get("MOEMESH_TEST_LLAMA_BUILD", "missing"))
 BIN = BUILD / "bin"
@@ -19,6 +20,12 @@ SOURCE = BUILD.parent / "source" / "vendor" / "llama.cpp"
 LAUNCH = (COMMAND, "llama")
 # Both sides round activations to 8 bits, each in its own way, at every product.
 TOLERANCE = 0.05
+
+
+def on_ranks(count, *options, each=()):
+    """The launcher under mpirun. `each` is a command that starts every rank."""
+    require_program(MPIRUN[0])
+    return (*MPIRUN, "-n", count, *each, *LAUNCH, *options)
 
 
 def compile_program(name, folder):
@@ -39,7 +46,10 @@ def taken_over(stderr):
 def weights(stderr):
     """The last report's MiB, such as {"packed": 7.3}."""
     line = re.findall(r"^moemesh: weights: (.*)$", stderr, re.M)[-1]
-    return {state: float(size) for size, state in re.findall(r"(\S+) MiB (packed|in place)", line)}
+    return {
+        state: float(size)
+        for size, state in re.findall(r"(\S+) MiB (packed|in place|on the ranks)", line)
+    }
 
 
 def error(logits, expected):
@@ -90,7 +100,15 @@ def serving(*command, log):
             wait_until(listens)
             yield server, port
         finally:
-            server.kill()
+            for process in [*descendants(server.pid), server.pid]:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(process, signal.SIGKILL)
+
+
+def descendants(process):
+    lists = Path(f"/proc/{process}/task").glob("*/children")
+    children = [int(child) for path in lists for child in path.read_text().split()]
+    return children + [later for child in children for later in descendants(child)]
 
 
 def wait_until(condition):

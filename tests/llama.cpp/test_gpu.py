@@ -5,17 +5,10 @@ import re
 import pytest
 
 from gguf_files import LAYERS
-from hosted import BIN, LAUNCH, TOLERANCE, error, serving, taken_over, weights
+from hosted import LAUNCH, TOLERANCE, error, on_ranks, taken_over, weights
 
 LARGE_BATCH = 40
 DEBUG = {"GGML_SCHED_DEBUG": "2"}
-
-
-@pytest.fixture(scope="module")
-def rpc(tmp_path_factory):
-    log = tmp_path_factory.mktemp("rpc") / "log"
-    with serving(BIN / "ggml-rpc-server", "-t", 1, log=log) as (_, port):
-        yield f"127.0.0.1:{port}"
 
 
 def placements(stderr):
@@ -57,3 +50,11 @@ def test_a_device_that_takes_no_batches_leaves_them_to_us(driver, model, rpc, mo
     assert set().union(*map(expert_devices, placements(ours.stderr))) == {"moeme"}
     assert taken_over(ours.stderr) == {"fused expert layer": LAYERS}
     assert list(weights(ours.stderr)) == ["packed"]
+
+
+def test_experts_on_ranks_keep_even_the_large_batches(driver, model, rpc):
+    options = {"rpc": rpc, "offload": 1, "tokens": LARGE_BATCH, "env": DEBUG}
+    ours = driver(on_ranks(2), model, **options)
+    assert error(ours.logits[0], driver((), model, tokens=LARGE_BATCH).logits[0]) < TOLERANCE
+    assert set().union(*map(expert_devices, placements(ours.stderr))) == {"moeme"}
+    assert list(weights(ours.stderr)) == ["on the ranks"]

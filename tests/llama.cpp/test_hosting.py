@@ -130,13 +130,6 @@ def test_in_place_asks_the_disk_for_just_the_chosen_experts(driver, model):
     assert chosen <= requested("off") - requested("compact") <= chosen + slack
 
 
-@pytest.fixture(scope="module")
-def large_model(tmp_path_factory):
-    path = write_model(tmp_path_factory.mktemp("large") / "model.gguf", experts=512)
-    yield path
-    path.unlink()
-
-
 @pytest.mark.parametrize("mode", ["mmap", "none"])
 def test_packed_weights_replace_the_originals(driver, large_model, tmp_path, mode):
     def peak_bytes(*launcher):

@@ -1,10 +1,11 @@
 """Single ops and single layers, beside ggml's CPU back end."""
 
+import itertools
 import re
 
 import pytest
 
-from hosted import BIN, LAUNCH, compile_program, taken_over
+from hosted import BIN, LAUNCH, compile_program, on_ranks, taken_over
 from installed import run
 
 FUSED = {"fused expert layer": 1}
@@ -47,20 +48,39 @@ def graphs(tmp_path_factory):
 @pytest.mark.parametrize("pack", ["compact", "off"])
 @pytest.mark.parametrize("form", FORMS)
 def test_layers(graphs, form, pack):
-    result = run(*LAUNCH, "--pack", pack, graphs, *form.split())
+    result = run(*LAUNCH, "--pack", pack, graphs, form)
     assert float(result.stdout) < 2e-3  # ggml rounds the activations to float16.
     assert taken_over(result.stderr) == FORMS[form]
+
+
+@pytest.mark.parametrize(("ranks", "plan"), [(2, "tp"), (3, "ep"), (4, "auto")])
+def test_layers_on_ranks(graphs, ranks, plan):
+    forms = [*FORMS, "unnamed halves bias", "oai halves bias scale"]
+    result = run(*on_ranks(ranks, "--plan", plan), graphs, *forms)
+    errors = dict(zip(forms, map(float, result.stdout.split()), strict=True))
+    assert {form for form, error in errors.items() if not error < 2e-3} == set()
+    assert result.stderr.count(f"experts on {ranks} ranks") == len(forms)
+    assert taken_over(result.stderr) == FUSED
 
 
 def test_a_failed_call_is_a_failed_graph(graphs):
     assert "moemesh: cannot compute: " in run(*LAUNCH, graphs, "bad-id", status=1).stderr
 
 
-@pytest.mark.parametrize("pack", ["fast", "compact", "off"])
-@pytest.mark.parametrize("op", ["MUL_MAT", "MUL_MAT_ID"])
-def test_backend_ops(op, pack):
+@pytest.mark.parametrize(
+    ("op", "pack", "ranks"),
+    [*itertools.product(SMALL_CASES, ["fast", "compact", "off"], [1]), ("MUL_MAT_ID", "fast", 2)],
+)
+def test_backend_ops(op, pack, ranks):
     cases = ["-b", "moemesh", "-o", op, "-p", SMALL_CASES[op]]
-    result = run(*LAUNCH, "--pack", pack, BIN / "test-backend-ops", *cases)
+    result = run(
+        *(on_ranks(ranks) if ranks > 1 else LAUNCH),
+        "--pack",
+        pack,
+        BIN / "test-backend-ops",
+        *cases,
+    )
+    assert ("experts on 2 ranks" in result.stderr) == (ranks == 2)
     passed = re.findall(rf"{op}\(type_a=(\w+),.*OK", result.stdout)
     assert {"f16", "bf16", "q8_0", "q4_0", "q4_K", "q6_K", "iq4_xs", "mxfp4"} <= set(passed)
     assert {"q2_K", "iq3_s", "iq2_xs", "iq1_m", "nvfp4"} <= set(passed)

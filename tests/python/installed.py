@@ -2,6 +2,7 @@
 
 import functools
 import os
+import shlex
 import shutil
 import subprocess
 from pathlib import Path
@@ -15,6 +16,16 @@ ROOT = Path(__file__).resolve().parents[2]
 PREFIX = Path(moemesh.__file__).parent
 # A package imported from a build folder has no command of its own.
 COMMAND = Path(os.environ.get("MOEMESH_COMMAND", PREFIX / "bin" / "moemesh"))
+MPIRUN = shlex.split(os.environ.get("MOEMESH_MPIRUN", "mpirun"))
+OPEN_MPI_SETTINGS = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_rmaps_base_oversubscribe": "1",
+    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
+    # Otherwise each start looks for network cards.
+    "OMPI_MCA_pml": "ob1",
+    "OMPI_MCA_btl": "self,vader,tcp",
+}
 
 
 def require(present, what):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -11,15 +10,15 @@ import numpy as np
 import pytest
 
 import moemesh as mm
-from installed import COMMAND, assert_matches_transformers, require, require_program, write_example
-
-MPIRUN = shlex.split(os.environ.get("MOEMESH_MPIRUN", "mpirun"))
-OPEN_MPI_SETTINGS = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-}
+from installed import (
+    COMMAND,
+    MPIRUN,
+    OPEN_MPI_SETTINGS,
+    assert_matches_transformers,
+    require,
+    require_program,
+    write_example,
+)
 
 
 def mpirun(ranks, *command, succeeds=True):

@@ -1,4 +1,5 @@
 from collections.abc import Sequence
+from os import PathLike
 from typing import Any, Literal, Protocol, TypeAlias, final
 
 from numpy.typing import NDArray
@@ -101,6 +102,7 @@ class Pending:
 class Trace:
     def __enter__(self) -> Self: ...
     def __exit__(self, *exception: object) -> None: ...
+    def save(self, path: str | bytes | PathLike[str] | PathLike[bytes]) -> None: ...
     @property
     def events(self) -> list[dict[str, Any]]: ...
     @property

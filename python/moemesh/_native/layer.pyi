@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias, final
 from .core import Array, ArrayOrList, Pending, Tensor
 from .dist import ProcessMesh
 
-__all__ = ["Checkpoint", "LayerSpec", "MoeLayer", "drop_pages", "model_families"]
+__all__ = ["Checkpoint", "LayerSpec", "Machine", "MoeLayer", "drop_pages", "model_families"]
 
 Path: TypeAlias = str | bytes | PathLike[str] | PathLike[bytes]
 
@@ -65,6 +65,16 @@ class LayerSpec:
     def latent_out(self) -> Tensor | None: ...
 
 @final
+class Machine:
+    flops: float
+    bandwidth: float
+    link: float
+    latency: float
+    def __init__(
+        self, *, flops: float = ..., bandwidth: float = ..., link: float = ..., latency: float = ...
+    ) -> None: ...
+
+@final
 class MoeLayer:
     @staticmethod
     def load(
@@ -76,6 +86,7 @@ class MoeLayer:
         plan: Literal["auto", "ep", "ep-a2a", "tp"] = "auto",
         *,
         progress: Callable[[int, int], object] | None = None,
+        machine: Machine | None = None,
     ) -> MoeLayer: ...
     def __call__(self, x: Array) -> Any: ...
     def route(self, x: Array) -> tuple[Any, Any]: ...

@@ -45,23 +45,25 @@ void require_open() {
 class Waiter {
  public:
   Waiter(double eager_seconds, const Patience& patience)
-      : eager_(eager_seconds), patience_(patience) {}
+      : eager_(std::max(eager_seconds, patience.polling_seconds)), patience_(patience) {}
 
   void note_progress() { since_ = Clock::now(); }
 
   /// False once the patience has ended.
   [[nodiscard]] bool pause() {
     const Clock::time_point now = Clock::now();
+    // While this process was stopped, the peer may have been too.
+    if (now - asked_ > Seconds(1)) since_ = now;
     const Seconds waited = now - since_;
     if (now - asked_ >= Seconds(1e-3)) {
-      asked_ = now;
       if (!patience_.lasts()) return false;
-      since_ += Clock::now() - now;  // A signal handler's time is not the peer's delay.
+      asked_ = Clock::now();
+      since_ += asked_ - now;  // A signal handler's time is not the peer's delay.
     }
     if (waited < eager_) {
       std::this_thread::yield();
     } else {
-      std::this_thread::sleep_for(std::min(waited / 32, Seconds(1e-3)));
+      std::this_thread::sleep_for(std::min(waited / 32, Seconds(patience_.longest_sleep)));
     }
     return waited.count() < patience_.seconds;
   }

@@ -87,6 +87,16 @@ TEST(Failure, OtherValuesOfTheSameShapeAreFound) {
     const Tensor own_ids = Tensor::empty({4}, DType::Int32);
     std::fill_n(own_ids.data<int32_t>(), 4, rank());
     expect_refused([&] { return shard_tensor(own_ids, mesh, rows); });
+    expect_refused([&] { return shard_tensor(own, mesh, rows); });
+    expect_refused([&] { return shard_tensor(own.to(DType::BFloat16), mesh, rows); });
+    expect_refused([&] { return shard_tensor(rank() == 0 ? same : add(same, same), mesh, rows); });
+    expect_refused([&] { return matmul(own, joined[0]); });
+    expect_refused([&] { return from_local(own, mesh, {Replicate()}, {4, 4}); });
+    expect_refused([&] {
+      Tensor long_chain = joined[0];
+      for (int step = 0; step < 50; ++step) long_chain = add(long_chain, same);
+      return add(long_chain, own);
+    });
     expect_refused([&] { return matmul(joined[0], pack(own), false, true); });
     expect_refused([&] { return matmul(same, joined.at(rank())); });
     expect_refused([&] { return from_local(own_ids, mesh, {Replicate()}, {4}); });
@@ -104,6 +114,7 @@ TEST(Failure, OtherValuesOfTheSameShapeAreFound) {
     const std::array layers = {layer_of(1), layer_of(2)};
     expect_refused([&] { return layer_of(rank())(same); });
     expect_refused([&] { return layers.at(rank())(same); });
+    expect_refused([&] { return layers[0](own); });
   });
 }
 
@@ -116,6 +127,13 @@ TEST(Failure, ActivationsThatRanksRoundDifferentlyAreAccepted) {
     const Tensor y = DistTensor(matmul(own, shard_tensor(w, mesh, {Shard(0)}))).full();
     EXPECT_LT(relative_error(y, matmul(x, w)), 1e-5);
     EXPECT_LT(relative_error(shard_tensor(own, mesh, {Shard(0)}).full(), x), 1e-5);
+
+    // Differences of a percent must not add up along a chain of ops.
+    const Tensor coarse = x.clone();
+    for (int index = 0; index < 16; ++index) coarse.data<float>()[index] *= 1 + 0.01F * rank();
+    Tensor sum = shard_tensor(coarse, mesh, {Shard(0)});
+    for (int step = 0; step < 50; ++step) sum = add(step % 10 == 0 ? add(sum, sum) : sum, coarse);
+    EXPECT_NO_THROW(static_cast<void>(DistTensor(sum).full()));
   });
 }
 

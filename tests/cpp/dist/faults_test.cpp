@@ -15,6 +15,7 @@ constexpr int kCalls = 3;
 
 enum class Fault : uint8_t {
   BadArgument,  // in the first call
+  SkippedCall,  // by an error in the caller's own code
   Thrown,       // at a fault point: between a kernel's tasks, or in the transport
 };
 
@@ -25,6 +26,7 @@ struct Program {
   Shape mesh;
   Function expected;
   std::function<Function(const ProcessMesh&)> start;
+  bool has_own_data = false;  // Then no rank can tell which batch another's piece is from.
 
   [[nodiscard]] int ranks() const {
     return std::accumulate(mesh.begin(), mesh.end(), 1, std::multiplies<int>());
@@ -59,7 +61,7 @@ std::vector<Program> programs(unsigned seed) {
   return {{"ep", {3}, alone, layer("ep")},
           {"ep-a2a", {2}, alone, layer("ep-a2a")},
           {"ops", {2, 2}, [w](const Tensor& x) { return silu(matmul(x, w)); }, ops},
-          {"own pieces", {2}, [](const Tensor& x) { return silu(x); }, own_pieces}};
+          {"own pieces", {2}, [](const Tensor& x) { return silu(x); }, own_pieces, true}};
 }
 
 struct Outcome {
@@ -84,6 +86,7 @@ void run(const Program& program, const std::vector<Tensor>& batches, Fault fault
     Function function;
     std::string error = message_of<Error>([&] { function = program.start(mesh); });
     for (int call = 0; function && call < kCalls; ++call) {
+      if (call == 0 && strikes(Fault::SkippedCall)) continue;
       if (call == 1) fault_hook() = {};  // The later calls show what the fault left behind.
       const Tensor& x = batches[call];
       error += message_of<Error>([&] {
@@ -96,7 +99,7 @@ void run(const Program& program, const std::vector<Tensor>& batches, Fault fault
     }
     EXPECT_THAT(error, testing::Not(testing::HasSubstr("timed out")));
     // No exit frees a waiting rank, unless it waits for a call that is never made.
-    if (function) return finished.arrive_and_wait();
+    if (fault != Fault::SkippedCall && function) return finished.arrive_and_wait();
     finished.count_down();
   });
 }
@@ -113,6 +116,8 @@ TEST(Sweep, AFaultAnywhereGivesNoWrongNumberAndNoHang) {
       run(program, batches, Fault::BadArgument, victim, 0, mistake);
       // Where the call is one function of the library, all leave it together and go on.
       EXPECT_EQ(mistake.right_at_end, program.mesh.size() == 1 ? ranks : 0) << program.name;
+      Outcome skipped;
+      if (!program.has_own_data) run(program, batches, Fault::SkippedCall, victim, 0, skipped);
       for (int point = 0;; ++point) {
         Outcome outcome;
         run(program, batches, Fault::Thrown, victim, point, outcome);

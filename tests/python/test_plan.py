@@ -1,0 +1,138 @@
+"""moemesh plan, against parameters that transformers counts and files that others write."""
+
+import json
+
+import pytest
+
+from cases import require
+from installed import COMMAND, run, write_example
+from tiny_families import VARIANTS
+
+torch = require("torch")
+transformers = require("transformers")
+
+MACHINE = ("--flops", "1T", "--bandwidth", "200G", "--memory", "128G")
+QWEN3_30B = {
+    "model_type": "qwen3_moe",
+    "hidden_size": 2048,
+    "head_dim": 128,
+    "moe_intermediate_size": 768,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "num_experts": 128,
+    "num_experts_per_tok": 8,
+    "num_hidden_layers": 48,
+    "vocab_size": 151936,
+    "torch_dtype": "bfloat16",
+}
+
+
+def plan(path, *options):
+    return json.loads(run(COMMAND, "plan", path, *options, "--json").stdout)
+
+
+@pytest.fixture
+def qwen(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(QWEN3_30B))
+    return tmp_path / "config.json"
+
+
+# Their default configs are those of whole published models, but for these.
+SETTINGS = {
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "num_hidden_layers": 4},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "deepseek_v2": {"num_experts_per_tok": 6},
+}
+
+
+@pytest.mark.parametrize("model_type", sorted({each.model_type for each in VARIANTS.values()}))
+def test_a_config_gives_the_parameters_of_transformers(model_type, tmp_path):
+    config = transformers.AutoConfig.for_model(model_type, **SETTINGS.get(model_type, {}))
+    config.save_pretrained(tmp_path)
+    with torch.device("meta"):
+        sizes = {
+            n: p.numel() for n, p in transformers.AutoModel.from_config(config).named_parameters()
+        }
+    is_expert = {name: size for name, size in sizes.items() if ".experts." in name}
+    experts = sum(size for name, size in is_expert.items() if "bias" not in name)
+    others = sum(sizes.values()) - sum(is_expert.values()) + config.vocab_size * config.hidden_size
+
+    result = plan(tmp_path, "--format", "f32", *MACHINE)
+    assert result["expert_bytes_per_rank"] == [4 * experts]
+    assert result["other_weight_bytes"] == pytest.approx(4 * others, rel=0.005)
+
+
+def test_a_folder_gives_the_bytes_of_its_files(tmp_path):
+    model = write_example(tmp_path) / "MODEL"
+    result = plan(model, "--ranks", 3, "--plan", "ep", *MACHINE)
+    one_expert = 4 * 3 * 32 * 64 * 4
+    assert result["expert_bytes_per_rank"] == [3 * one_expert, 3 * one_expert, 2 * one_expert]
+    assert result["other_weight_bytes"] + 8 * one_expert == pytest.approx(
+        (model / "model.safetensors").stat().st_size, rel=0.02
+    )
+
+
+def test_shares_and_ranks_left_empty(qwen):
+    experts = 48 * 128 * 3 * 768 * 2048 * 144 // 256
+    result = plan(qwen, "--format", "q4_k", "--ranks", 4, "--plan", "tp", *MACHINE)
+    assert result["expert_bytes_per_rank"] == [experts // 3] * 3 + [0]
+    assert "tp=4 leaves 1 rank empty: I = 768 in q4_k" in result["warnings"][0]
+    assert plan(qwen, "--format", "q4_k", "--ranks", 3, *MACHINE)["plan"] == "tp"
+    assert plan(qwen, "--format", "q4_k", "--ranks", 2, *MACHINE)["plan"] == "ep"
+    assert plan(qwen, "--format", "q8_0", "--ranks", 4, *MACHINE)["plan"] == "tp"
+
+
+def test_a_plan_that_fits_beats_a_faster_one(qwen):
+    options = ("--format", "q4_k", "--ranks", 6, "--flops", "1T", "--bandwidth", "200G")
+    fastest = plan(qwen, *options, "--memory", "1T", "--context", 0)
+    assert fastest["plan"] == "ep=2,tp=3"
+    for memory, fits in ((0, True), (-(10**8), False)):
+        limit = max(fastest["bytes_per_rank"]) + memory
+        assert plan(qwen, *options, "--memory", limit, "--context", 0)["fits"] == fits
+
+    options = ("--format", "q8_0", "--ranks", 16, "--flops", "1T", "--bandwidth", "200G")
+    fastest = plan(qwen, *options, "--memory", "1T", "--plan", "tp")
+    tight = plan(qwen, *options, "--memory", max(fastest["bytes_per_rank"]) - 10**8)
+    assert tight["fits"] and tight["plan"] != "tp"
+
+
+def test_the_cache_counts_on_rank_0(qwen):
+    short, long = (plan(qwen, "--ranks", 2, "--context", n, *MACHINE) for n in (0, 1000))
+    cache = 1000 * 48 * 2 * 4 * 128 * 2
+    assert long["bytes_per_rank"] == [
+        short["bytes_per_rank"][0] + cache,
+        short["bytes_per_rank"][1],
+    ]
+
+
+def test_what_bounds_the_speed(qwen):
+    def on(ranks, *link):
+        return plan(qwen, "--format", "q8_0", "--ranks", ranks, *MACHINE, *link)
+
+    one, near, far = on(1), on(2), on(2, "--latency", "1ms", "--link", "125M")
+    assert near["tokens_per_second"] > one["tokens_per_second"] > far["tokens_per_second"]
+    assert (one["bound"], one["prompt_bound"], far["bound"]) == ("memory", "compute", "latency")
+    assert far["seconds_per_token"]["latency"] == pytest.approx(48 * 2e-3, rel=0.01)
+    assert not near["warnings"] and "more ranks are slower" in far["warnings"][0]
+    largest = on(1024, "--link", "1.25G")
+    assert largest["bound"] == "link" and len(largest["bytes_per_rank"]) == 1024
+    assert "estimates" in run(COMMAND, "plan", qwen, "--ranks", 1024).stdout
+
+
+@pytest.mark.parametrize(
+    ("options", "change", "status", "message"),
+    [
+        (("--link", "10Gb"), {}, 2, "such as 1.25G"),
+        (("--latency", "-1us"), {}, 2, "such as 50us"),
+        (("--memory", "nan"), {}, 2, "such as 128G"),
+        (("--ranks", 0), {}, 2, "whole number"),
+        (("--format", "int32"), {}, 2, "no weight format"),
+        ((), {"vocab_size": None}, 1, "lacks 'vocab_size'"),
+        ((), {"model_type": "gpt2"}, 1, "no known MoE family"),
+        ((), {"layer_types": ["kda"]}, 1, "unknown kind 'kda'"),
+        ((), {"quantization_config": {"quant_method": "awq"}}, 1, "give a format"),
+    ],
+)
+def test_refusals(qwen, options, change, status, message):
+    qwen.write_text(json.dumps(QWEN3_30B | change))
+    assert message in run(COMMAND, "plan", qwen, *options, status=status).stderr
