@@ -19,7 +19,7 @@ targets=(
 # ggml is compiled for this processor, so the processor is part of the key.
 key=$({
   echo "${options[@]}"
-  cat "$here/optimize_ggml.cmake"
+  cat "$here/quick_build.cmake"
   g++ -march=native -dM -E - </dev/null | sort
 } | sha256sum | cut -c1-12)
 home=${XDG_CACHE_HOME:-$HOME/.cache}/moemesh-tests/llama-cpp-python-$version
@@ -42,9 +42,9 @@ if [[ $wanted == source ]]; then
 fi
 
 if [[ ! -f $build/build.ninja ]]; then
-  install -D "$here/optimize_ggml.cmake" "$build/optimize_ggml.cmake"
+  install -D "$here/quick_build.cmake" "$build/quick_build.cmake"
   cmake -S "$home/source/vendor/llama.cpp" -B "$build" --log-level=WARNING "${options[@]}" \
-    -DCMAKE_PROJECT_ggml_INCLUDE="$build/optimize_ggml.cmake" >&2
+    -DCMAKE_PROJECT_ggml_INCLUDE="$build/quick_build.cmake" >&2
 fi
 if ! cmake --build "$build" --target "${targets[@]}" >"$build/log" 2>&1; then
   tail -n 50 "$build/log" >&2
