@@ -160,6 +160,7 @@ int main(int argc, char** argv) try {
       run_model(argv[model], std::string(argv[model]) + "." + argv[word]);
       print_memory();
     }
+    std::fputs("driver: a model is done\n", stderr);
   }
   return 0;
 } catch (const std::exception& error) {

@@ -66,6 +66,10 @@ class Run:
     stdout: str
     stderr: str
 
+    def stderr_until(self, model):
+        """All that was said up to the end of that model, since a report is not repeated."""
+        return "".join(self.stderr.split("driver: a model is done\n")[: model + 1])
+
 
 @dataclass
 class Driver:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gguf_files import rewrite
-from hosted import BIN, LAUNCH, error, taken_over, weights
+from hosted import BIN, LAUNCH, error, on_ranks, taken_over, weights
 from installed import run
 
 FUSED, PARTLY_FUSED, PRODUCTS = "fused expert layer", "partly fused expert layer", "expert product"
@@ -68,40 +68,65 @@ def with_swapped_experts(name, data):
 def variants(tmp_path):
     def write(model, *changes):
         reader = gguf.GGUFReader(model)
-        return [rewrite(reader, tmp_path / change.__name__, change) for change in changes]
+        return [rewrite(reader, tmp_path / f"{model.stem}.{c.__name__}", c) for c in changes]
 
     yield write
     shutil.rmtree(tmp_path)
 
 
 def assert_took_over(name, stderr):
-    assert taken_over(stderr).keys() - {"dense product"} == KINDS[name]
+    assert taken_over(stderr).keys() - {"dense product"} == KINDS[name], name
 
 
-@pytest.mark.parametrize("name", sorted(KINDS))
-def test_quantised(driver, models, variants, name, tmp_path):
-    is_large = models[name].stat().st_size > 12e6  # The k-quants are slow to make.
-    mix = "Q8_0" if is_large else MIXES[sorted(KINDS).index(name) % len(MIXES)]
-    quantised = tmp_path / "quantised.gguf"
-    run(BIN / "llama-quantize", "--tensor-type", "ple_norm=f32", models[name], quantised, mix, 1)
-    files = variants(quantised, with_scales, without_scales)
+# A process takes several models, to spare most of the starts.
+GROUPS = {mix: sorted(KINDS)[first :: len(MIXES)] for first, mix in enumerate(MIXES)}
+
+
+def quantise(model, mix, folder):
+    is_large = model.stat().st_size > 12e6  # The k-quants are slow to make.
+    options = ("--tensor-type", "ple_norm=f32", model, folder / model.name)
+    run(BIN / "llama-quantize", *options, "Q8_0" if is_large else mix, 1)
+    return folder / model.name
+
+
+@pytest.mark.parametrize("mix", MIXES)
+def test_quantised(driver, models, variants, mix, tmp_path):
+    names, files = [], []
+    for name in GROUPS[mix]:
+        names += [name] * 2
+        files += variants(quantise(models[name], mix, tmp_path), with_scales, without_scales)
     # ggml's own repacking changes kimi-k3's logits altogether.
     expected = driver((), *files, repack=0).logits
 
-    for pack, mode in (("compact", "mmap"), ("compact", "none"), ("off", "mmap")):
-        result = driver((*LAUNCH, "--pack", pack), *files, mode=mode)
-        for logits, theirs in zip(result.logits, expected, strict=True):
-            assert error(logits, theirs) < QUANTISED_TOLERANCE, (pack, mode)
-        assert result.stderr.count("moemesh: took over") == 1  # The same for both files.
-        assert_took_over(name, result.stderr)
-        assert ("in place" if pack == "off" else "packed") in weights(result.stderr)
+    for launcher, mode, state in (
+        ((*LAUNCH, "--pack", "compact"), "mmap", "packed"),
+        ((*LAUNCH, "--pack", "compact"), "none", "packed"),
+        ((*LAUNCH, "--pack", "off"), "mmap", "in place"),
+        (on_ranks(2, "--plan", "tp"), "mmap", "on the ranks"),
+        (on_ranks(3, "--plan", "ep"), "none", "on the ranks"),
+    ):
+        result = driver(launcher, *files, mode=mode)
+        for index, name in enumerate(names):
+            case = (name, launcher, mode)
+            assert error(result.logits[index], expected[index]) < QUANTISED_TOLERANCE, case
+            stderr = result.stderr_until(index)
+            assert_took_over(name, stderr)
+            assert state in weights(stderr) or not KINDS[name], case
+            # Scales change nothing in what is taken over.
+            assert taken_over(stderr) == taken_over(result.stderr_until(index | 1)), case
 
 
-@pytest.mark.parametrize("name", sorted(name for name in KINDS if KINDS[name]))
-def test_float32(driver, models, variants, name):
+@pytest.mark.parametrize("group", range(len(GROUPS)))
+def test_float32(driver, models, variants, group):
     """Rounded activations can hide a small mistake. Here the experts' share must stand out."""
-    files = variants(models[name], with_scales, with_swapped_experts)
-    expected, swapped = driver((), *files, tokens=4).logits
-    result = driver(LAUNCH, files[0], tokens=4)
-    assert error(result.logits[0], expected) < min(2e-3, error(swapped, expected) / 20)
-    assert_took_over(name, result.stderr)
+    names = [name for name in GROUPS[MIXES[group]] if KINDS[name]]
+    pairs = [variants(models[name], with_scales, with_swapped_experts) for name in names]
+    files, swapped_files = zip(*pairs, strict=True)
+    expected = driver((), *files, tokens=4).logits
+    swapped = driver((), *swapped_files, tokens=4).logits
+    for launcher in (LAUNCH, on_ranks(2 + group // 2, "--plan", ("tp", "ep")[group % 2])):
+        result = driver(launcher, *files, tokens=4)
+        for index, name in enumerate(names):
+            limit = min(2e-3, error(swapped[index], expected[index]) / 20)
+            assert error(result.logits[index], expected[index]) < limit, (name, launcher)
+            assert_took_over(name, result.stderr_until(index))

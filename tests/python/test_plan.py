@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+import moemesh as mm
 from cases import require
 from installed import COMMAND, run, write_example
 from tiny_families import VARIANTS
@@ -117,6 +118,22 @@ def test_what_bounds_the_speed(qwen):
     largest = on(1024, "--link", "1.25G")
     assert largest["bound"] == "link" and len(largest["bytes_per_rank"]) == 1024
     assert "estimates" in run(COMMAND, "plan", qwen, "--ranks", 1024).stdout
+
+
+def test_explain_takes_the_same_machine():
+    def roles(*link):
+        options = ("--shape", "qwen3-30b", "--format", "q8_0", "--mesh", 4, *link, "--json")
+        return json.loads(run(COMMAND, "explain", *options).stdout)
+
+    assert roles("--latency", "1s")["plan"] != roles("--link", "1M")["plan"]
+
+
+def test_a_layer_refuses_an_impossible_machine(tmp_path):
+    model = write_example(tmp_path) / "MODEL"
+    mesh = mm.ProcessMesh((1,))
+    assert mm.MoeLayer.load(model, mesh=mesh, machine=mm.Machine(link=1e9)).plan
+    with pytest.raises(ValueError, match="link must be above 0"):
+        mm.MoeLayer.load(model, mesh=mesh, machine=mm.Machine(link=0))
 
 
 @pytest.mark.parametrize(

@@ -169,10 +169,10 @@ TEST(Sweep, AFaultOnALedRankGivesNoWrongNumberAndNoHang) {
         struck = countdown.exchange(-1) < 0 ? 1 : 0;
         const moemesh_status next = layer.call(2);
         recoveries += has_failed && next == MOEMESH_OK ? 1 : 0;
-        if (struck == 0) EXPECT_EQ(next, MOEMESH_OK);
-        if (next != MOEMESH_OK)
-          EXPECT_THAT(moemesh_last_error(),
-                      testing::AnyOf(HasSubstr("injected"), HasSubstr("has exited")));
+        if (next == MOEMESH_OK) return;
+        EXPECT_EQ(struck, 1);
+        EXPECT_THAT(moemesh_last_error(),
+                    testing::AnyOf(HasSubstr("injected"), HasSubstr("has exited")));
       });
     }
     EXPECT_GT(recoveries, 0) << "An error in a kernel must not end the job.";
