@@ -157,9 +157,19 @@ Order::Order(std::string_view task) : task_(task), world_(world()), turn_(world_
 void Order::transfer(Channel channel, const std::vector<Message>& sends,
                      const std::vector<Message>& receives) {
   if (sends.empty() && receives.empty()) return;
+  Communicator& link = *world_.communicator_;
+  int alarmed_by = 0;
+  const auto lasts = [&] {
+    for (int rank = 1; rank < world_.size(); ++rank) {
+      if (link.has_arrived(Channel::Alarm, rank)) alarmed_by = rank;
+    }
+    return alarmed_by == 0;
+  };
   const double seconds = timeout();
-  const std::vector<int> late = world_.communicator_->transfer(
-      channel, sends, receives, {.seconds = seconds, .polling_seconds = kPollingSeconds});
+  const std::vector<int> late = link.transfer(
+      channel, sends, receives,
+      {.seconds = seconds, .lasts = std::ref(lasts), .polling_seconds = kPollingSeconds});
+  if (alarmed_by != 0) throw CommunicationError(world_.read_alarm(alarmed_by));
   if (late.empty()) return;
   fail<CommunicationError>(
       "rank {} is lost: it has not answered for {} s, which MOEMESH_TIMEOUT changes", late.front(),
@@ -227,7 +237,8 @@ void Order::run_into(const Tensor& out) {
   const Tensor own = pieces[0];
   const State& state = state_of(own);
   if (out.dims() != own.dims() || out.storage() != own.storage() || overlaps_itself(out)) {
-    fail("{}: out must be {} and not overlap itself; got {}", task_, describe(own), describe(out));
+    fail("{}: out must be {} and not overlap itself; got {}", task_,
+         describe(Tensor::view(nullptr, own.dims(), own.dtype())), describe(out));
   }
   pieces[0] = answer_of(own);
   const Shape& mesh = state.mesh.shape();
@@ -263,6 +274,16 @@ void Order::follow() {
   if (joined.rank() == 0) fail("follow: rank 0 leads");
   joined.start_being_led();
   const World::Turn turn(joined, "follow");
+  try {
+    answer_orders(joined);
+  } catch (const std::exception& error) {
+    joined.fail_for_good(fmt::format("rank {} is lost: {}", joined.rank(), error.what()));
+    joined.sound_alarm();
+    throw;
+  }
+}
+
+void Order::answer_orders(World& joined) {
   Communicator& link = *joined.communicator_;
   // Rank 0 may be idle for days. If it dies, the launcher ends the job.
   const Patience endless{.seconds = std::numeric_limits<double>::infinity(),

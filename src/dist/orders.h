@@ -86,6 +86,7 @@ class Order {
   static void follow();
 
  private:
+  static void answer_orders(World& joined);
   std::vector<Tensor> exchange(int first, int end);
   void transfer(Channel channel, const std::vector<Message>& sends,
                 const std::vector<Message>& receives);
