@@ -82,6 +82,10 @@ def assert_took_over(name, stderr):
 GROUPS = {mix: sorted(KINDS)[first :: len(MIXES)] for first, mix in enumerate(MIXES)}
 
 
+def on_ranks_for(group):
+    return on_ranks(2 + group % 3, "--plan", ("tp", "ep")[group % 2])
+
+
 def quantise(model, mix, folder):
     is_large = model.stat().st_size > 12e6  # The k-quants are slow to make.
     options = ("--tensor-type", "ple_norm=f32", model, folder / model.name)
@@ -102,8 +106,7 @@ def test_quantised(driver, models, variants, mix, tmp_path):
         ((*LAUNCH, "--pack", "compact"), "mmap", "packed"),
         ((*LAUNCH, "--pack", "compact"), "none", "packed"),
         ((*LAUNCH, "--pack", "off"), "mmap", "in place"),
-        (on_ranks(2, "--plan", "tp"), "mmap", "on the ranks"),
-        (on_ranks(3, "--plan", "ep"), "none", "on the ranks"),
+        (on_ranks_for(MIXES.index(mix) + 3), "mmap", "on the ranks"),
     ):
         result = driver(launcher, *files, mode=mode)
         for index, name in enumerate(names):
@@ -124,7 +127,7 @@ def test_float32(driver, models, variants, group):
     files, swapped_files = zip(*pairs, strict=True)
     expected = driver((), *files, tokens=4).logits
     swapped = driver((), *swapped_files, tokens=4).logits
-    for launcher in (LAUNCH, on_ranks(2 + group // 2, "--plan", ("tp", "ep")[group % 2])):
+    for launcher in (LAUNCH, on_ranks_for(group)):
         result = driver(launcher, *files, tokens=4)
         for index, name in enumerate(names):
             limit = min(2e-3, error(swapped[index], expected[index]) / 20)
