@@ -42,7 +42,9 @@ def qwen(tmp_path):
 SETTINGS = {
     "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2, "num_hidden_layers": 4},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
-    "deepseek_v2": {"num_experts_per_tok": 6},
+    # Their default widths are no multiples of 32, and packing would pad them.
+    "deepseek_v2": {"num_experts_per_tok": 6, "moe_intermediate_size": 1408},
+    "nemotron_h": {"moe_intermediate_size": 7680},
 }
 
 
@@ -121,11 +123,13 @@ def test_what_bounds_the_speed(qwen):
 
 
 def test_explain_takes_the_same_machine():
-    def roles(*link):
-        options = ("--shape", "qwen3-30b", "--format", "q8_0", "--mesh", 4, *link, "--json")
+    def on(*machine):
+        options = ("--shape", "qwen3-30b", "--mesh", 4, "--plan", "ep", *machine, "--json")
         return json.loads(run(COMMAND, "explain", *options).stdout)
 
-    assert roles("--latency", "1s")["plan"] != roles("--link", "1M")["plan"]
+    slow = on("--link", "1M", "--flops", "1000T", "--bandwidth", "1000T")
+    assert slow["estimated_seconds"] == pytest.approx(slow["bytes_sent_per_rank"] / 1e6, rel=1e-3)
+    assert (slow["bound"], on("--latency", "1s")["bound"]) == ("link", "latency")
 
 
 def test_a_layer_refuses_an_impossible_machine(tmp_path):
