@@ -42,6 +42,17 @@ Tensor answer_of(const Tensor& result) {
   return Tensor::view(piece.bytes(), {piece.nbytes()}, DType::UInt8, {}, piece.owner());
 }
 
+/// The first `count` bytes of `room`, which grows if it must, and then keeps its first `kept`.
+Tensor take_room(Tensor& room, int64_t count, int64_t kept = 0) {
+  if (!room.defined() || count > room.numel()) {
+    // The slack spares large arrays a second copy when the small ones follow.
+    const Tensor larger = Tensor::empty({count + count / 8 + 1024}, DType::UInt8);
+    if (kept > 0) std::memcpy(larger.bytes(), room.bytes(), kept);
+    room = larger;
+  }
+  return room.slice(0, 0, count);
+}
+
 Message message_of(int peer, const Tensor& bytes) {
   return {peer, bytes.bytes(), bytes.numel(), bytes.owner()};
 }
@@ -141,11 +152,9 @@ Instructions& Instructions::operator>>(Tensor& tensor) {
 }
 
 std::span<std::byte> Order::append(int64_t count) {
-  // The slack spares large arrays a second copy when the small ones follow.
-  const size_t size = bytes_->size() + count;
-  if (size > bytes_->capacity()) bytes_->reserve(size + size / 8 + 1024);
-  bytes_->resize(size);
-  return std::span(*bytes_).last(count);
+  std::byte* end = take_room(residents().order, length_ + count, length_).bytes() + length_;
+  length_ += count;
+  return {end, static_cast<size_t>(count)};
 }
 
 Order::Order(std::string_view task) : task_(task), world_(world()), turn_(world_, task) {
@@ -177,8 +186,7 @@ void Order::transfer(Channel channel, const std::vector<Message>& sends,
 }
 
 std::vector<Tensor> Order::exchange(int first, int end) {
-  const Tensor order =
-      Tensor::view(bytes_->data(), {std::ssize(*bytes_)}, DType::UInt8, {}, bytes_);
+  const Tensor order = take_room(residents().order, length_);
   const auto opening =
       std::make_shared<Header>(Header{.kind = Header::Kind::Order, .count = order.numel()});
   std::vector<std::shared_ptr<Header>> headers(end);
@@ -202,7 +210,7 @@ std::vector<Tensor> Order::exchange(int first, int end) {
     for (int rank = std::max(first, 1); rank < end; ++rank) {
       world_.peers_[rank].has_left = headers[rank]->kind == Header::Kind::Leaving;
       if (world_.peers_[rank].has_left) fail<CommunicationError>("rank {} has exited", rank);
-      answers[rank] = Tensor::empty({headers[rank]->count}, DType::UInt8);
+      answers[rank] = take_room(residents().answers[rank], headers[rank]->count);
       if (headers[rank]->count > 0) payloads.push_back(message_of(rank, answers[rank]));
     }
     transfer(Channel::Payload, {}, payloads);
@@ -222,14 +230,11 @@ std::vector<Tensor> Order::exchange(int first, int end) {
 
 std::vector<Tensor> Order::run() {
   std::vector<Tensor> answers = exchange(0, world_.size());
-  answers[0] = answer_of(answers[0]);
+  for (Tensor& answer : answers) answer = answer_of(answer).clone();
   return answers;
 }
 
-Tensor Order::run_on(int rank) {
-  const Tensor answer = exchange(rank, rank + 1).back();
-  return rank == 0 ? answer_of(answer) : answer;
-}
+Tensor Order::run_on(int rank) { return answer_of(exchange(rank, rank + 1).back()).clone(); }
 
 void Order::run_into(const Tensor& out) {
   const tracing::Scope trace("all_ranks");
@@ -299,7 +304,7 @@ void Order::answer_orders(World& joined) {
     if (header->kind != Header::Kind::Order) {
       fail<CommunicationError>("follow: rank 0 does not lead; it calls {}", header->text.data());
     }
-    const Tensor order = Tensor::empty({header->count}, DType::UInt8);
+    const Tensor order = take_room(joined.residents_.order, header->count);
     if (!link.transfer(Channel::Payload, {}, {message_of(0, order)}, until_alarm).empty()) continue;
     Tensor answer;
     try {

@@ -94,7 +94,7 @@ class Order {
   std::string_view task_;
   World& world_;
   World::Turn turn_;
-  std::shared_ptr<std::vector<std::byte>> bytes_ = std::make_shared<std::vector<std::byte>>();
+  int64_t length_ = 0;
 };
 
 /// `piece` as this rank's part of a tensor that all ranks know by `number`.

@@ -11,6 +11,9 @@ namespace moemesh::dist {
 /// What ranks that are led hold from one order to the next.
 struct Residents {
   std::map<uint64_t, Tensor> tensors;
+  /// Room for an order, and for each rank's answer. Fresh pages would cost more than the messages.
+  Tensor order;
+  std::map<int, Tensor> answers;
   // Only on rank 0:
   uint64_t last_number = 0;
   /// For memory of the caller that every rank has a copy of, that copy's number.
