@@ -16,8 +16,8 @@ namespace {
 /// How an order holds a tensor.
 enum class Operand : uint8_t { None, Values, Resident, ViewOfCopy };
 
-// Between two layers of one token a rank polls, and in an idle server it wakes 50 times a second.
-constexpr double kPollingSeconds = 20e-3;
+// A rank polls between two layers, a prompt's too, and in an idle server wakes 50 times a second.
+constexpr double kPollingSeconds = 0.2;
 constexpr double kLongestSleep = 20e-3;
 
 std::map<std::string_view, Task>& registered_tasks() {

@@ -53,9 +53,9 @@ Estimate traffic_cost(double bytes, double messages, double hops, const Machine&
 
 Estimate experts_cost(const ExpertWeights& experts, int64_t top_k, int64_t tokens,
                       const Shape& mesh, const Roles& roles, const Machine& machine) {
-  // Gathering a slot's row and adding its result costs about as much as this many columns of I,
-  // and every rank of a tensor-parallel group does it again.
-  constexpr double kSlotOverheadColumns = 32;
+  // A slot's float32 result is allocated in the cache, written back and read again, and every rank
+  // of a tensor-parallel group has all of it.
+  constexpr double kSlotBytesPerValue = 12;
   if (experts.up.numel() == 0 || tokens == 0 || top_k < 1) return {};
   const Shape share = spmd::box_shape(spmd::box_at(
       experts.up.shape(), mesh, ffn_placements(experts, roles).first, Shape(mesh.size(), 0)));
@@ -81,8 +81,10 @@ Estimate experts_cost(const ExpertWeights& experts, int64_t top_k, int64_t token
   }
   const double columns = all * static_cast<double>(experts.up.size(1));
   const auto width = static_cast<double>(share[1]);
-  return work_cost(2 * slots * (width + kSlotOverheadColumns) * values / columns,
-                   touched * width * bytes / columns, machine);
+  Estimate time =
+      work_cost(2 * slots * width * values / columns, touched * width * bytes / columns, machine);
+  const auto hidden = static_cast<double>(experts.up.size(2));
+  return time += work_cost(0, slots * hidden * kSlotBytesPerValue, machine);
 }
 
 }  // namespace layer

@@ -52,13 +52,17 @@ Estimate batch_cost(const ModelOutline& model, const Shape& mesh, int64_t tokens
   // ggml's small nodes, and the turns between it and us.
   constexpr double kHostSecondsPerLayer = 50e-6;
   // ggml's attention is in floats, and sustains this share of our kernels' rate.
-  constexpr double kAttentionShare = 0.15;
+  constexpr double kAttentionShare = 0.1;
+  // How often a layer's other nodes read or write a batch of activations.
+  constexpr double kHostPasses = 24;
   const auto count = static_cast<double>(tokens);
   const auto product = [&](const ModelOutline::Weights& weights, double rows) {
     return work_cost(2 * rows * static_cast<double>(weights.values),
                      static_cast<double>(weights.bytes), machine);
   };
   Estimate time{.compute = kHostSecondsPerLayer * static_cast<double>(model.layers)};
+  const double batch = 4 * count * static_cast<double>(model.hidden_size);
+  time += work_cost(0, kHostPasses * batch * static_cast<double>(model.layers), machine);
   time += product(model.others, count);
   time += product(model.head, 1);
   time += work_cost(
@@ -68,7 +72,10 @@ Estimate batch_cost(const ModelOutline& model, const Shape& mesh, int64_t tokens
     time += experts_cost(experts, model.top_k, tokens, mesh, serving_roles(), machine);
     // The tokens go out and the sums come back, all through rank 0's link.
     const double bytes = 8 * count * static_cast<double>(experts.up.size(2) + model.top_k);
-    if (others > 0) time += traffic_cost(others * bytes, 2 * others, 2, machine);
+    if (others == 0) continue;
+    time += traffic_cost(others * bytes, 2 * others, 2, machine);
+    // Rank 0 copies the tokens and the result, and adds up the answers.
+    time += work_cost(0, (4 + 3 * others) * batch, machine);
   }
   return time;
 }

@@ -126,8 +126,9 @@ def test_a_server_idles_loses_a_rank_and_stops(model, tmp_path, monkeypatch):
         first, _, last = (process_of_rank(job, rank) for rank in range(3))
         odds = first_word_odds(port, "a b")
         os.kill(last, signal.SIGINT)
+        time.sleep(0.5)
         busy = cpu_seconds(last)
-        time.sleep(timeout + 0.5)
+        time.sleep(timeout)
         assert cpu_seconds(last) - busy < 0.2
         assert first_word_odds(port, "a b") == odds
 
