@@ -50,6 +50,7 @@ ops:
       - {name: weights, doc: "float32 [T, K]"}
     infer_meta: {func: moe_routing_topk, spmd_rule: {func: moe_routing_topk, param: []}}
     kernel: {func: moe_routing_topk}
+    backward: moe_routing_topk_grad
     c: true
 
   - op: moe_expert_ffn
@@ -66,6 +67,7 @@ ops:
     infer_meta: {func: moe_expert_ffn, spmd_rule: {func: moe_expert_ffn, param: []}}
     kernel: {func: moe_expert_ffn}
     dist_kernel: moe_expert_ffn
+    backward: moe_expert_ffn_grad
     c: true
 
   - op: moe_combine
@@ -79,6 +81,7 @@ ops:
     infer_meta: {func: moe_combine, spmd_rule: {func: moe_combine, param: []}}
     kernel: {func: moe_combine}
     dist_kernel: moe_combine
+    backward: moe_combine_grad
     c: true
 
   - op: moe_experts
@@ -98,6 +101,7 @@ ops:
     infer_meta: {func: moe_experts, spmd_rule: {func: moe_experts, param: [weight_input]}}
     kernel: {func: moe_experts}
     dist_kernel: moe_experts
+    backward: [moe_experts_grad, moe_experts_weight_grad]
     submit: true
     c: true
 
@@ -112,6 +116,7 @@ ops:
     infer_meta: {func: grouped_matmul, spmd_rule: {func: grouped_matmul, param: [x]}}
     kernel: {func: grouped_matmul}
     dist_kernel: grouped_matmul
+    backward: grouped_matmul_grad
     c: true
 
   - op: matmul
@@ -138,6 +143,18 @@ ops:
       - {name: out, doc: In the dtype of x.}
     infer_meta: {func: binary, spmd_rule: add}
     kernel: {func: add}
+    backward: add_grad
+
+  - op: subtract
+    doc: x - y, with broadcasting.
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+      - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
+    output:
+      - {name: out, doc: In the dtype of x.}
+    infer_meta: {func: binary, spmd_rule: add}
+    kernel: {func: subtract}
+    backward: subtract_grad
 
   - op: multiply
     doc: x * y, with broadcasting.
@@ -148,6 +165,18 @@ ops:
       - {name: out, doc: In the dtype of x.}
     infer_meta: {func: binary, spmd_rule: multiply}
     kernel: {func: multiply}
+    backward: multiply_grad
+
+  - op: divide
+    doc: x / y, with broadcasting.
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+      - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
+    output:
+      - {name: out, doc: In the dtype of x.}
+    infer_meta: {func: binary, spmd_rule: divide}
+    kernel: {func: divide}
+    backward: divide_grad
 
   - op: silu
     doc: x * sigmoid(x).
@@ -157,6 +186,7 @@ ops:
       - {name: out, doc: Like x.}
     infer_meta: {func: unary, spmd_rule: unary}
     kernel: {func: silu}
+    backward: silu_grad
 
   - op: swiglu
     doc: silu(gate) * up, with broadcasting and a single rounding.
@@ -167,6 +197,7 @@ ops:
       - {name: out, doc: In the dtype of gate.}
     infer_meta: {func: swiglu, spmd_rule: swiglu}
     kernel: {func: swiglu}
+    backward: swiglu_grad
 
   - op: softmax
     doc: exp(x), scaled to sum to 1 along an axis.
@@ -177,6 +208,19 @@ ops:
       - {name: out, doc: Like x.}
     infer_meta: {func: softmax, spmd_rule: softmax}
     kernel: {func: softmax}
+    backward: softmax_grad
+
+  - op: rms_norm
+    doc: x / sqrt(mean(x^2) + epsilon) * weight, with the mean over the last dim.
+    args:
+      - {name: x, type: Tensor, doc: "[..., H]"}
+      - {name: weight, type: "Tensor?", default: null, doc: "[H], or none for ones."}
+      - {name: epsilon, type: float, default: 1.0e-6, doc: 0 or more.}
+    output:
+      - {name: out, doc: Like x.}
+    infer_meta: {func: rms_norm, spmd_rule: {func: rms_norm, param: [x]}}
+    kernel: {func: rms_norm}
+    backward: rms_norm_grad
 
   - op: topk
     doc: The k largest values along an axis. Ties go to the lower index; NaN counts as largest.
@@ -189,6 +233,7 @@ ops:
       - {name: indices, doc: int64 places along the axis.}
     infer_meta: {func: topk, spmd_rule: {func: topk, param: [x, axis]}}
     kernel: {func: topk}
+    backward: topk_grad
 
   - op: sum
     doc: Sums over some axes.
@@ -200,6 +245,20 @@ ops:
       - {name: out, doc: In the dtype of x.}
     infer_meta: {func: sum, spmd_rule: sum}
     kernel: {func: sum}
+    backward: sum_grad
+
+  - op: mean
+    doc: Averages over some axes. The mean of nothing is NaN.
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+      - {name: axis, type: "int[]", default: [], doc: One axis or several; none means all.}
+      - {name: keepdim, type: bool, default: false, doc: "Keep the averaged axes, with size 1."}
+    output:
+      - {name: out, doc: In the dtype of x.}
+    infer_meta: {func: sum, spmd_rule: sum}
+    kernel: {func: mean}
+    dist_kernel: mean
+    backward: mean_grad
 
   - op: transpose
     doc: A row-major copy with its dims in another order.
@@ -210,6 +269,7 @@ ops:
       - {name: out, doc: In the dtype of x.}
     infer_meta: {func: transpose, spmd_rule: transpose}
     kernel: {func: transpose}
+    backward: transpose_grad
 
   - op: reshape
     doc: A row-major copy with another shape.
@@ -220,3 +280,4 @@ ops:
       - {name: out, doc: In the dtype of x.}
     infer_meta: {func: reshape, spmd_rule: reshape}
     kernel: {func: reshape}
+    backward: reshape_grad

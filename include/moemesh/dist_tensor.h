@@ -26,6 +26,13 @@ class MOEMESH_API DistTensor : public Tensor {
   /// The whole value, on every rank of the mesh; no tensor on the others.
   [[nodiscard]] Tensor full() const;
 
+  /// Tensor's views, of each rank's piece. They send nothing, so a dim that is sharded cannot be
+  /// cut or selected from.
+  [[nodiscard]] DistTensor slice(int dim, int64_t begin, int64_t end, int64_t step = 1) const;
+  [[nodiscard]] DistTensor select(int dim, int64_t index) const;
+  [[nodiscard]] DistTensor swap_dims(int first, int second) const;
+  [[nodiscard]] DistTensor unsqueeze(int dim) const;
+
   /// For the library's own use.
   [[nodiscard]] const dist::State& state() const;
 };

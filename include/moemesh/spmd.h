@@ -41,9 +41,9 @@ struct SpmdTensor {
 
 struct SpmdResult {
   std::vector<std::optional<SpmdTensor>> inputs;  ///< In the order given; none for one left out.
-  std::vector<SpmdTensor> outputs;
-  std::vector<int> exchange_dims;  ///< The mesh dims along which tokens travel to their experts.
-  bool has_rule = true;            ///< If not, every rank gets all the inputs.
+  std::vector<SpmdTensor> outputs;  ///< Without the optional ones that the call lacks.
+  std::vector<int> exchange_dims;   ///< The mesh dims along which tokens travel to their experts.
+  bool has_rule = true;             ///< If not, every rank gets all the inputs.
 };
 
 /// `tie_break` is "first" for PaddlePaddle's answer or its error, or "cost" for what ops do.

@@ -35,7 +35,7 @@ def _declaration(op: Op) -> str:
     lines = []
     if len(op.outputs) > 1:
         lines.append(f"struct {cpp.result_type(op)} {{")
-        lines += [f"  Tensor {output.name};  ///< {output.doc}" for output in op.outputs]
+        lines += [f"  Tensor {output.name};  ///< {output.full_doc}" for output in op.outputs]
         lines += ["};", ""]
     lines.append(f"/// {op.doc}")
     lines += [f"/// @param {arg.name} {arg.doc}" for arg in op.args if arg.doc]

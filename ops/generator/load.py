@@ -77,6 +77,16 @@ def _name(value: object, pattern: str = "[a-z][a-z0-9_]*") -> str:
     return str(value)
 
 
+def _names(value: object) -> tuple[str, ...]:
+    return tuple(map(_name, value if isinstance(value, list) else [value]))
+
+
+def _switch(entry: dict[str, Any], key: str) -> bool:
+    value = entry.get(key, False)
+    _require(isinstance(value, bool), f"'{key}' must be true or false")
+    return bool(value)
+
+
 def _label(entry: object, key: str, index: int) -> str:
     return f"'{entry[key]}'" if isinstance(entry, dict) and key in entry else f"number {index + 1}"
 
@@ -125,8 +135,10 @@ def _outputs(entries: object) -> tuple[Output, ...]:
     outputs = []
     for index, entry in enumerate(_list(entries, "output")):
         with _inside(f"output {_label(entry, 'name', index)}"):
-            entry = _mapping(entry, "name", "doc")
-            outputs.append(Output(_name(entry["name"]), str(entry.get("doc", ""))))
+            entry = _mapping(entry, "name", "doc optional")
+            is_optional = _switch(entry, "optional")
+            outputs.append(Output(_name(entry["name"]), str(entry.get("doc", "")), is_optional))
+    _require(not all(output.is_optional for output in outputs), "one output must not be optional")
     return tuple(outputs)
 
 
@@ -164,13 +176,13 @@ def _op(entry: Any, types: dict[str, Type], is_backward: bool) -> Op:
         spmd_rule=spmd_rule,
         kernel=kernel,
         dist_kernel=_name(entry["dist_kernel"]) if "dist_kernel" in entry else None,
-        backward=_name(entry["backward"]) if "backward" in entry else None,
+        backward=_names(entry.get("backward", [])),
         is_backward=is_backward,
-        can_submit=bool(entry.get("submit")),
-        in_c=bool(entry.get("c")),
+        can_submit=_switch(entry, "submit"),
+        in_c=_switch(entry, "c"),
     )
-    for switch in ("submit", "c"):
-        _require(isinstance(entry.get(switch, False), bool), f"'{switch}' must be true or false")
+    for output in op.outputs:
+        _require(not (output.is_optional and op.in_c), f"C has no optional output '{output.name}'")
     for arg in op.flat_args:
         _require(arg.type.c or not op.in_c, f"C has no type for argument '{arg.name}'")
     _require(len(op.outputs) == 1 or not op.can_submit, "'submit' needs an op with one output")
@@ -258,8 +270,9 @@ def load(folder: Path, meta_folder: Path) -> Api:
         _require_distinct((op.name for op in forward + backward), "op")
         _require_one_signature(forward + backward)
         for op in forward:
-            found = op.backward in (None, *(other.name for other in backward))
-            _require(found, f"op '{op.name}': backward '{op.backward}' is not in backward.yaml")
+            for name in op.backward:
+                found = any(other.name == name for other in backward)
+                _require(found, f"op '{op.name}': backward '{name}' is not in backward.yaml")
     _require_shape_functions(forward + backward, meta_folder)
     return Api(
         enums=tuple(kind for kind in types.values() if kind.values),

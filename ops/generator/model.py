@@ -64,6 +64,11 @@ class Arg:
 class Output:
     name: str
     doc: str
+    is_optional: bool  # whether the shape function may leave it out
+
+    @property
+    def full_doc(self) -> str:
+        return f"{self.doc} Otherwise none." if self.is_optional else self.doc
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,7 @@ class Op:
     spmd_rule: Function | None
     kernel: str
     dist_kernel: str | None
-    backward: str | None
+    backward: tuple[str, ...]
     is_backward: bool
     can_submit: bool  # whether submit_<name> exists
     in_c: bool

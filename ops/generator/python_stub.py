@@ -29,7 +29,8 @@ def _out_type(op: Op) -> str:
 
 def signature(op: Op, submits: bool = False) -> str:
     # A result's class depends on all the inputs: one DistTensor among them makes it a DistTensor.
-    result = "Any" if len(op.outputs) == 1 else f"tuple[{', '.join('Any' for _ in op.outputs)}]"
+    results = ", ".join("Any | None" if output.is_optional else "Any" for output in op.outputs)
+    result = results if len(op.outputs) == 1 else f"tuple[{results}]"
     parameters = ", ".join([*map(parameter, op.flat_args), "*", f"out: {_out_type(op)} = None"])
     if submits:
         return f"def submit_{op.name}({parameters}) -> Pending"
@@ -41,7 +42,7 @@ def docstring(op: Op, submits: bool = False) -> str:
         return op.submit_doc
     args = [f"    {arg.name}: {arg.doc}" for arg in op.flat_args]
     args.append("    out: Where the results go, if not into new arrays.")
-    outputs = [f"    {output.name}: {output.doc}" for output in op.outputs]
+    outputs = [f"    {output.name}: {output.full_doc}" for output in op.outputs]
     return "\n".join([op.doc, "", "Args:", *args, "", "Returns:", *outputs])
 
 

@@ -34,9 +34,9 @@ def _section(op: Op) -> str:
     lines = [f"## {op.name}", "", _text(op.doc), "", "```cpp", declaration, "```", ""]
     lines += ["| Argument | Type | Default | Meaning |", "|---|---|---|---|"]
     lines += [*map(_row, op.flat_args), ""]
-    lines += [f"- Returns `{output.name}`: {_text(output.doc)}" for output in op.outputs]
+    lines += [f"- Returns `{output.name}`: {_text(output.full_doc)}" for output in op.outputs]
     if op.backward:
-        lines.append(f"- Gradient: [`{op.backward}`](#{op.backward}).")
+        lines.append(f"- Gradient: {', '.join(f'[`{name}`](#{name})' for name in op.backward)}.")
     if op.can_submit:
         lines.append(f"- `submit_{op.name}` takes the same arguments and runs in the background.")
     if op.in_c:

@@ -256,8 +256,9 @@ nb::list dims_mapping_list(const DimsMapping& mapping) {
 void bind_dist(nb::module_& module) {
   bind_placements(module);
   bind_mesh(module);
-  nb::class_<DistArray, Tensor>(module, "DistTensor", "A tensor spread over a mesh.")
-      .def_prop_ro("mesh", [](const DistArray& self) { return self.mesh(); })
+  nb::class_<DistArray, Tensor> type(module, "DistTensor", "A tensor spread over a mesh.");
+  bind_operators(type);
+  type.def_prop_ro("mesh", [](const DistArray& self) { return self.mesh(); })
       .def_prop_ro("placements", placements_list)
       .def_prop_ro("dims_mapping",
                    [](const DistArray& self) { return dims_mapping_list(self.dims_mapping()); })

@@ -14,6 +14,9 @@ struct DistArray : DistTensor {
   ArrayKind kind;
 };
 
+/// Arithmetic, indexing and transposes.
+void bind_operators(nb::class_<DistArray, Tensor>& type);
+
 ProcessMesh mesh_argument(const char* function, nb::handle mesh);
 
 /// Gives the current exception, which came from reading the arguments of a call, to the other ranks

@@ -6,6 +6,7 @@
 #include "arguments.h"
 #include "convert.h"
 #include "dist.h"
+#include "indexing.h"
 #include "moemesh/dist_tensor.h"
 
 namespace moemesh::python {
@@ -47,28 +48,6 @@ nb::object raw_bytes(const Tensor& tensor) {
   Dims shape = dense.storage().cells(dense.dims());
   shape.back() *= dense.storage().cell_bytes();
   return numpy_of(Tensor::view(dense.bytes(), shape, DType::UInt8, {}, dense.owner()));
-}
-
-/// NumPy's basic indexing, with integers and slices.
-Tensor index_tensor(Tensor tensor, nb::handle key) {
-  const nb::tuple keys = nb::isinstance<nb::tuple>(key) ? nb::tuple(key) : nb::make_tuple(key);
-  int dim = 0;
-  for (const nb::handle item : keys) {
-    if (dim >= tensor.ndim()) throw nb::index_error("too many indices for this Tensor");
-    const int64_t size = tensor.size(dim);
-    if (nb::isinstance<nb::slice>(item)) {
-      const auto [begin, end, step, count] =
-          nb::borrow<nb::slice>(item).compute(static_cast<size_t>(size));
-      if (step < 0) throw InvalidArgument("Tensor: a slice's step must be positive");
-      tensor = count == 0 ? tensor.slice(dim, 0, 0) : tensor.slice(dim, begin, end, step);
-      ++dim;
-    } else {
-      const int64_t index = Arguments("Tensor").integer("index", item);
-      if (index < -size || index >= size) throw nb::index_error("Tensor index is out of range");
-      tensor = tensor.select(dim, index < 0 ? index + size : index);
-    }
-  }
-  return tensor;
 }
 
 Tensor copy_values(const Tensor& tensor) {
@@ -117,7 +96,7 @@ void bind_tensor(nb::module_& module) {
             return without_gil([&] { return self.to(wanted); });
           },
           nb::arg("dtype"), "The values in another plain dtype, such as \"bfloat16\".")
-      .def("__getitem__", index_tensor)
+      .def("__getitem__", index_array<Tensor>)
       .def("__copy__", [](nb::handle self) { return nb::borrow(self); })
       .def("__deepcopy__",
            [](const Tensor& self, nb::handle /*memo*/) { return copy_values(self); })

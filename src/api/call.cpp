@@ -48,6 +48,7 @@ void Call::fall_back(std::string reason) {
 
 void Call::check_out(size_t index, const meta::Spec& spec) const {
   const auto& [name, out] = outs_[index];
+  if (!spec.present) fail("{} must be none, since this call has no such result", name);
   if (out->is_list() || out->is_distributed()) {
     fail("{} must be one array; got a {}", name, out->is_list() ? "list" : "DistTensor");
   }
@@ -87,7 +88,7 @@ Outputs Call::allocate(const meta::Specs& specs) {
     const meta::Spec& spec = specs[index];
     const Tensor& out = *outs_[index].tensor;
     if (out.defined()) check_out(index, spec);
-    if (out.defined() && kernel_can_write(out)) {
+    if (!spec.present || (out.defined() && kernel_can_write(out))) {
       outputs.push_back(out);
     } else if (out.defined() && device_ == Device{}) {
       if (!stage_) stage_.emplace();
@@ -109,7 +110,7 @@ void Call::finish(Outputs& outputs) {
     Tensor& output = outputs[index];
     const Tensor& out = *outs_[index].tensor;
     if (!out.defined()) {
-      if (output.device() != result_device_) output = output.to(result_device_);
+      if (output.defined() && output.device() != result_device_) output = output.to(result_device_);
     } else if (output.bytes() != out.bytes() || output.device() != out.device()) {
       overwrite(out, output);
       output = out;

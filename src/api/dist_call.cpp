@@ -5,6 +5,7 @@
 
 #include "core/brief_lock.h"
 #include "core/check.h"
+#include "dist/kept_sum.h"
 #include "dist/pieces.h"
 #include "dist/reshard.h"
 #include "dist/values.h"
@@ -59,9 +60,8 @@ DistCall::DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key at
     key_ << *tensor << tensor->is_distributed();
     pieces_.push_back(tensor);
     if (tensor->is_distributed()) {
-      const dist::State& state = dist::state_of(*tensor);
-      key_ << state.placements;
-      history = dist::mix(history, state.lineage.fingerprint);
+      key_ << dist::placements_in_use(*tensor);
+      history = dist::mix(history, dist::state_of(*tensor).lineage.fingerprint);
     } else if (tensor->defined() && is_on_mesh() && mesh_.size() > 1) {
       history = dist::mix(history, dist::fingerprint_if_exact(*tensor, dist::kOperandBytes));
     }
@@ -77,8 +77,8 @@ void DistCall::infer_sharding(const meta::Specs& global,
     for (size_t input = 0; input < inputs_.size(); ++input) {
       problem.inputs.push_back(spmd::spec_of(*inputs_[input].tensor, placements_of(input)));
     }
-    for (const auto& [shape, dtype] : global) {
-      problem.outputs.push_back(spmd::spec_of(Tensor::view(nullptr, shape, dtype), {}));
+    for (const meta::Spec& output : global) {
+      problem.outputs.push_back(spmd::spec_of(output.outline(), {}));
     }
     return Plan{spmd::infer_layouts(problem, spmd::cost_tie_break()), signature.has_value()};
   });
@@ -95,9 +95,9 @@ void DistCall::set_global_shapes(const meta::Specs& global) {
   global_ = {global.begin(), global.end()};
   for (size_t output = 0; !is_on_mesh() && output < outputs_.size(); ++output) {
     dist::State& state = outputs_[output];
-    const auto& [shape, dtype] = global[output];
-    state.local = dist::stand_in(Tensor::view(nullptr, shape, dtype),
-                                 spmd::local_dtype(dtype, state.placements));
+    const meta::Spec& spec = global[output];
+    if (!spec.present) continue;
+    state.local = dist::stand_in(spec.outline(), spmd::local_dtype(spec.dtype, state.placements));
   }
 }
 
@@ -105,14 +105,22 @@ void DistCall::reshard_inputs() {
   for (size_t input = 0; input < inputs_.size(); ++input) {
     const auto& [name, tensor] = inputs_[input];
     const std::vector<spmd::ReshardStep>& steps = layouts().reshards[input];
-    if (steps.empty()) {
-      pieces_[input] = tensor->is_distributed() ? &dist::state_of(*tensor).local : tensor;
+    const dist::State* state = tensor->is_distributed() ? &dist::state_of(*tensor) : nullptr;
+    if (state != nullptr && state->kept_sum) {
+      // Not by the plan's steps: an earlier argument may be the same value, and have reduced it.
+      const Tensor sum = dist::in_use(call_.op(), name, *tensor);
+      pieces_[input] = &new_pieces_.emplace_front(
+          dist::reshard_within(call_.op(), name, sum, layouts().inputs[input]).state().local);
+    } else if (steps.empty()) {
+      pieces_[input] = state != nullptr ? &state->local : tensor;
       continue;
+    } else {
+      const Tensor source =
+          dist::has_unaligned_pieces(*tensor) ? dequantize(DistTensor(*tensor)) : *tensor;
+      pieces_[input] = &new_pieces_.emplace_front(dist::run_reshard(
+          call_.op(), name, source, mesh_, coordinate(), steps, lineage_.fingerprint));
     }
-    const Tensor source =
-        dist::has_unaligned_pieces(*tensor) ? dequantize(DistTensor(*tensor)) : *tensor;
-    pieces_[input] = &new_pieces_.emplace_front(dist::run_reshard(
-        call_.op(), name, source, mesh_, coordinate(), steps, lineage_.fingerprint));
+    if (state != nullptr) dist::keep_sum(*tensor, layouts().inputs[input], *pieces_[input]);
   }
 }
 
@@ -123,7 +131,8 @@ void DistCall::prepare_data() {
 void DistCall::allocate_local_outputs() {
   for (size_t output = 0; output < outputs_.size(); ++output) {
     dist::State& state = outputs_[output];
-    const auto& [shape, dtype] = global_[output];
+    const auto& [shape, dtype, present] = global_[output];
+    if (!present) continue;
     const spmd::Box box = spmd::box_at(shape, mesh_.shape(), state.placements, coordinate());
     state.local =
         Tensor::empty(spmd::box_shape(box), spmd::local_dtype(dtype, state.placements), device());
@@ -131,18 +140,30 @@ void DistCall::allocate_local_outputs() {
 }
 
 void DistCall::reshard_gradient(size_t output, std::string_view name, size_t input) {
+  const auto& [shape, dtype, present] = global_[output];
+  if (!present) return;
   // Every term of a sum has the sum's gradient.
-  const Placements to = spmd::without_terms(placements_of(input));
-  const auto& [shape, dtype] = global_[output];
+  const Tensor& of = *inputs_[input].tensor;
+  const Placements to = of.is_distributed() ? spmd::without_terms(dist::state_of(of).placements)
+                                            : Placements(mesh_.ndim());
   const DistTensor gradient = dist::make_tensor(shape, dtype, outputs_[output]);
   outputs_[output] = dist::state_of(dist::reshard_within(call_.op(), name, gradient, to));
 }
 
 Outputs DistCall::finish() {
+  // A rank outside the mesh must see later calls' inputs as the others do.
+  for (size_t input = 0; !is_on_mesh() && input < inputs_.size(); ++input) {
+    const Tensor& tensor = *inputs_[input].tensor;
+    if (!tensor.is_distributed() || !spmd::has_partial(dist::state_of(tensor).placements)) continue;
+    const Placements& to = layouts().inputs[input];
+    const DType dtype = spmd::local_dtype(tensor.dtype(), to);
+    dist::keep_sum(tensor, to, dist::stand_in(dist::state_of(tensor).local, dtype));
+  }
   Outputs results;
   for (dist::State& state : outputs_) results.push_back(std::move(state.local));
   call_.finish(results);
   for (size_t output = 0; output < outputs_.size(); ++output) {
+    if (!global_[output].present) continue;
     outputs_[output].local = std::move(results[output]);
     results[output] = dist::make_tensor(global_[output].shape, global_[output].dtype,
                                         std::move(outputs_[output]));
@@ -175,7 +196,7 @@ size_t DistCall::index_of(std::string_view name) const {
 
 Placements DistCall::placements_of(size_t input) const {
   const Tensor& tensor = *inputs_[input].tensor;
-  return tensor.is_distributed() ? dist::state_of(tensor).placements : Placements(mesh_.ndim());
+  return tensor.is_distributed() ? dist::placements_in_use(tensor) : Placements(mesh_.ndim());
 }
 
 }  // namespace moemesh::api

@@ -88,6 +88,7 @@ class DistCall {
   };
 
   [[nodiscard]] size_t index_of(std::string_view name) const;
+  /// As the op sees them, which for a value that has been reduced is not Partial.
   [[nodiscard]] Placements placements_of(size_t input) const;
 
   Call& call_;

@@ -88,6 +88,53 @@ void run_sharded_experts(const DistCall& call, const RunExperts& run, const Tens
   run_on_own_experts(call, ids, "up", [&](const Tensor& own) { run(x, own, weights, output); });
 }
 
+/// The arguments of an experts' gradient kernel that go by token. Any but the first two may be
+/// none.
+struct TokenTensors {
+  Tensor x, ids, weights, out_grad, x_grad, weights_grad;
+};
+using RunGradients = std::function<void(const TokenTensors&)>;
+
+/// out_grad follows the tokens to their experts, and the tokens' gradients come home.
+void run_gradients_with_exchange(const DistCall& call, const RunGradients& run,
+                                 const TokenTensors& own) {
+  const dist::Purpose purpose = call.purpose();
+  const Tensor global_ids = checked_global_ids(call, own.ids, "up");
+  dist::meet(purpose, call.mesh().ranks());
+
+  const bool by_slot = own.out_grad.ndim() == 3 || batch_invariant();
+  dist::TokenExchange exchange = exchange_for(call, by_slot ? Unit::Slot : Unit::Token);
+  const dist::ExpertBatch batch = exchange.dispatch(own.x, global_ids, own.weights);
+  const Tensor out_grad = exchange.dispatch_more(own.out_grad);
+  const auto room_for = [](const Tensor& gradient, const Tensor& input) {
+    return gradient.defined() ? Tensor::empty(input.dims(), DType::Float32) : Tensor();
+  };
+  const TokenTensors came{batch.x,
+                          batch.ids,
+                          batch.weights,
+                          own.out_grad.ndim() == 3 ? out_grad.unsqueeze(1) : out_grad,
+                          room_for(own.x_grad, batch.x),
+                          room_for(own.weights_grad, batch.weights)};
+  run(came);
+  dist::meet(purpose, call.mesh().ranks());
+
+  if (own.x_grad.defined()) exchange.combine(came.x_grad, own.x_grad);
+  if (!own.weights_grad.defined()) return;
+  // A token's row from one rank has zeros in the slots of the others.
+  if (!by_slot) return exchange.combine(came.weights_grad, own.weights_grad);
+  const Tensor slots = Tensor::empty(own.ids.dims(), DType::Float32);
+  exchange.collect(came.weights_grad, slots.unsqueeze(2));
+  own.weights_grad.copy_from(slots);
+}
+
+void run_sharded_gradients(const DistCall& call, const RunGradients& run, TokenTensors own) {
+  if (!call.layouts().exchange_dims.empty()) return run_gradients_with_exchange(call, run, own);
+  run_on_own_experts(call, own.ids, "up", [&](const Tensor& local_ids) {
+    own.ids = local_ids;
+    run(own);
+  });
+}
+
 }  // namespace
 
 void grouped_matmul(const DistCall& call, kernel::GroupedMatmul::Run run, const Tensor& x,
@@ -120,6 +167,58 @@ void moe_experts(const DistCall& call, kernel::MoeExperts::Run run, const Tensor
     run(rows, local_ids, row_weights, gate, up, down, options, weight_input, out);
   };
   run_sharded_experts(call, on_rank, x, ids, weights, y);
+}
+
+void grouped_matmul_grad(const DistCall& call, kernel::GroupedMatmulGrad::Run run, const Tensor& x,
+                         const Tensor& ids, const Tensor& w, const Tensor& out_grad, bool frozen,
+                         const Tensor& x_grad, const Tensor& w_grad) {
+  run_on_own_experts(call, ids, "w",
+                     [&](const Tensor& own) { run(x, own, w, out_grad, frozen, x_grad, w_grad); });
+}
+
+void moe_expert_ffn_grad(const DistCall& call, kernel::MoeExpertFfnGrad::Run run, const Tensor& x,
+                         const Tensor& ids, const Tensor& gate, const Tensor& up,
+                         const Tensor& down, const Tensor& out_grad, const ExpertOptions& options,
+                         bool frozen, const Tensor& x_grad, const Tensor& gate_grad,
+                         const Tensor& up_grad, const Tensor& down_grad) {
+  const auto on_rank = [&](const TokenTensors& rows) {
+    run(rows.x, rows.ids, gate, up, down, rows.out_grad, options, frozen, rows.x_grad, gate_grad,
+        up_grad, down_grad);
+  };
+  run_sharded_gradients(call, on_rank, {x, ids, {}, out_grad, x_grad, {}});
+}
+
+void moe_combine_grad(const DistCall& call, kernel::MoeCombineGrad::Run run,
+                      const Tensor& expert_out, const Tensor& ids, const Tensor& weights,
+                      const Tensor& out_grad, const Tensor& expert_out_grad,
+                      const Tensor& weights_grad) {
+  run(expert_out, ids, weights, out_grad, expert_out_grad, weights_grad);
+  dist::meet(call.purpose(), call.mesh().ranks());
+}
+
+void moe_experts_grad(const DistCall& call, kernel::MoeExpertsGrad::Run run, const Tensor& x,
+                      const Tensor& ids, const Tensor& weights, const Tensor& gate,
+                      const Tensor& up, const Tensor& down, const Tensor& out_grad,
+                      const ExpertOptions& options, bool weight_input, const Tensor& x_grad,
+                      const Tensor& weights_grad) {
+  const auto on_rank = [&](const TokenTensors& rows) {
+    run(rows.x, rows.ids, rows.weights, gate, up, down, rows.out_grad, options, weight_input,
+        rows.x_grad, rows.weights_grad);
+  };
+  run_sharded_gradients(call, on_rank, {x, ids, weights, out_grad, x_grad, weights_grad});
+}
+
+void moe_experts_weight_grad(const DistCall& call, kernel::MoeExpertsWeightGrad::Run run,
+                             const Tensor& x, const Tensor& ids, const Tensor& weights,
+                             const Tensor& gate, const Tensor& up, const Tensor& down,
+                             const Tensor& out_grad, const ExpertOptions& options,
+                             bool weight_input, const Tensor& gate_grad, const Tensor& up_grad,
+                             const Tensor& down_grad) {
+  const auto on_rank = [&](const TokenTensors& rows) {
+    run(rows.x, rows.ids, rows.weights, gate, up, down, rows.out_grad, options, weight_input,
+        gate_grad, up_grad, down_grad);
+  };
+  run_sharded_gradients(call, on_rank, {x, ids, weights, out_grad, {}, {}});
 }
 
 }  // namespace moemesh::api::sharded::dist_kernel

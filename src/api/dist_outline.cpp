@@ -132,8 +132,8 @@ SpmdResult infer_outlined(const api::sharded::OutlinedOp& op, const Shape& mesh,
     }
     problem.inputs.push_back(spmd::spec_of(tensor, placements));
   }
-  for (const auto& [shape, dtype] : outline.outputs) {
-    problem.outputs.push_back(spmd::spec_of(Tensor::view(nullptr, shape, dtype), {}));
+  for (const meta::Spec& output : outline.outputs) {
+    problem.outputs.push_back(spmd::spec_of(output.outline(), {}));
   }
   const spmd::Layouts layouts = spmd::infer_layouts(problem, tie_break);
 
@@ -146,6 +146,7 @@ SpmdResult infer_outlined(const api::sharded::OutlinedOp& op, const Shape& mesh,
   }
   for (size_t output = 0; output < layouts.outputs.size(); ++output) {
     spmd::Spec& made = problem.outputs[output];
+    if (!made.defined) continue;
     made.placements = layouts.outputs[output];
     result.outputs.push_back(
         spmd::report(outline.output_names[output], made, mesh, made.placements));

@@ -5,6 +5,7 @@
 #include "core/check.h"
 #include "core/formats.h"
 #include "core/tracing.h"
+#include "dist/kept_sum.h"
 #include "dist/pieces.h"
 #include "dist/reshard.h"
 #include "dist/step.h"
@@ -39,6 +40,14 @@ DistTensor traced_reshard(std::string_view op, const DistTensor& tensor,
   const bool same_mesh = mesh == tensor.mesh();
   const Placements to = spmd::checked_placements(op, tensor, mesh.shape(), placements,
                                                  same_mesh ? tensor.placements() : Placements{});
+  if (same_mesh && tensor.state().kept_sum && !spmd::has_partial(to)) {
+    const DistTensor sum =
+        dist::reshard_within(op, "tensor", dist::in_use(op, "tensor", tensor), to);
+    // A copy, because the caller may write into it.
+    DistTensor result = with_piece(sum, sum.dtype(), sum.state().local.clone());
+    trace.commit();
+    return result;
+  }
   const bool recuts = !same_mesh || to != tensor.placements();
   const bool unpacks = recuts && dist::has_unaligned_pieces(tensor);
   if (unpacks && is_quantized(tensor.dtype())) {
@@ -99,6 +108,7 @@ struct dist::Access {
     tensor.storage_ = state.local.storage_;
     tensor.storage_.dtype = dtype;
     tensor.device_ = state.local.device_;
+    state.kept_sum = nullptr;
     tensor.place_ = std::make_shared<const State>(std::move(state));
     return tensor;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string_view>
 
@@ -16,6 +17,8 @@ struct Lineage {
   uint64_t fingerprint = 0;
 };
 
+struct KeptSum;
+
 struct State {
   ProcessMesh mesh;
   Placements placements;
@@ -23,6 +26,7 @@ struct State {
   Tensor local;                     ///< Outside the mesh, a stand-in that only has the format.
   Lineage lineage;
   bool own_scales = false;  ///< Pieces that lie under one scale may each have another value for it.
+  mutable std::shared_ptr<const KeptSum> kept_sum{};  ///< make_tensor() drops it.
 };
 
 /// A distributed tensor of this global shape. Its layout and device are those of `state.local`.

@@ -143,6 +143,19 @@ ExpertBatch TokenExchange::split_into_slots(const ExpertBatch& tokens, const Sha
   return {take_rows(tokens.x, rows), take_slots(tokens.ids), take_slots(tokens.weights)};
 }
 
+Tensor TokenExchange::dispatch_more(const Tensor& values) {
+  const bool by_slot = values.ndim() == 3;
+  Shape rows = homes_;
+  if (unit_ == Unit::Slot && !by_slot) {
+    for (int64_t& row : rows) row /= slots_per_token_;
+  }
+  const Tensor table = contiguous_on_host(values).reshaped(
+      {values.size(0) * (by_slot ? slots_per_token_ : 1), values.size(-1)});
+  const Tensor leaving = take_rows(table, rows);
+  Collective collective(purpose_, group_);
+  return exchange_rows(collective, "dispatch", group_, leaving, units_out_, units_in_);
+}
+
 Tensor TokenExchange::return_results(const Tensor& results) {
   Collective collective(purpose_, group_);
   return exchange_rows(collective, "combine", group_, results, units_in_, units_out_);

@@ -34,6 +34,10 @@ class TokenExchange {
   /// a row for each unit. `ids` is int64 and contiguous, and has been checked.
   ExpertBatch dispatch(const Tensor& x, const Tensor& ids, const Tensor& weights);
 
+  /// Sends more of the dispatched tokens' values after them, and returns a row for each unit.
+  /// `values` is [T, H], or [T, K, H] if the units are slots.
+  Tensor dispatch_more(const Tensor& values);
+
   /// Sends the batch's results [N, H] home. They are float32, and `y` [T, H] gets their sums: by
   /// rank for tokens, and in slot order, as on one rank, for slots.
   void combine(const Tensor& results, const Tensor& y);

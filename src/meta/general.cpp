@@ -1,5 +1,6 @@
 // Shape functions of the elementwise, reducing and reshaping ops.
 #include <algorithm>
+#include <cmath>
 
 #include "core/check.h"
 #include "meta/infer.h"
@@ -43,6 +44,16 @@ Specs swiglu(const Tensor& gate, const Tensor& up) {
 Specs softmax(const Tensor& x, int64_t axis) {
   require_float("x", x);
   checked_axis("axis", axis, x);
+  return {{x.dims(), x.dtype()}};
+}
+
+Specs rms_norm(const Tensor& x, const Tensor& weight, float epsilon) {
+  require_float("x", x);
+  if (x.ndim() == 0) fail("x must have at least one dim; got {}", describe(x));
+  require_optional("weight", weight, "[H]", {x.size(-1)});
+  if (!std::isfinite(epsilon) || epsilon < 0) {
+    fail("epsilon must be finite and not negative; got {}", epsilon);
+  }
   return {{x.dims(), x.dtype()}};
 }
 

@@ -43,15 +43,14 @@ Specs matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_
 }
 
 Specs matmul_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, bool transpose_x,
-                  bool transpose_y) {
-  require_float("y", y);
-  require_float("out_grad", out_grad);
+                  bool transpose_y, bool frozen) {
   const Dims shape = meta::matmul(x, y, transpose_x, transpose_y)[0].shape;
+  require_float("out_grad", out_grad);
   if (out_grad.dims() != shape) {
     fail("out_grad must have the product's shape {}; got {}", shape_text(shape),
          describe(out_grad));
   }
-  return {{x.dims(), x.dtype()}, {y.dims(), y.dtype()}};
+  return {gradient_of(x), gradient_of(y, frozen)};
 }
 
 }  // namespace moemesh::meta

@@ -18,13 +18,6 @@ void require_known(std::string_view name, Enum value) {
   if (number >= value_names(value).size()) fail("{} has no value number {}", name, number);
 }
 
-void require_optional(std::string_view name, const Tensor& tensor, std::string_view dims,
-                      std::initializer_list<int64_t> sizes) {
-  if (!tensor.defined()) return;
-  require_float(name, tensor);
-  require_shape(name, tensor, dims, sizes);
-}
-
 void require_tokens(const Tensor& x) {
   require_float("x", x);
   require_shape("x", x, "[T, H]", {kAnySize, kAnySize});

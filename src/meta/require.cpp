@@ -47,6 +47,24 @@ void require_shape(std::string_view name, const Tensor& tensor, std::string_view
        describe(tensor));
 }
 
+void require_optional(std::string_view name, const Tensor& tensor, std::string_view dims,
+                      std::initializer_list<int64_t> sizes) {
+  if (!tensor.defined()) return;
+  require_float(name, tensor);
+  require_shape(name, tensor, dims, sizes);
+}
+
+void require_out_grad(const Tensor& out_grad, const Spec& result) {
+  require_float("out_grad", out_grad);
+  if (out_grad.dims() == result.shape) return;
+  fail("out_grad must have the result's shape {}; got {}", shape_text(result.shape),
+       describe(out_grad));
+}
+
+Spec gradient_of(const Tensor& input, bool frozen) {
+  return {input.dims(), input.dtype(), input.defined() && is_float(input.dtype()) && !frozen};
+}
+
 int checked_axis(std::string_view name, int64_t axis, const Tensor& tensor) {
   const int ndim = tensor.ndim();
   if (ndim == 0) fail("{} is {}, but the input has no dims", name, axis);

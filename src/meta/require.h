@@ -2,6 +2,7 @@
 
 #include <string_view>
 
+#include "meta/spec.h"
 #include "moemesh/tensor.h"
 
 // The checks that shape functions share. Each names the argument, what it must be and what came.
@@ -19,6 +20,16 @@ inline constexpr int64_t kAnySize = -1;
 /// `dims` spells the shape in letters, as in "[T, H]".
 void require_shape(std::string_view name, const Tensor& tensor, std::string_view dims,
                    std::initializer_list<int64_t> sizes);
+
+/// As require_float and require_shape, unless there is no tensor.
+void require_optional(std::string_view name, const Tensor& tensor, std::string_view dims,
+                      std::initializer_list<int64_t> sizes);
+
+/// Floats in the shape of `result`, which is the forward op's.
+void require_out_grad(const Tensor& out_grad, const Spec& result);
+
+/// Like `input`. Absent where that is absent, quantised or `frozen`.
+Spec gradient_of(const Tensor& input, bool frozen = false);
 
 /// `axis` as a dim of `tensor`, counted from the front.
 int checked_axis(std::string_view name, int64_t axis, const Tensor& tensor);

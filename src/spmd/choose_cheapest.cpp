@@ -63,6 +63,14 @@ bool comes_split(const Problem& problem, char letter, size_t mesh_dim) {
   return false;
 }
 
+bool reads_terms(const Problem& problem, size_t mesh_dim) {
+  for (size_t input = 0; input < problem.inputs.size(); ++input) {
+    const bool is_partial = problem.inputs[input].placements[mesh_dim].is_partial();
+    if (is_partial && problem.signature.reads(input)) return true;
+  }
+  return false;
+}
+
 /// Terms only pass through. Making new ones costs nothing now and an all-reduce later.
 bool can_pass_terms(const Problem& problem, const std::vector<int>& inputs, size_t mesh_dim) {
   bool any_partial = false;
@@ -84,6 +92,9 @@ std::vector<Strategy> strategy_options(const Problem& problem, size_t mesh_dim) 
     for (const char letter : letters) {
       if (seen.find(letter) != std::string::npos) continue;
       seen += letter;
+      // Scattering a sum that nothing wants split saves half of an all-reduce, which each later
+      // use then pays for by gathering it.
+      if (reads_terms(problem, mesh_dim) && !comes_split(problem, letter, mesh_dim)) continue;
       for (const int64_t granule : granule_options(problem, letter)) {
         options.push_back({.cuts = {{letter, granule}}});
       }
@@ -141,14 +152,15 @@ class CostModel {
       for (size_t open = strategies.size(); open < to.size(); ++open) to[open] = from[open];
       if (!fits_if_the_rest_replicate && !fits()) return std::nullopt;
       cost.changed_inputs = cost.changed_inputs << 1 | (to == from ? 0 : 1);
-      if (to != from) cost.bytes += reshard_bytes(input, to);
+      if (to != from && problem_.signature.reads(input)) cost.bytes += reshard_bytes(input, to);
       for (size_t mesh_dim = 0; mesh_dim < to.size(); ++mesh_dim) {
         if (from[mesh_dim].is_shard() && to[mesh_dim] != from[mesh_dim]) ++cost.shards_given_up;
       }
     }
     cost.changes_any = cost.changed_inputs != 0;
     for (size_t output = 0; output < outputs_.size(); ++output) {
-      cost.bytes += bytes_for_new_terms(output, layouts.outputs[output], strategies);
+      if (!outputs_[output].defined) continue;
+      cost.bytes += bytes_for_terms(output, layouts, strategies);
       for (const Placement& placement : layouts.outputs[output]) {
         if (placement.is_partial()) cost.values_to_reduce += checked_numel(outputs_[output].shape);
       }
@@ -157,19 +169,33 @@ class CostModel {
   }
 
  private:
-  /// Splitting a summed letter that no input came split on takes only an all-to-all, which looks
-  /// cheap on many ranks even for weights. So it also pays for the reduce-scatter that it causes.
-  [[nodiscard]] int64_t bytes_for_new_terms(size_t output, const Placements& placements,
-                                            const std::vector<Strategy>& strategies) const {
+  /// Whether an input is gathered or reduced along a mesh dim, so that others may stay Partial.
+  [[nodiscard]] bool pays_to_pass_terms(const Layouts& layouts, size_t mesh_dim) const {
+    for (size_t input = 0; input < inputs_.size(); ++input) {
+      const bool came_whole = inputs_[input].placements[mesh_dim].is_replicate();
+      if (!came_whole && layouts.inputs[input][mesh_dim].is_replicate()) return true;
+    }
+    return false;
+  }
+
+  /// Two choices look cheap now, even if they move weights, and so also pay for the reduction that
+  /// they leave. Splitting a summed letter that no input came split on leaves a reduce-scatter.
+  /// Passing terms at a cost leaves an all-reduce, which is two of those.
+  [[nodiscard]] int64_t bytes_for_terms(size_t output, const Layouts& layouts,
+                                        const std::vector<Strategy>& strategies) const {
     int64_t terms = 1;
     int64_t copies = 1;
+    int64_t passes = 1;
     for (size_t mesh_dim = 0; mesh_dim < strategies.size(); ++mesh_dim) {
-      if (placements[mesh_dim].is_shard()) continue;
-      const std::vector<Cut>& cuts = strategies[mesh_dim].cuts;
+      if (layouts.outputs[output][mesh_dim].is_shard()) continue;
+      const auto& [cuts, passed] = strategies[mesh_dim];
       const bool is_new = !cuts.empty() && !comes_split(problem_, cuts.front().letter, mesh_dim);
-      (is_new ? terms : copies) *= problem_.mesh[mesh_dim];
+      const bool is_put_off = !passed.empty() && pays_to_pass_terms(layouts, mesh_dim);
+      (is_new || is_put_off ? terms : copies) *= problem_.mesh[mesh_dim];
+      if (is_put_off) passes = 2;
     }
-    return bytes_of(checked_numel(outputs_[output].shape) * copies * (terms - 1), DType::Float32);
+    return bytes_of(checked_numel(outputs_[output].shape) * copies * (terms - 1) * passes,
+                    DType::Float32);
   }
 
   int64_t reshard_bytes(size_t input, const Placements& to) {

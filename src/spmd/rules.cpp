@@ -68,6 +68,30 @@ Signature experts_signature(const std::vector<std::string>& weights, std::string
   return signature;
 }
 
+/// The signature of an op that takes the first `tensors` of the forward's inputs, out_grad and then
+/// the others, and gives the gradients of `inputs`. Each gradient has its input's letters, and so
+/// is Partial along those that the input lacks. No terms pass, since gradients come back reduced.
+Signature gradients(Signature forward, int tensors, const std::vector<int>& inputs) {
+  Signature signature = std::move(forward);
+  const std::string result = signature.outputs.back();
+  signature.inputs.resize(std::max<size_t>(signature.inputs.size(), tensors));
+  signature.outputs.clear();
+  for (const int input : inputs) signature.outputs.push_back(signature.inputs[input]);
+  signature.inputs.insert(signature.inputs.begin() + tensors, result);
+  signature.linear.clear();
+  if (signature.addend) ++signature.addend->input;
+  signature.paddle.follower = tensors;
+  signature.paddle.keeps_partial = false;
+  return signature;
+}
+
+/// For a forward op that is linear in all its `tensors` together.
+Signature gradients_from_shapes(Signature forward, const std::vector<int>& tensors) {
+  Signature signature = gradients(std::move(forward), static_cast<int>(tensors.size()), tensors);
+  signature.unread = tensors;
+  return signature;
+}
+
 }  // namespace
 
 Signature unary(const Tensor& x) { return {.inputs = {letters_of(x)}, .outputs = {letters_of(x)}}; }
@@ -76,9 +100,13 @@ Signature add(const Tensor& x, const Tensor& y) { return broadcasting(x, y, {{0,
 
 Signature multiply(const Tensor& x, const Tensor& y) { return broadcasting(x, y, {{0}, {1}}); }
 
+Signature divide(const Tensor& x, const Tensor& y) { return broadcasting(x, y, {{0}}); }
+
 Signature swiglu(const Tensor& gate, const Tensor& up) { return broadcasting(gate, up, {{1}}); }
 
 Signature softmax(const Tensor& x, int64_t axis) { return along_axis(x, axis, 1); }
+
+Signature rms_norm(const Tensor& x) { return along_axis(x, -1, 1); }
 
 Signature topk(const Tensor& x, int64_t axis) { return along_axis(x, axis, 2); }
 
@@ -146,17 +174,6 @@ Signature matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transp
   return signature;
 }
 
-/// Each gradient has its input's letters, and so is Partial along those that the input lacks.
-Signature matmul_grad(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y) {
-  Signature signature = matmul(x, y, transpose_x, transpose_y);
-  const std::string product = signature.outputs[0];
-  signature.outputs = signature.inputs;
-  signature.inputs.push_back(product);
-  signature.linear = {{2}, {0, 1}};
-  signature.paddle.follower = 2;
-  return signature;
-}
-
 Signature moe_routing_topk() { return {.inputs = {"t."}, .outputs = {"t.", "t."}, .batch = "t"}; }
 
 Signature moe_expert_ffn() { return experts_signature({}, "tk."); }
@@ -177,6 +194,60 @@ Signature grouped_matmul(const Tensor& x) {
           .outputs = {"tko"},
           .linear = {{0}, {2}},
           .batch = "t"};
+}
+
+Signature moe_routing_topk_grad() { return gradients(moe_routing_topk(), 2, {0, 1}); }
+
+Signature moe_expert_ffn_grad() { return gradients(moe_expert_ffn(), 5, {0, 2, 3, 4}); }
+
+Signature moe_combine_grad() { return gradients(moe_combine(), 3, {0, 2}); }
+
+Signature moe_experts_grad() { return gradients(moe_experts(false), 6, {0, 2}); }
+
+Signature moe_experts_weight_grad() { return gradients(moe_experts(false), 6, {3, 4, 5}); }
+
+Signature grouped_matmul_grad(const Tensor& x) { return gradients(grouped_matmul(x), 3, {0, 2}); }
+
+Signature matmul_grad(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y) {
+  Signature signature = gradients(matmul(x, y, transpose_x, transpose_y), 2, {0, 1});
+  signature.linear = {{2}, {0, 1}};
+  return signature;
+}
+
+Signature unary_grad(const Tensor& x) { return gradients(unary(x), 1, {0}); }
+
+Signature add_grad(const Tensor& x, const Tensor& y) {
+  return gradients_from_shapes(add(x, y), {0, 1});
+}
+
+Signature binary_grad(const Tensor& x, const Tensor& y) {
+  return gradients(broadcasting(x, y, {}), 2, {0, 1});
+}
+
+Signature swiglu_grad(const Tensor& gate, const Tensor& up) { return binary_grad(gate, up); }
+
+Signature softmax_grad(const Tensor& x, int64_t axis) {
+  return gradients(softmax(x, axis), 1, {0});
+}
+
+Signature rms_norm_grad(const Tensor& x) { return gradients(rms_norm(x), 2, {0, 1}); }
+
+Signature sum_grad(const Tensor& x, const std::vector<int64_t>& axis, bool keepdim) {
+  return gradients_from_shapes(sum(x, axis, keepdim), {0});
+}
+
+Signature transpose_grad(const Tensor& x, const std::vector<int64_t>& perm) {
+  return gradients_from_shapes(transpose(x, perm), {0});
+}
+
+/// The reshape back, after an input that has the result's letters.
+Signature reshape_grad(const Tensor& x, const Tensor& out_grad) {
+  Signature signature = reshape(out_grad, x.shape());
+  signature.inputs.insert(signature.inputs.begin(), signature.outputs[0]);
+  signature.linear.clear();
+  signature.unread = {0};
+  signature.paddle = {.follower = 0};
+  return signature;
 }
 
 }  // namespace moemesh::spmd::rules

@@ -1,6 +1,7 @@
 // What a sharding rule says about an op, and the layouts that follow from it.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -24,6 +25,9 @@ struct Signature {
   /// Each entry lists inputs in which the op is linear together, so that they may stay Partial.
   std::vector<std::vector<int>> linear{};
 
+  /// Inputs that only give a gradient its shape. They stay as they come, whatever their letters.
+  std::vector<int> unread{};
+
   /// The letters that grow with the batch. Batch-invariant mode hides their sizes from the costs.
   std::string batch{};
 
@@ -42,7 +46,7 @@ struct Signature {
   std::string exchange{};
 
   /// A letter that leads a run of dims which a reshape regroups, with the values that one of its
-  /// indices spans before and after.
+  /// indices spans before and after: in the last input, and in the output.
   struct Run {
     char letter;
     int64_t span_in;
@@ -57,6 +61,10 @@ struct Signature {
     bool keeps_partial = false;
   };
   PaddleOrder paddle{};
+
+  [[nodiscard]] bool reads(size_t input) const {
+    return std::count(unread.begin(), unread.end(), static_cast<int>(input)) == 0;
+  }
 };
 
 enum class TieBreak : uint8_t { First, Cost, BatchInvariantCost };

@@ -49,12 +49,12 @@ Placement output_placement(const Strategy& strategy, const std::string& letters)
 }
 
 bool cuts_coincide(const Problem& problem, const Signature::Run& run, const Layouts& layouts) {
-  const auto in = static_cast<int>(problem.signature.inputs[0].find(run.letter));
+  const auto in = static_cast<int>(problem.signature.inputs.back().find(run.letter));
   const auto out = static_cast<int>(problem.signature.outputs[0].find(run.letter));
   for (int64_t position = 0; position < mesh_size(problem.mesh); ++position) {
     const Shape at = coordinate_at(problem.mesh, position);
     const Range before =
-        range_at(problem.inputs[0].shape[in], in, problem.mesh, layouts.inputs[0], at);
+        range_at(problem.inputs.back().shape[in], in, problem.mesh, layouts.inputs.back(), at);
     const Range after =
         range_at(problem.outputs[0].shape[out], out, problem.mesh, layouts.outputs[0], at);
     if (before.end * run.span_in != after.end * run.span_out) return false;
@@ -93,6 +93,7 @@ Layouts read_layouts(const Problem& problem, const std::vector<Strategy>& strate
           input_placement(signature, strategy, static_cast<int>(input));
     }
     for (size_t output = 0; output < problem.outputs.size(); ++output) {
+      if (!problem.outputs[output].defined) continue;
       layouts.outputs[output][mesh_dim] = output_placement(strategy, signature.outputs[output]);
     }
     if (strategy.cuts.size() > 1) layouts.exchange_dims.push_back(static_cast<int>(mesh_dim));
@@ -110,7 +111,8 @@ bool align_runs(const Problem& problem, Layouts& layouts) {
       for (size_t mesh_dim = 0; mesh_dim < problem.mesh.size(); ++mesh_dim) {
         Placement& placement = layouts.outputs[0][mesh_dim];
         if (!placement.splits(dim)) continue;
-        const int64_t unit = std::min(layouts.inputs[0][mesh_dim].granule, values / run.span_in);
+        const int64_t unit =
+            std::min(layouts.inputs.back()[mesh_dim].granule, values / run.span_in);
         placement.granule = scaled ? std::max<int64_t>(unit * run.span_in / run.span_out, 1) : 1;
       }
       return cuts_coincide(problem, run, layouts);
@@ -133,6 +135,7 @@ Layouts infer_layouts(const Problem& problem, TieBreak tie_break) {
                     : cheapest_strategies(resolved, tie_break == TieBreak::BatchInvariantCost));
   align_runs(resolved, layouts);
   for (size_t input = 0; input < problem.inputs.size(); ++input) {
+    if (!problem.signature.reads(input)) layouts.inputs[input] = problem.inputs[input].placements;
     layouts.reshards.push_back(
         plan_reshard(problem.inputs[input], problem.mesh, layouts.inputs[input]));
   }

@@ -46,6 +46,14 @@ def test_one_entry_reaches_every_front_end(tmp_path):
         assert text in (tmp_path / "out" / name).read_text()
 
 
+def test_an_optional_output_is_declared_so(tmp_path):
+    both = "Like x.}\n      - {name: rest, optional: true, doc: With a factor above 1.}"
+    assert generate(tmp_path, NEW_OP.replace("Like x.}", both)).returncode == 0
+    stub = (tmp_path / "out/python/ops.pyi").read_text().split("def scale(")[1]
+    assert stub.splitlines()[0].endswith("-> tuple[Any, Any | None]:")
+    assert "rest: With a factor above 1. Otherwise none." in stub
+
+
 MISTAKES = [
     ("type: float,", "type: double,", "argument 'factor': unknown type 'double'"),
     ("default: 1.0", "default: fast", "argument 'factor': default 'fast' is no float"),
@@ -68,6 +76,8 @@ MISTAKES = [
     ("[x]", "[x], spmd_rule: {func: f, param: [y]}", "spmd_rule: param 'y' is not an argument"),
     ("[x]", "[x], spmd_rule: softmax", "spmd_rule 'softmax' takes other arguments"),
     ("{func: scale}", "{func: scale}\n    backward: g", "backward 'g' is not in backward.yaml"),
+    ("Like x.}", "Like x., optional: true}", "one output must not be optional"),
+    ("Like x.}", "Like x., optional: 1}", "output 'out': 'optional' must be true or false"),
     ("\n      - {name: out, doc: Like x.}", " []", "'output' must be a list"),
 ]
 

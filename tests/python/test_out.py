@@ -11,10 +11,11 @@ def calls(rng, dtype):
     case = make_case(rng, (9, 40, 48, 4, 2), dtype)
     case.ids[3, 1] = -1
     x, y = normal(rng, 2, 3, 5, 40, dtype=dtype)
+    slots = normal(rng, 9, 2, 40, dtype=dtype)
     return {
         "moe_routing_topk": (case.x, case.up[0], 3),
         "moe_expert_ffn": case.ffn_args,
-        "moe_combine": (normal(rng, 9, 2, 40, dtype=dtype), case.ids, case.weights),
+        "moe_combine": (slots, case.ids, case.weights),
         "moe_experts": case,
         "grouped_matmul": (case.x, case.ids, case.up),
         "matmul": (x, case.down[0]),
@@ -28,6 +29,25 @@ def calls(rng, dtype):
         "sum": (x, 1),
         "transpose": (x, (2, 0, 1)),
         "reshape": (x, (15, 40)),
+        "subtract": (x, y),
+        "divide": (x, y[0]),
+        "mean": (x, 1),
+        "rms_norm": (x, y[0, 0]),
+        "moe_routing_topk_grad": (case.x, case.up[0], case.weights, 2),
+        "moe_expert_ffn_grad": (*case.ffn_args, slots),
+        "moe_combine_grad": (slots, case.ids, case.weights, case.x),
+        "moe_experts_grad": (*case, slots[:, 0]),
+        "moe_experts_weight_grad": (*case, slots[:, 0]),
+        "grouped_matmul_grad": (case.x, case.ids, case.up[:, :40], slots),
+        **{f"{op}_grad": (x, y[0], y) for op in ("add", "subtract", "multiply", "divide", "swiglu")},
+        "silu_grad": (x, y),
+        "softmax_grad": (x, y, 1),
+        "rms_norm_grad": (x, y[0, 0], y),
+        "topk_grad": (x, y[..., :2], 2),
+        "sum_grad": (x, y[:, 0], 1),
+        "mean_grad": (x, y[:, 0], 1),
+        "transpose_grad": (x, y.transpose(2, 0, 1), (2, 0, 1)),
+        "reshape_grad": (x, y.reshape(15, 40), (15, 40)),
     }
 
 

@@ -10,7 +10,8 @@ void linear(Team& team, const Tensor& x, const Matrix& weight, const Tensor& out
   if (out.numel() == 0) return;
   const FloatRows inputs(x);
   const FloatRows outputs(out);
-  PreparedRows prepared(select_gemm({weight.format, weight.layout}, x.dtype(), team.settings()),
+  const auto select = weight.turned ? select_transposed_gemm : select_gemm;
+  PreparedRows prepared(select({weight.format, weight.layout}, x.dtype(), team.settings()),
                         weight.cols);
   const int64_t round = tokens_per_round(x.size(0), prepared.stride);
   for (int64_t first = 0; first < x.size(0); first += round) {

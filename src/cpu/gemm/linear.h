@@ -12,13 +12,15 @@ namespace moemesh::cpu {
 void linear(Team& team, const Tensor& x, const Matrix& weight, const Tensor& out);
 
 /// For each place of each batch, multiplies row input_of(place) of `inputs` by matrix_of(expert),
-/// which has `depth` columns, into row output_of(place) of `out`.
-template <class MatrixOf, class InputOf, class OutputOf>
+/// which has `depth` columns, into row output_of(place) of `out`, which is like FloatRows.
+template <class MatrixOf, class InputOf, class Out, class OutputOf>
 void multiply_batches(Team& team, const Batches& batches, int64_t depth, MatrixOf matrix_of,
-                      const PreparedRows& inputs, InputOf input_of, const FloatRows& out,
+                      const PreparedRows& inputs, InputOf input_of, const Out& out,
                       OutputOf output_of) {
+  if (batches.list.empty()) return;
   Scratch::Frame frame(team.scratch());
-  const std::span<const Task> tasks = cut_tasks(frame, batches, out.cols(), depth, team.size());
+  const std::span<const Task> tasks = cut_tasks(frame, batches, out.cols(), depth, team.size(),
+                                                matrix_of(batches.list[0].expert).row_unit());
   const auto run_task = [&](int64_t index, Team& alone) {
     const Range rows = tasks[index].rows;
     const auto [expert, places] = batches.list[tasks[index].batch];

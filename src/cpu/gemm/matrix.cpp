@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 #include <numeric>
+#include <utility>
 
 #include "core/check.h"
 #include "cpu/gemm/awq_words.h"
@@ -32,6 +33,17 @@ Matrix::Matrix(const Tensor& weight, std::span<const int64_t> index)
     if (!source.side(side).defined()) continue;
     side_offsets_[static_cast<size_t>(side)] = offset_in(source.side(side));
   }
+}
+
+Matrix Matrix::transposed() const {
+  Matrix result = *this;
+  std::swap(result.rows, result.cols);
+  if (packed || !is_float(format)) {
+    result.turned = !turned;
+  } else {
+    std::swap(result.row_stride, result.col_stride);
+  }
+  return result;
 }
 
 SideGrid Matrix::grid(Side side) const {

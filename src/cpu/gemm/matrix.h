@@ -27,6 +27,13 @@ struct Matrix {
   explicit Matrix(const Tensor& weight, int64_t expert = 0)
       : Matrix(weight, {&expert, static_cast<size_t>(weight.ndim() - 2)}) {}
 
+  /// The matrix by which a gradient is multiplied. Floats in place only swap their strides. Other
+  /// weights become `turned`, which serves nothing but multiply() and transposed().
+  [[nodiscard]] Matrix transposed() const;
+
+  /// The rows that a product takes start at a multiple of this.
+  [[nodiscard]] int row_unit() const { return turned ? panel_block_values(format) : kPanelRows; }
+
   /// Writes columns `depth` of the panel that starts at `row`.
   void repack(Scratch& scratch, int64_t row, Range depth, std::byte* panel,
               PrefetchShare prefetch) const;
@@ -61,6 +68,7 @@ struct Matrix {
   DType format;
   Layout layout;
   bool packed;
+  bool turned = false;  ///< `rows` and `cols` are those of the stored matrix's transpose
   int64_t rows;
   int64_t cols;
   int64_t row_stride = 0;  ///< to the next cell

@@ -8,6 +8,7 @@
 #include "core/check.h"
 #include "cpu/gemm/float_rows.h"
 #include "cpu/gemm/selection.h"
+#include "cpu/gemm/turned_product.h"
 #include "cpu/runtime/isa.h"
 
 namespace moemesh::cpu {
@@ -45,11 +46,6 @@ int64_t activation_budget() {
     return std::clamp<int64_t>(cache, 512 << 10, 2 << 20) / 3;
   }();
   return budget;
-}
-
-/// The size of the fewest equal parts of `total` that are multiples of `unit` and about `most`.
-int64_t even_part(int64_t total, int64_t most, int64_t unit) {
-  return round_up(ceil_div(total, ceil_div(total, std::max(most / unit, int64_t{1}) * unit)), unit);
 }
 
 enum class Route : uint8_t { Direct, Widened, Rowwise };
@@ -226,7 +222,7 @@ class ProductRun {
       tile.weights.blocks = widened_;
     }
     for (int64_t done = 0; done < tokens_;) {
-      const int64_t count = next_tile_tokens(tokens_ - done);
+      const int64_t count = next_tile_tokens(tiles_, tokens_ - done);
       tile.tokens = product_.tokens.data() + done;
       tile.out = out + done * tile.out_stride;
       tile.prefetch = share(depth.size(), tile_cost_ * static_cast<float>(count));
@@ -245,14 +241,6 @@ class ProductRun {
       __builtin_prefetch(next, 1);
       __builtin_prefetch(next + strip_rows_ / 2, 1);
     }
-  }
-
-  /// Full tiles, except where that would leave a thin one for the end.
-  [[nodiscard]] int64_t next_tile_tokens(int64_t left) const {
-    if (left <= tiles_.most_tokens) return left;
-    return std::clamp<int64_t>(left - tiles_.least_tokens,
-                               (std::min<int64_t>(left, 2 * tiles_.most_tokens) + 1) / 2,
-                               tiles_.most_tokens);
   }
 
   Scratch::Frame frame_;
@@ -285,6 +273,7 @@ bool suits_rowwise(const Product& product, const Settings& settings) {
 }
 
 void run_routes(Team& team, const Product& product) {
+  if (product.weights.turned) return run_turned(team.scratch(), product);
   const bool widens = product.kernel.widen != nullptr &&
                       std::ssize(product.tokens) > product.kernel.most_direct_tokens;
   const Route by_panels = widens ? Route::Widened : Route::Direct;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <span>
 
 #include "core/check.h"
@@ -21,7 +22,7 @@ struct Sums {
 struct Product {
   const Matrix& weights;
   const GemmKernel& kernel;
-  Range rows;                                ///< whole panels
+  Range rows;                                ///< whole panels, from a multiple of row_unit()
   std::span<const std::byte* const> tokens;  ///< as kernel.input wrote them
   Sums out;                                  ///< from the first of `rows`
   const float* factors;                      ///< one for each token's sums, or null
@@ -31,6 +32,19 @@ struct Product {
 /// while it prefetches what comes next, at a steady rate, which memory serves fastest.
 /// A sum is finite if its value fits, even where the kernel's own terms do not.
 void multiply(Team& team, const Product& product);
+
+/// The size of the fewest equal parts of `total` that are multiples of `unit` and about `most`.
+constexpr int64_t even_part(int64_t total, int64_t most, int64_t unit) {
+  return round_up(ceil_div(total, ceil_div(total, std::max(most / unit, int64_t{1}) * unit)), unit);
+}
+
+/// Full tiles, except where that would leave a thin one for the end.
+constexpr int64_t next_tile_tokens(const TileSet& tiles, int64_t left) {
+  if (left <= tiles.most_tokens) return left;
+  return std::clamp<int64_t>(left - tiles.least_tokens,
+                             (std::min<int64_t>(left, 2 * tiles.most_tokens) + 1) / 2,
+                             tiles.most_tokens);
+}
 
 /// The bytes that `count` activations take in `form`.
 constexpr int64_t prepared_bytes(const ActivationForm& form, int64_t count) {

@@ -22,5 +22,10 @@ inline const RowKernels& row_kernels() { return *active_kernels().rows; }
 
 /// The kernel that multiplies activations of `x_dtype` by such weights.
 const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, const Settings& settings);
+/// The same for their transpose, which is decoded to float32 unless it is a view of floats.
+inline const GemmKernel& select_transposed_gemm(const Storage& weights, DType x_dtype,
+                                                const Settings& settings) {
+  return select_gemm(weights.is_plain() ? weights : Storage{DType::Float32}, x_dtype, settings);
+}
 
 }  // namespace moemesh::cpu

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <memory>
 #include <span>
 
 #include "core/formats.h"
 #include "cpu/runtime/team.h"
+#include "cpu/runtime/thread_pool.h"
 
 namespace moemesh::cpu {
 
@@ -42,6 +45,37 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& batches, i
 
 /// Whether the batches, with `weights` values in each one's matrices, are too little to share out.
 bool is_brief(const Batches& batches, int64_t weights);
+
+/// Runs both lists of tasks as one job, by run(its team, batch, rows). A task of the second waits
+/// only for the first's tasks of its own batch, so no barrier parts the two.
+template <class RunFirst, class RunSecond>
+void run_chained(Team& team, const Batches& batches, bool is_brief, std::span<const Task> first,
+                 const RunFirst& run_first, std::span<const Task> second,
+                 const RunSecond& run_second) {
+  Scratch::Frame frame(team.scratch());
+  auto* unfinished = frame.take<std::atomic<int>>(batches.most);
+  std::uninitialized_value_construct_n(unfinished, batches.list.size());
+  for (const Task& task : first) {
+    std::atomic<int>& tasks = unfinished[task.batch];
+    tasks.store(tasks.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+  }
+
+  // Tasks start in order, so whatever one waits for is already running.
+  const auto run_task = [&](int64_t index, Team& alone) {
+    if (index < std::ssize(first)) {
+      const Task& task = first[index];
+      const auto count_down = [](std::atomic<int>* counter) { --*counter; };
+      const std::unique_ptr<std::atomic<int>, decltype(count_down)> even_on_error(
+          &unfinished[task.batch]);
+      run_first(alone, batches.list[task.batch], task.rows);
+    } else {
+      const Task& task = second[index - std::ssize(first)];
+      wait_until_zero(unfinished[task.batch]);
+      run_second(alone, batches.list[task.batch], task.rows);
+    }
+  };
+  team.for_each(std::ssize(first) + std::ssize(second), run_task, is_brief);
+}
 
 /// Room for a task's sums, from a block that the largest task fits too.
 float* take_task_sums(Scratch::Frame& frame, int64_t count);

@@ -1,31 +1,10 @@
 // The CPU kernels of moe_expert_ffn, moe_combine and moe_experts.
-#include <algorithm>
-
 #include "core/registry.h"
-#include "cpu/gemm/selection.h"
 #include "cpu/moe/experts.h"
 #include "cpu/moe/slots.h"
 
 namespace moemesh::cpu {
 namespace {
-
-/// Sums a token's slots in their order, so that the fused op and the pair of ops give the same
-/// bits. `output_of(slot)` is a padded row, or null to skip the slot. No weights means 1.
-template <class OutputOf>
-void combine_token(Team& team, int64_t token, int64_t top_k, const FloatRows& weights,
-                   OutputOf output_of, const FloatRows& y) {
-  const int64_t count = padded(y.cols());
-  Scratch::Frame frame(team.scratch());
-  auto* sums = frame.take<float>(count);
-  std::fill_n(sums, count, 0.0F);
-  for (int64_t slot = 0; slot < top_k; ++slot) {
-    if (const float* output = output_of(slot)) {
-      row_kernels().add_scaled(output, weights.present() ? weights.at(token, slot) : 1, count,
-                               sums);
-    }
-  }
-  y.write(token, 0, y.cols(), sums);
-}
 
 void expert_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, const Tensor& up,
                 const Tensor& down, const ExpertOptions& options, const Tensor& expert_out) {

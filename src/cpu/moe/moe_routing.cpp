@@ -1,12 +1,14 @@
-// The CPU kernel of moe_routing_topk.
+// The CPU kernels of moe_routing_topk and its gradient.
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <span>
 
 #include "core/registry.h"
 #include "core/views.h"
 #include "cpu/gemm/linear.h"
+#include "cpu/gemm/outer_sum.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -67,16 +69,14 @@ class TokenRouter {
             frame,
             options.group_score == GroupScore::Top2 && experts / options.groups > 1 ? 2 : 1) {}
 
-  void route(float* logits, int32_t* ids, float* weights) {
+  /// Adds the bias to the logits, and chooses.
+  void route(float* logits) {
     for (size_t expert = 0; expert < logit_bias_.size(); ++expert)
       logits[expert] += logit_bias_[expert];
     // Every score rises with its logit, so only a bias or a sum of scores needs them all.
     const bool ranks_scores =
         !select_bias_.empty() || (grouped_ && options_.group_score == GroupScore::Top2);
-    if (options_.score == Score::Softmax) {
-      const bool total_cancels = options_.renormalize && options_.renormalize_epsilon == 0;
-      prepare_softmax(logits, ranks_scores || !total_cancels);
-    }
+    if (options_.score == Score::Softmax) prepare_softmax(logits, ranks_scores || !total_cancels());
     for (size_t expert = 0; expert < keys_.size(); ++expert) {
       keys_[expert] = ranks_scores ? score(logits[expert]) : logits[expert];
       if (!select_bias_.empty()) keys_[expert] += select_bias_[expert];
@@ -87,14 +87,48 @@ class TokenRouter {
     const std::span<const int64_t> chosen = best_.ids();
     for (size_t slot = 0; slot < chosen.size(); ++slot)
       total += keys_[slot] = score(logits[chosen[slot]]);
-    const double divisor = options_.renormalize && total != 0 ? total : 1;
+    divides_ = options_.renormalize && total != 0;
+    divisor_ = divides_ ? total : 1;
+  }
+
+  void write_choice(int32_t* ids, float* weights) const {
+    for (size_t slot = 0; slot < best_.ids().size(); ++slot) {
+      ids[slot] = static_cast<int32_t>(best_.ids()[slot]);
+      weights[slot] = static_cast<float>(keys_[slot] / divisor_ * options_.scale);
+    }
+  }
+
+  /// The gradient of the logits that were routed, from that of the chosen weights.
+  void write_gradient(const float* logits, const float* weights_grad, float* logits_grad) const {
+    const std::span<const int64_t> chosen = best_.ids();
+    double mean_grad = 0;
+    for (size_t slot = 0; divides_ && slot < chosen.size(); ++slot) {
+      mean_grad += weights_grad[slot] * keys_[slot] / divisor_;
+    }
+    const auto score_grad = [&](size_t slot) {
+      return (weights_grad[slot] - mean_grad) * options_.scale / divisor_;
+    };
+    // Through a softmax's total, every logit lowers the chosen scores.
+    const bool total_counts = options_.score == Score::Softmax && !total_cancels();
+    double total_grad = 0;
+    for (size_t slot = 0; total_counts && slot < chosen.size(); ++slot) {
+      total_grad -= score_grad(slot) * keys_[slot];
+    }
+    for (size_t expert = 0; expert < keys_.size(); ++expert) {
+      logits_grad[expert] =
+          total_counts ? static_cast<float>(total_grad * score(logits[expert])) : 0;
+    }
     for (size_t slot = 0; slot < chosen.size(); ++slot) {
-      ids[slot] = static_cast<int32_t>(chosen[slot]);
-      weights[slot] = static_cast<float>(keys_[slot] / divisor * options_.scale);
+      logits_grad[chosen[slot]] = static_cast<float>((score_grad(slot) + total_grad) *
+                                                     slope(logits[chosen[slot]], keys_[slot]));
     }
   }
 
  private:
+  [[nodiscard]] bool total_cancels() const {
+    return options_.renormalize && options_.renormalize_epsilon == 0;
+  }
+
   void prepare_softmax(const float* logits, bool needs_total) {
     float largest = logits[0];
     bool any_nan = false;
@@ -114,6 +148,13 @@ class TokenRouter {
     if (options_.score == Score::Softmax) return std::exp(logit - softmax_shift_) / softmax_total_;
     if (options_.score == Score::Sigmoid) return 1 / (1 + std::exp(-logit));
     return std::sqrt(std::max(logit, 0.0) + std::log1p(std::exp(-std::abs(logit))));
+  }
+
+  /// Of the score, at a logit that has it. A softmax's total counts as fixed.
+  [[nodiscard]] double slope(double logit, double score) const {
+    if (options_.score == Score::Softmax || score == 0) return score;
+    if (options_.score == Score::Sigmoid) return score / (1 + std::exp(logit));
+    return 0.5 / score / (1 + std::exp(-logit));
   }
 
   void offer(Leaders& leaders, Range experts) const {
@@ -142,43 +183,78 @@ class TokenRouter {
   std::span<const float> logit_bias_;
   std::span<const float> select_bias_;
   bool grouped_;
-  std::span<double> keys_;
+  std::span<double> keys_;  // once the choice is made, its scores
   std::span<int64_t> kept_groups_;
   Leaders best_;
   Leaders best_groups_;
   Leaders best_in_group_;
   double softmax_shift_ = 0;
   double softmax_total_ = 1;
+  bool divides_ = false;
+  double divisor_ = 1;
 };
 
-void routing_topk(const Tensor& x, const Tensor& router, int64_t top_k,
-                  const RoutingOptions& options, const Tensor& ids, const Tensor& weights) {
-  if (ids.numel() == 0) return;
+/// Calls visit(a router that has routed the token, the token, its logits), on many threads.
+template <class Visit>
+void route_tokens(Team& team, const Tensor& x, const Tensor& router, int64_t top_k,
+                  const RoutingOptions& options, const Visit& visit) {
   constexpr int64_t kMostValuesPerRound = 8 << 20;
   constexpr int64_t kValuesPerLogit = 16;
-  const Tensor whole_router = joined(router);
   const int64_t tokens = x.size(0);
   const int64_t experts = router.size(0);
   const int64_t round = ceil_div(kMostValuesPerRound, std::max(4 * experts, x.size(1)));
-  Team team;
   for (int64_t first = 0; first < tokens; first += round) {
     const int64_t count = std::min(round, tokens - first);
     Scratch::Frame frame(team.scratch());
     const Tensor logits = frame.tensor({count, experts}, DType::Float32);
-    linear(team, x.slice(0, first, first + count), Matrix(whole_router), logits);
+    linear(team, x.slice(0, first, first + count), Matrix(router), logits);
     for_chunks(team, count, experts * kValuesPerLogit, [&](Range chunk, Team& alone) {
       Scratch::Frame own(alone.scratch());
       TokenRouter token_router(own, experts, top_k, options);
       for (int64_t token = chunk.begin; token < chunk.end; ++token) {
-        const int64_t slots = (first + token) * top_k;
-        token_router.route(logits.data<float>() + token * experts, ids.data<int32_t>() + slots,
-                           weights.data<float>() + slots);
+        float* row = logits.data<float>() + token * experts;
+        token_router.route(row);
+        visit(token_router, first + token, row);
       }
     });
   }
 }
 
+void routing_topk(const Tensor& x, const Tensor& router, int64_t top_k,
+                  const RoutingOptions& options, const Tensor& ids, const Tensor& weights) {
+  if (ids.numel() == 0) return;
+  Team team;
+  route_tokens(team, x, joined(router), top_k, options,
+               [&](const TokenRouter& routed, int64_t token, const float* /*logits*/) {
+                 routed.write_choice(ids.data<int32_t>() + token * top_k,
+                                     weights.data<float>() + token * top_k);
+               });
+}
+
+void routing_topk_grad(const Tensor& x, const Tensor& router, const Tensor& out_grad, int64_t top_k,
+                       const RoutingOptions& options, bool /*frozen*/, const Tensor& x_grad,
+                       const Tensor& router_grad) {
+  const Tensor whole_router = joined(router);
+  const int64_t experts = router.size(0);
+  Team team;
+  Scratch::Frame frame(team.scratch());
+  const Tensor weights_grad = frame.tensor(out_grad.dims(), DType::Float32);
+  weights_grad.copy_from(out_grad);
+  const Tensor logits_grad = frame.tensor({x.size(0), experts}, DType::Float32);
+  route_tokens(team, x, whole_router, top_k, options,
+               [&](const TokenRouter& routed, int64_t token, const float* logits) {
+                 routed.write_gradient(logits, weights_grad.data<float>() + token * top_k,
+                                       logits_grad.data<float>() + token * experts);
+               });
+  linear(team, logits_grad, Matrix(whole_router).transposed(), x_grad);
+  if (!router_grad.defined()) return;
+  sum_outer_products(team, x.size(0), FloatRows(logits_grad), std::identity(), FloatRows(x),
+                     std::identity(), router_grad);
+}
+
 const RegisterKernel<kernel::MoeRoutingTopk> kRouting({.run = routing_topk});
+const RegisterKernel<kernel::MoeRoutingTopkGrad> kRoutingGrad({.run = routing_topk_grad,
+                                                               .strided_outputs = true});
 
 }  // namespace
 }  // namespace moemesh::cpu

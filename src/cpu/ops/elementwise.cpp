@@ -1,24 +1,28 @@
+// The elementwise ops and their gradients.
 #include <algorithm>
 #include <array>
-#include <functional>
 #include <limits>
 
 #include "core/registry.h"
 #include "cpu/gemm/selection.h"
-#include "cpu/ops/pieces.h"
+#include "cpu/ops/evaluate.h"
 
 namespace moemesh::cpu {
 namespace {
 
-template <class Operation>
-void combine_values(const float* left, const float* right, int64_t count, float* results) {
-  std::transform(left, left + count, right, results, Operation{});
-}
+// Adding -0 changes no value, not even the sign of a zero.
+constexpr Gating kPlainSilu{Nonlinearity::Silu, 1, std::numeric_limits<float>::infinity(), -0.0F};
+
+float same(float x) { return x; }
+float negated(float x) { return -x; }
+float plus(float x, float y) { return x + y; }
+float minus(float x, float y) { return x - y; }
+float times(float x, float y) { return x * y; }
+float over(float x, float y) { return x / y; }
+float divisor_grad(float x, float y, float out_grad) { return -out_grad * (x / y / y); }
 
 /// silu(gate) * up, or silu(up) without a gate, on the experts' own vector loop.
 void gate_by_silu(const float* gate, const float* up, int64_t count, float* results) {
-  // Adding -0 changes no value, not even the sign of a zero.
-  constexpr Gating kPlainSilu{Nonlinearity::Silu, 1, std::numeric_limits<float>::infinity(), -0.0F};
   const int64_t whole = count / kDepthUnit * kDepthUnit;
   std::copy_n(up, whole, results);
   row_kernels().activate(kPlainSilu, gate, results, whole);
@@ -32,35 +36,100 @@ void gate_by_silu(const float* gate, const float* up, int64_t count, float* resu
   std::copy_n(last_up.begin(), count - whole, results + whole);
 }
 
-template <auto Combine>
+void silu_values(const float* const* operands, int64_t count, float* results) {
+  gate_by_silu(nullptr, operands[0], count, results);
+}
+
+void swiglu_values(const float* const* operands, int64_t count, float* results) {
+  gate_by_silu(operands[0], operands[1], count, results);
+}
+
+/// From out_grad, up and perhaps gate: the gradient of the gate or of up.
+template <bool OfGate>
+void gating_grad(const float* const* operands, int64_t count, float* results) {
+  constexpr int64_t kStep = 4 * kDepthUnit;
+  const bool has_gate = operands[2] != nullptr;
+  std::array<std::array<float, kStep>, 4> rows{};
+  auto& [out_grad, up, gate, hidden] = rows;
+  for (int64_t first = 0; first < count; first += kStep) {
+    const int64_t size = std::min(kStep, count - first);
+    for (int index = 0; index < (has_gate ? 3 : 2); ++index) {
+      std::copy_n(operands[index] + first, size, rows.at(index).begin());
+    }
+    row_kernels().activate_grad(kPlainSilu, has_gate ? gate.data() : nullptr, up.data(),
+                                out_grad.data(), kStep, hidden.data());
+    std::copy_n((OfGate ? gate : up).begin(), size, results + first);
+  }
+}
+
+template <Formula Combine>
 void run_binary(const Tensor& x, const Tensor& y, const Tensor& out) {
-  const Tensor whole_x = x.broadcast_to(out.dims());
-  const Tensor whole_y = y.broadcast_to(out.dims());
-  for_each_piece(out.dims(), out.ndim(), [&](const Piece& piece, Scratch::Frame& frame) {
-    const Tensor left = as_floats(frame, piece.of(whole_x));
-    const Tensor right = as_floats(frame, piece.of(whole_y));
-    write_floats(frame, piece.of(out), [&](float* results) {
-      Combine(left.data<float>(), right.data<float>(), left.numel(), results);
-    });
-  });
+  Team team;
+  evaluate(team, Combine, {x, y}, out.dims(), out);
 }
 
 void run_silu(const Tensor& x, const Tensor& out) {
-  for_each_piece(out.dims(), out.ndim(), [&](const Piece& piece, Scratch::Frame& frame) {
-    const Tensor values = as_floats(frame, piece.of(x));
-    write_floats(frame, piece.of(out), [&](float* results) {
-      gate_by_silu(nullptr, values.data<float>(), values.numel(), results);
-    });
-  });
+  Team team;
+  evaluate(team, silu_values, {x}, out.dims(), out);
 }
 
-const RegisterKernel<kernel::Add> kAddKernel({.run = run_binary<combine_values<std::plus<>>>,
+template <float (*OfY)(float)>
+void run_add_grad(const Tensor& /*x*/, const Tensor& /*y*/, const Tensor& out_grad,
+                  const Tensor& x_grad, const Tensor& y_grad) {
+  Team team;
+  evaluate(team, for_each_value<same>, {out_grad}, out_grad.dims(), x_grad);
+  evaluate(team, for_each_value<OfY>, {out_grad}, out_grad.dims(), y_grad);
+}
+
+void run_multiply_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad,
+                       const Tensor& x_grad, const Tensor& y_grad) {
+  Team team;
+  evaluate(team, for_each_value<times>, {out_grad, y}, out_grad.dims(), x_grad);
+  evaluate(team, for_each_value<times>, {out_grad, x}, out_grad.dims(), y_grad);
+}
+
+void run_divide_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, const Tensor& x_grad,
+                     const Tensor& y_grad) {
+  Team team;
+  evaluate(team, for_each_value<over>, {out_grad, y}, out_grad.dims(), x_grad);
+  evaluate(team, for_each_value<divisor_grad>, {x, y, out_grad}, out_grad.dims(), y_grad);
+}
+
+void run_silu_grad(const Tensor& x, const Tensor& out_grad, const Tensor& x_grad) {
+  Team team;
+  evaluate(team, gating_grad<false>, {out_grad, x}, out_grad.dims(), x_grad);
+}
+
+void run_swiglu_grad(const Tensor& gate, const Tensor& up, const Tensor& out_grad,
+                     const Tensor& gate_grad, const Tensor& up_grad) {
+  Team team;
+  evaluate(team, gating_grad<true>, {out_grad, up, gate}, out_grad.dims(), gate_grad);
+  evaluate(team, gating_grad<false>, {out_grad, up, gate}, out_grad.dims(), up_grad);
+}
+
+const RegisterKernel<kernel::Add> kAddKernel({.run = run_binary<for_each_value<plus>>,
                                               .strided_outputs = true});
-const RegisterKernel<kernel::Multiply> kMultiplyKernel(
-    {.run = run_binary<combine_values<std::multiplies<>>>, .strided_outputs = true});
-const RegisterKernel<kernel::Swiglu> kSwigluKernel({.run = run_binary<gate_by_silu>,
+const RegisterKernel<kernel::Subtract> kSubtractKernel({.run = run_binary<for_each_value<minus>>,
+                                                        .strided_outputs = true});
+const RegisterKernel<kernel::Multiply> kMultiplyKernel({.run = run_binary<for_each_value<times>>,
+                                                        .strided_outputs = true});
+const RegisterKernel<kernel::Divide> kDivideKernel({.run = run_binary<for_each_value<over>>,
+                                                    .strided_outputs = true});
+const RegisterKernel<kernel::Swiglu> kSwigluKernel({.run = run_binary<swiglu_values>,
                                                     .strided_outputs = true});
 const RegisterKernel<kernel::Silu> kSiluKernel({.run = run_silu, .strided_outputs = true});
+const RegisterKernel<kernel::AddGrad> kAddGradKernel({.run = run_add_grad<same>,
+                                                      .strided_outputs = true});
+const RegisterKernel<kernel::SubtractGrad> kSubtractGradKernel({.run = run_add_grad<negated>,
+                                                                .strided_outputs = true});
+const RegisterKernel<kernel::MultiplyGrad> kMultiplyGradKernel({.run = run_multiply_grad,
+                                                                .strided_outputs = true});
+const RegisterKernel<kernel::DivideGrad> kDivideGradKernel({.run = run_divide_grad,
+                                                            .strided_outputs = true});
+const RegisterKernel<kernel::SwigluGrad> kSwigluGradKernel({.run = run_swiglu_grad,
+                                                            .strided_outputs = true});
+const RegisterKernel<kernel::SiluGrad> kSiluGradKernel({.run = run_silu_grad,
+                                                        .strided_outputs = true});
 
 }  // namespace
 }  // namespace moemesh::cpu

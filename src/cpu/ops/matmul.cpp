@@ -5,7 +5,7 @@
 #include "core/registry.h"
 #include "core/views.h"
 #include "cpu/gemm/linear.h"
-#include "cpu/ops/pieces.h"
+#include "cpu/ops/evaluate.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -33,16 +33,22 @@ Dims index_in(const Tensor& operand, const Dims& batch, int64_t item) {
   return index;
 }
 
-/// out[..., M, N] = left[..., M, K] times the transpose of right[..., N, K]; leading dims
-/// broadcast.
-void batched_linear(Team& team, const Tensor& left, const Tensor& right, const Tensor& out) {
+/// out[..., M, N] = left[..., M, K] times the transpose of right[..., N, K], or with `as_stored`
+/// times right[..., K, N]. Leading dims broadcast.
+void batched_linear(Team& team, const Tensor& left, const Tensor& right, const Tensor& out,
+                    bool as_stored = false) {
   if (out.numel() == 0) return;
-  if (right.ndim() == 2 && right.is_list()) return batched_linear(team, left, joined(right), out);
+  if (right.ndim() == 2 && right.is_list()) {
+    return batched_linear(team, left, joined(right), out, as_stored);
+  }
+  const auto oriented = [&](const Matrix& matrix) {
+    return as_stored ? matrix.transposed() : matrix;
+  };
   if (right.ndim() == 2 && out.ndim() > 2 && out.is_contiguous()) {
     // One pass over the weight serves the whole batch.
     const int64_t rows = out.numel() / out.size(-1);
     Scratch::Frame frame(team.scratch());
-    return linear(team, frame.reshaped(left, {rows, left.size(-1)}), Matrix(right),
+    return linear(team, frame.reshaped(left, {rows, left.size(-1)}), oriented(Matrix(right)),
                   out.reshaped({rows, out.size(-1)}));
   }
   const Dims batch(out.dims().begin(), out.dims().end() - 2);
@@ -52,7 +58,8 @@ void batched_linear(Team& team, const Tensor& left, const Tensor& right, const T
       return stack;
     };
     const Dims index = index_in(right, batch, item);
-    linear(its_team, matrix_of(left), Matrix(right, {index.begin(), index.end()}), matrix_of(out));
+    linear(its_team, matrix_of(left), oriented(Matrix(right, {index.begin(), index.end()})),
+           matrix_of(out));
   };
   // Small items are tasks. A large one is shared out, and hears interrupts between its own tasks.
   constexpr double kMostProductsInTask = 64 << 20;
@@ -97,6 +104,19 @@ void linear_summing_broadcasts(Team& team, const Tensor& left, const Tensor& rig
   batched_linear(team, fold(left), fold(right), grad);
 }
 
+/// x_grad[..., M, K] from grad[..., M, N] and weight[..., N, K], which is packed or quantised. Its
+/// leading dims cannot join the summed one, so products that x_grad sums are taken apart.
+void grad_through_weight(Team& team, const Tensor& grad, const Tensor& weight,
+                         const Tensor& x_grad) {
+  Dims shape = grad.dims();
+  shape.back() = x_grad.size(-1);
+  if (shape == x_grad.dims()) return batched_linear(team, grad, weight, x_grad, true);
+  Scratch::Frame frame(team.scratch());
+  const Tensor terms = frame.tensor(shape, DType::Float32);
+  batched_linear(team, grad, weight, terms, true);
+  evaluate(team, nullptr, {terms}, shape, x_grad);
+}
+
 void run_matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y,
                 const Tensor& out) {
   Team team;
@@ -105,13 +125,20 @@ void run_matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpo
 }
 
 void run_matmul_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, bool transpose_x,
-                     bool transpose_y, const Tensor& x_grad, const Tensor& y_grad) {
-  const Tensor x_km = with_summed_dim_last(x, !transpose_x).swap_dims(-2, -1);
-  const Tensor y_kn = with_summed_dim_last(y, transpose_y).swap_dims(-2, -1);
+                     bool transpose_y, bool /*frozen*/, const Tensor& x_grad,
+                     const Tensor& y_grad) {
+  const Tensor y_nk = with_summed_dim_last(y, transpose_y);
+  const Tensor x_grad_mk = with_summed_dim_last(x_grad, !transpose_x);
   const Tensor grad_mn = as_matrices(out_grad, x, y);
   const Dims batch(grad_mn.dims().begin(), grad_mn.dims().end() - 2);
   Team team;
-  linear_summing_broadcasts(team, grad_mn, y_kn, batch, with_summed_dim_last(x_grad, !transpose_x));
+  if (y.storage().is_plain()) {
+    linear_summing_broadcasts(team, grad_mn, y_nk.swap_dims(-2, -1), batch, x_grad_mk);
+  } else {
+    grad_through_weight(team, grad_mn, y_nk, x_grad_mk);
+  }
+  if (!y_grad.defined()) return;
+  const Tensor x_km = with_summed_dim_last(x, !transpose_x).swap_dims(-2, -1);
   linear_summing_broadcasts(team, grad_mn.swap_dims(-2, -1), x_km, batch,
                             with_summed_dim_last(y_grad, transpose_y));
 }

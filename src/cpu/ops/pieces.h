@@ -23,13 +23,19 @@ Piece first_piece(const Dims& shape, int free_dims);
 
 /// Runs body(piece, a frame for it) for all those pieces, in parallel.
 template <class Body>
-void for_each_piece(const Dims& shape, int free_dims, const Body& body) {
+void for_each_piece(Team& team, const Dims& shape, int free_dims, const Body& body) {
   const Piece first = first_piece(shape, free_dims);
   const int64_t size = first.dim < 0 ? 1 : shape[first.dim];
-  Team().for_each((size + first.end - 1) / first.end, [&](int64_t index, Team& alone) {
+  team.for_each((size + first.end - 1) / first.end, [&](int64_t index, Team& alone) {
     Scratch::Frame frame(alone.scratch());
     body(Piece{first.dim, index * first.end, std::min((index + 1) * first.end, size)}, frame);
   });
+}
+
+template <class Body>
+void for_each_piece(const Dims& shape, int free_dims, const Body& body) {
+  Team team;
+  for_each_piece(team, shape, free_dims, body);
 }
 
 bool holds_dense_floats(const Tensor& tensor);

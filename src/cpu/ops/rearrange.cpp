@@ -1,4 +1,4 @@
-// transpose and reshape.
+// transpose and reshape, and their gradients.
 #include "core/registry.h"
 #include "cpu/ops/pieces.h"
 
@@ -20,9 +20,22 @@ void run_reshape(const Tensor& x, const std::vector<int64_t>& /*shape*/, const T
   copy_in_pieces(x, out.reshaped(x.dims()));
 }
 
+void run_transpose_grad(const Tensor& /*x*/, const Tensor& out_grad,
+                        const std::vector<int64_t>& perm, const Tensor& x_grad) {
+  copy_in_pieces(out_grad, permuted(x_grad, perm));
+}
+
+void run_reshape_grad(const Tensor& /*x*/, const Tensor& out_grad,
+                      const std::vector<int64_t>& shape, const Tensor& x_grad) {
+  run_reshape(out_grad, shape, x_grad);
+}
+
 const RegisterKernel<kernel::Transpose> kTransposeKernel({.run = run_transpose,
                                                           .strided_outputs = true});
 const RegisterKernel<kernel::Reshape> kReshapeKernel({.run = run_reshape});
+const RegisterKernel<kernel::TransposeGrad> kTransposeGradKernel({.run = run_transpose_grad,
+                                                                  .strided_outputs = true});
+const RegisterKernel<kernel::ReshapeGrad> kReshapeGradKernel({.run = run_reshape_grad});
 
 }  // namespace
 }  // namespace moemesh::cpu

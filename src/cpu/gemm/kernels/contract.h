@@ -143,6 +143,11 @@ struct RowKernels {
   void (*to_bfloat16)(const float* values, int64_t count, std::byte* out);
   /// up = function(gate) * up, or function(up) if gate is null.
   void (*activate)(const Gating& gating, const float* gate, float* up, int64_t count);
+  /// Writes what activate() gives to `hidden`. From `hidden_grad`, gate and up become their own
+  /// gradients.
+  void (*activate_grad)(const Gating& gating, float* gate, float* up, const float* hidden_grad,
+                        int64_t count, float* hidden);
+  float (*dot)(const float* left, const float* right, int64_t count);
   /// sums += weight * values, the product and the sum each rounded.
   void (*add_scaled)(const float* values, float weight, int64_t count, float* sums);
   /// values *= factor. Returns whether all of them are then finite.

@@ -56,28 +56,93 @@ MOEMESH_INLINE typename S::Floats sigmoid(typename S::Floats z) {
   return z < -kLimit ? Floats{} : 1.0F / S::fma(series, power, splat<Floats>(1.0F));
 }
 
+/// The steps of the experts' activation. Comparisons are written so that NaN passes through them.
+template <class S>
+struct GatingSteps {
+  using Floats = typename S::Floats;
+  // 0.5 * (1 + tanh(t)) is sigmoid(2t), and GELU's 2t has these coefficients.
+  static constexpr float kGeluLinear = 1.59576912F;
+  static constexpr float kGeluCubic = 0.0713548163F;
+
+  Gating how;
+
+  [[nodiscard]] MOEMESH_INLINE Floats capped(Floats values) const {
+    return values > how.clamp ? splat<Floats>(how.clamp) : values;
+  }
+  [[nodiscard]] MOEMESH_INLINE Floats linear(Floats up) const {
+    return (up < -how.clamp ? splat<Floats>(-how.clamp) : capped(up)) + how.up_offset;
+  }
+  /// What multiplies `g` in the nonlinearity.
+  [[nodiscard]] MOEMESH_INLINE Floats share(Floats g) const {
+    if (how.function == Nonlinearity::SquaredRelu) return g;
+    return sigmoid<S>((how.function == Nonlinearity::Silu ? splat<Floats>(how.alpha)
+                                                          : kGeluLinear + kGeluCubic * g * g) *
+                      g);
+  }
+  [[nodiscard]] MOEMESH_INLINE Floats value(Floats g, Floats share) const {
+    if (how.function == Nonlinearity::SquaredRelu) return g < 0.0F ? Floats{} : g * g;
+    return g * share;
+  }
+  [[nodiscard]] MOEMESH_INLINE Floats slope(Floats g, Floats share) const {
+    if (how.function == Nonlinearity::SquaredRelu) return g < 0.0F ? Floats{} : g + g;
+    const Floats inner = how.function == Nonlinearity::Silu ? splat<Floats>(how.alpha)
+                                                            : kGeluLinear + 3 * kGeluCubic * g * g;
+    // Where the sigmoid is flat, the other factors may have overflowed.
+    const Floats bend = share * (1.0F - share);
+    return bend > 0.0F ? S::fma(bend * g, inner, share) : share;
+  }
+};
+
 template <class S>
 void activate(const Gating& gating, const float* gate, float* up, int64_t count) {
   using Floats = typename S::Floats;
-  const Gating how = gating;
-  const auto limit = splat<Floats>(how.clamp);
-  // Comparisons are written so that NaN passes through them.
-  const auto capped = [limit](Floats values) { return values > limit ? limit : values; };
+  const GatingSteps<S> steps{gating};
   for (int64_t index = 0; index < count; index += S::kLanes) {
-    Floats linear = capped(load<Floats>(up + index));
-    linear = (linear < -limit ? -limit : linear) + how.up_offset;
-    const Floats g = gate != nullptr ? capped(load<Floats>(gate + index)) : linear;
-    Floats result;
-    if (how.function == Nonlinearity::SquaredRelu) {
-      result = g < 0.0F ? Floats{} : g * g;
-    } else {
-      // 0.5 * (1 + tanh(t)) is sigmoid(2t).
-      const Floats slope = how.function == Nonlinearity::Silu ? splat<Floats>(how.alpha)
-                                                              : 1.59576912F + 0.0713548163F * g * g;
-      result = g * sigmoid<S>(slope * g);
-    }
+    const Floats linear = steps.linear(load<Floats>(up + index));
+    const Floats g = gate != nullptr ? steps.capped(load<Floats>(gate + index)) : linear;
+    const Floats result = steps.value(g, steps.share(g));
     store(up + index, gate != nullptr ? result * linear : result);
   }
+}
+
+template <class S>
+void activate_grad(const Gating& gating, float* gate, float* up, const float* hidden_grad,
+                   int64_t count, float* hidden) {
+  using Floats = typename S::Floats;
+  const GatingSteps<S> steps{gating};
+  const float limit = gating.clamp;
+  for (int64_t index = 0; index < count; index += S::kLanes) {
+    const auto given_up = load<Floats>(up + index);
+    const auto given_gate = gate != nullptr ? load<Floats>(gate + index) : Floats{};
+    const Floats linear = steps.linear(given_up);
+    const Floats g = gate != nullptr ? steps.capped(given_gate) : linear;
+    const Floats share = steps.share(g);
+    const Floats result = steps.value(g, share);
+    const auto result_grad = load<Floats>(hidden_grad + index);
+    const Floats g_grad = result_grad * steps.slope(g, share);
+    const Floats linear_grad = gate != nullptr ? result_grad * result : g_grad;
+    store(hidden + index, gate != nullptr ? result * linear : result);
+    store(up + index, (given_up > limit) | (given_up < -limit) ? Floats{} : linear_grad);
+    if (gate != nullptr) store(gate + index, given_gate > limit ? Floats{} : g_grad * linear);
+  }
+}
+
+template <class S>
+float dot_rows(const float* left, const float* right, int64_t count) {
+  using Floats = typename S::Floats;
+  Floats sums[2] = {};
+  for (int64_t index = 0; index < count; index += 2 * S::kLanes) {
+    MOEMESH_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int64_t first = index + half * S::kLanes;
+      sums[half] = S::fma(load<Floats>(left + first), load<Floats>(right + first), sums[half]);
+    }
+  }
+  const Floats both = sums[0] + sums[1];
+  float total = 0;
+  MOEMESH_UNROLL
+  for (int lane = 0; lane < S::kLanes; ++lane) total += both[lane];
+  return total;
 }
 
 template <class S>
@@ -147,6 +212,8 @@ inline constexpr RowKernels kRowKernels = {
     .to_float16 = row_to_float16<S>,
     .to_bfloat16 = row_to_bfloat16<S>,
     .activate = activate<S>,
+    .activate_grad = activate_grad<S>,
+    .dot = dot_rows<S>,
     .add_scaled = add_scaled<S>,
     .scale = scale_row<S>,
     .transpose_scales = transpose_scales<S>,
