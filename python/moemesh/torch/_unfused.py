@@ -1,0 +1,94 @@
+"""The experts as separate products, for what the fused op cannot do: low-rank terms before the
+activation, and gradients of biases and scales. It keeps each slot's activations."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ._held import Held
+from ._operator import to_torch
+from ._products import grouped_matmul
+
+
+class Activation(NamedTuple):
+    """Keywords of moe_experts."""
+
+    activation: str
+    alpha: float = 1.0
+    clamp: float | None = None
+    up_offset: float = 0.0
+
+
+class Projection(NamedTuple):
+    """(scale[e] * weight[e] + lora_b[e] @ lora_a[e]) @ x + bias[e], for the expert e."""
+
+    weight: Any
+    bias: Any = None
+    scale: Any = None
+    lora_a: Any = None
+    lora_b: Any = None
+
+
+def unfused_experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor | None,
+    projections: Sequence[Projection],
+    activation: Activation,
+    weight_input: bool = False,
+) -> Tensor:
+    """moe_experts, or moe_expert_ffn without `weights`. `projections` are [gate,] up and down."""
+    *first, down = projections
+    dtype = x.dtype
+    # As in the fused op, nothing overflows float16 on the way.
+    x = x.float()
+    factor = None if weights is None else weights.float().masked_fill(ids < 0, 0).unsqueeze(-1)
+    if factor is not None and weight_input:
+        x, factor = x.unsqueeze(1) * factor, None
+    hidden = _activate([_project(x, ids, projection) for projection in first], activation)
+    # Weighting the narrow side leaves nothing of the size [T, K, H] to keep for the backward pass.
+    out = _project(hidden if factor is None else hidden * factor, ids, down, factor)
+    return (out if weights is None else out.sum(1)).to(dtype)
+
+
+def _project(
+    x: Tensor, ids: Tensor, projection: Projection, bias_factor: Tensor | None = None
+) -> Tensor:
+    weight, bias, scale, lora_a, lora_b = projection
+    y = grouped_matmul(x, ids, weight)
+    if scale is not None:
+        y = y * _per_slot(scale, ids).unsqueeze(-1)
+    if lora_a is not None:
+        y = y + grouped_matmul(grouped_matmul(x, ids, lora_a), ids, lora_b)
+    if bias is not None:
+        rows = _per_slot(bias, ids)
+        y = y + (rows if bias_factor is None else rows * bias_factor)
+    return y
+
+
+def _per_slot(values: Tensor | Held, ids: Tensor) -> Tensor:
+    """Id -1 picks a row of zeros."""
+    if isinstance(values, Held):
+        values = to_torch(values.tensor.astype("float32"))
+    return torch.cat([values.float(), values.new_zeros(1, *values.shape[1:])])[ids]
+
+
+def _activate(projected: list[Tensor], activation: Activation) -> Tensor:
+    name, alpha, clamp, up_offset = activation
+
+    def act(z: Tensor) -> Tensor:
+        if name == "silu":
+            return F.silu(z) if alpha == 1 else z * torch.sigmoid(alpha * z)
+        return F.gelu(z, approximate="tanh") if name == "gelu_tanh" else F.relu(z).square()
+
+    up = projected[-1]
+    if clamp is not None:
+        up = up.clamp(-clamp, clamp)
+    if up_offset:
+        up = up + up_offset
+    if len(projected) == 1:
+        return act(up)
+    return act(projected[0] if clamp is None else projected[0].clamp(max=clamp)) * up
