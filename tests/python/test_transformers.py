@@ -12,6 +12,7 @@ import pytest
 import moemesh as mm
 from model_files import gguf, gguf_type
 from tiny_families import torch, transformers
+from tuning import assert_close, gradients
 from whole_models import (
     FAMILIES,
     IDS,
@@ -165,6 +166,15 @@ def test_another_activation_is_reported_and_still_right(combine):
     assert difference < 1e-5
 
 
+def test_llama4_with_another_activation():
+    model = family_model("llama4")
+    model.model.layers[1].feed_forward.experts.act_fn = torch.nn.Softsign()
+    expected = outputs(model)
+    model.set_experts_implementation("moemesh")
+    with pytest.warns(UserWarning, match="matches none"):
+        assert error(outputs(model), expected) < 1e-5
+
+
 def test_an_activation_that_changes_is_noticed():
     model = family_model("qwen3")
     model.set_experts_implementation("moemesh")
@@ -269,21 +279,21 @@ def test_what_a_packed_model_refuses(tmp_path):
 
 
 @pytest.mark.parametrize("packed", [False, True], ids=["in-place", "packed"])
-def test_compile_traces_it_and_gradients_are_refused(packed):
+def test_compile_traces_both_passes(packed):
     model = wide_model("gpt-oss", num_hidden_layers=1)
-    expected = outputs(model)
+    expected, expected_gradients = outputs(model), gradients(model)
     model.set_experts_implementation("moemesh")
     if packed:
         mt.optimize(model)
     torch.compiler.reset()
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
     with torch.enable_grad():
-        for run in (compiled, model):
-            logits, ops = moe_calls(run, IDS)
-            assert "moe_experts" in ops
-            assert error(logits, expected) < 1e-5
-            with pytest.raises(RuntimeError, match="inference only"):
-                logits.sum().backward()
+        logits, ops = moe_calls(compiled, IDS)
+    assert "moe_experts" in ops
+    assert error(logits, expected) < 1e-5
+    found = {name.removeprefix("_orig_mod."): one for name, one in gradients(compiled).items()}
+    trained = ["loss", *(name for name, one in model.named_parameters() if one.requires_grad)]
+    assert_close(found, {name: expected_gradients[name] for name in trained})
 
 
 def test_it_follows_torchs_threads():

@@ -12,6 +12,7 @@ import pytest
 import moemesh as mm
 from model_files import random_scaled, write_folder
 from tiny_families import torch, transformers
+from tuning import assert_close, gradients, with_lora
 from whole_models import (
     ARCHITECTURES,
     FAMILIES,
@@ -72,7 +73,8 @@ def test_gguf(architecture, tmp_path):
     model = mt.from_pretrained(path)
     assert type(model) is type(plain)
     assert format in repr(model)
-    assert max(weight.numel() for weight in model.parameters()) <= 6 * 64  # the router
+    held_by_torch = [weight.untyped_storage().nbytes() for weight in model.parameters()]
+    assert max(held_by_torch) <= 4 * 6 * 64  # the router
 
     mm.set_exact_activations(True)
     assert error(outputs(model), outputs(plain)) < 1e-5
@@ -99,9 +101,12 @@ def test_gguf_with_scales_beside_its_weights(tmp_path):
     plain = wide_model("qwen2moe")
     path = save_gguf(plain, "qwen2moe", tmp_path / "scaled.gguf", change=move_into_scales)
     mm.set_exact_activations(True)
-    assert error(outputs(mt.from_pretrained(path, pack="fast")), outputs(plain)) < 1e-5
+    packed = mt.from_pretrained(path, pack="fast")
+    assert error(outputs(packed), outputs(plain)) < 1e-5
+    assert all(map(torch.equal, packed.parameters(), plain.parameters()))
     x = torch.randn(1, 3, plain.config.hidden_size)
     assert error(mm.MoeLayer.load(path)(x), plain.model.layers[0].mlp(x)) < 1e-5
+    assert_close(gradients(with_lora(packed)), gradients(with_lora(plain)))
 
 
 def stored_as(format, name, codes, scales):

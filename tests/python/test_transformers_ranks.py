@@ -8,16 +8,18 @@ import pytest
 import moemesh as mm
 from test_dist_mpi import mpirun
 from tiny_families import torch
+from tuning import assert_close, gradients, with_lora
 from whole_models import IDS, error, mt, outputs, save_gguf, wide_model
 
 
-def test_ranks_share_the_experts_and_agree_on_the_text(tmp_path):
+def test_ranks_share_the_experts_and_agree_on_text_and_gradients(tmp_path):
     save_gguf(wide_model("gpt-oss"), "gpt-oss", tmp_path / "model.gguf", "mxfp4")
     wide_model("qwen3moe").save_pretrained(tmp_path / "folder")
     mpirun(2, sys.executable, __file__, tmp_path)
     first, second = (torch.load(tmp_path / f"sampled{rank}") for rank in range(2))
     assert torch.equal(first, second)
     assert not torch.equal(*first)
+    assert_close(*(torch.load(tmp_path / f"gradients{rank}") for rank in range(2)), bound=1e-6)
 
 
 def run_rank(folder):
@@ -71,6 +73,37 @@ def run_rank(folder):
     torch.manual_seed(mm.rank())
     sampled = [model.generate(IDS, max_new_tokens=6, do_sample=True) for _ in range(2)]
     torch.save(torch.stack(sampled), f"{folder}/sampled{mm.rank()}")
+    train_on_rank(folder, mesh)
+
+
+def train_on_rank(folder, mesh):
+    def one_expert(**where):
+        """The second rank has none."""
+        sizes = {"num_local_experts": 1, "num_experts_per_tok": 1}
+        return mt.optimize(wide_model("llama", **sizes), **where)
+
+    def quantised(**where):
+        return mt.from_pretrained(f"{folder}/model.gguf", **where)
+
+    for load, changes in (
+        (one_expert, {}),
+        (quantised, {"target_parameters": None}),
+        (quantised, {}),
+    ):
+        # The ranks start with different adapters, and the first one's count.
+        model = with_lora(load(mesh=mesh), seed=mm.rank(), **changes).train()
+        model.activation_checkpointing_enable()
+        alone = with_lora(load(), **changes).train()
+        assert_close(gradients(model, labels=IDS), gradients(alone, labels=IDS))
+    name = "base_model.model.model.layers.0.mlp.experts.base_layer.base_layer.gate_up_proj"
+    assert torch.equal(model.get_parameter(name), alone.get_parameter(name))
+    with pytest.raises(ValueError, match="forward: every rank of the mesh must pass the same"):
+        model(IDS, labels=IDS + mm.rank())
+    if mm.rank() == 0:
+        model.save_pretrained(f"{folder}/adapter")
+
+    dropping = with_lora(quantised(mesh=mesh), mm.rank(), target_parameters=None, lora_dropout=0.5)
+    torch.save(gradients(dropping.train()), f"{folder}/gradients{mm.rank()}")
 
 
 if __name__ == "__main__":

@@ -7,24 +7,18 @@ and the kernel must then reproduce the code's values.
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 import moemesh as mm
+from moemesh.torch._unfused import Activation
+
+from ._layout import is_transposed
 
 # Beyond any clamp, and small enough that squares stay far from float32's limit.
 _FAR = 2.0**20
-
-
-class Activation(NamedTuple):
-    """Keywords of moe_experts."""
-
-    activation: str
-    alpha: float = 1.0
-    clamp: float | None = None
-    up_offset: float = 0.0
 
 
 @dataclass
@@ -35,19 +29,22 @@ class _Finding:
 
 def activation_of(module: Any) -> Activation | None:
     """None if the kernels have no such activation. Measures again after the module changes."""
-    inputs = [getattr(type(module), "_apply_gate", None), *module._modules.values()]
+    inputs = [getattr(type(module), "_apply_gate", None)]
+    # peft adds the parametrizations anew for each call.
+    inputs += [child for name, child in module._modules.items() if name != "parametrizations"]
     inputs += [
         value for value in vars(module).values() if type(value) in (int, float) or callable(value)
     ]
     finding: _Finding | None = vars(module).get("_moemesh_activation")
     if finding is None or finding.inputs != inputs:
+        # Not under no_grad: peft would keep the adapted weight that this reads, without a gradient.
+        width = module.down_proj.shape[1 if is_transposed(module) else 2]
         with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-            finding = module._moemesh_activation = _Finding(inputs, _identify(module))
+            finding = module._moemesh_activation = _Finding(inputs, _identify(module, width))
     return finding.activation
 
 
-def _identify(module: Any) -> Activation | None:
-    width = module.down_proj.shape[1 if module.is_transposed else 2]
+def _identify(module: Any, width: int) -> Activation | None:
     # Every column gets values of its own, in case the activation has weights.
     shape = (2, math.ceil(2048 / width), width)
     generator = torch.Generator().manual_seed(0)

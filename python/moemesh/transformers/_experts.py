@@ -1,54 +1,49 @@
-"""An experts module of transformers, read in place."""
+"""Runs an experts module of transformers, whether its weights are torch's own or packed."""
 
 import warnings
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import grouped_mm_experts_forward
 
-from . import _ops
+from moemesh.torch import moe_experts
+from moemesh.torch._unfused import Activation, Projection
+
 from ._activation import activation_of
-
-_FLAGS = ("has_gate", "has_bias", "is_transposed", "is_concatenated", "_apply_gate", "down_proj")
-
-
-class ExpertTensors(NamedTuple):
-    """As moe_experts takes them: torch's tensors or the library's."""
-
-    gate: Any
-    up: Any
-    down: Any
-    gate_bias: Any = None
-    up_bias: Any = None
-    down_bias: Any = None
-    gate_scale: Any = None
-    up_scale: Any = None
-    down_scale: Any = None
+from ._adapted import adapted_experts
+from ._layout import is_transposed, matrix_names, split_gate_and_up
+from ._weights import LowRankSum, stored_of
 
 
-def is_experts(module: nn.Module) -> bool:
-    """Whether transformers' experts hook has described the module."""
-    return all(hasattr(module, flag) for flag in _FLAGS)
+def _projections_in(module: Any, name: str) -> list[Projection]:
+    count = 2 if name == "gate_up_proj" else 1
+
+    def split(tensor: Tensor | None) -> tuple[Tensor | None, ...]:
+        if tensor is None or count == 1:
+            return (tensor,) * count
+        return split_gate_and_up(module, tensor)
+
+    weight, lora_a, lora_b = getattr(module, name), None, None
+    if isinstance(weight, LowRankSum):
+        left, right = weight.left, weight.right
+        lora_a, lora_b = (left.mT, right.mT) if is_transposed(module) else (right, left)
+        weight = weight.weight
+    if (stored := stored_of(weight)) is not None:
+        matrices, scales = stored.matrices, stored.scales
+    else:
+        matrices, scales = split(weight.mT if is_transposed(module) else weight), split(None)  # type: ignore[assignment]
+    biases = split(getattr(module, f"{name}_bias") if module.has_bias else None)
+    return [
+        Projection(matrix, bias, scale, lora_a, b)
+        for matrix, bias, scale, b in zip(matrices, biases, scales, split(lora_b), strict=True)
+    ]
 
 
-def tensors_of(module: Any) -> ExpertTensors:
-    def split(first: Tensor) -> tuple[Tensor | None, Tensor]:
-        if not module.has_gate:
-            return None, first
-        if not module.is_concatenated:
-            return first[:, 0::2], first[:, 1::2]
-        width = first.shape[1] // 2
-        return first[:, :width], first[:, width:]
-
-    first, down = module.gate_up_proj if module.has_gate else module.up_proj, module.down_proj
-    if module.is_transposed:
-        first, down = first.mT, down.mT
-    if not module.has_bias:
-        return ExpertTensors(*split(first), down)
-    bias = module.gate_up_proj_bias if module.has_gate else module.up_proj_bias
-    return ExpertTensors(*split(first), down, *split(bias), module.down_proj_bias)
+def projections_of(module: Any) -> list[Projection]:
+    """[gate,] up and down, as views of the module's parameters."""
+    first, down = matrix_names(module)
+    return _projections_in(module, first) + _projections_in(module, down)
 
 
 def describe_mismatch(module: nn.Module) -> str:
@@ -64,23 +59,53 @@ def _checked_activation(module: nn.Module) -> tuple[Any, ...] | None:
     return tuple(activation)
 
 
-def apply_experts(
-    module: Any,
-    run: Callable[[Tensor, Tensor, Tensor], Tensor],
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
+def _weighted_sum(
+    x: Tensor, ids: Tensor, weights: Tensor, projections: list[Projection], activation: Activation
 ) -> Tensor:
-    """Puts what the module's flags ask for around `run`, which is moe_experts on its weights."""
+    if projections[0].lora_a is not None or projections[-1].lora_a is not None:
+        adapted: Tensor = adapted_experts(x, ids, weights, projections, activation)
+        return adapted
+    gate = projections[0] if len(projections) == 3 else Projection(None)
+    up, down = projections[-2:]
+    return moe_experts(
+        x,
+        ids,
+        weights,
+        gate.weight,
+        up.weight,
+        down.weight,
+        **activation._asdict(),
+        gate_bias=gate.bias,
+        up_bias=up.bias,
+        down_bias=down.bias,
+        gate_scale=gate.scale,
+        up_scale=up.scale,
+        down_scale=down.scale,
+    )
+
+
+def run_experts(
+    module: Any, activation: Activation, x: Tensor, ids: Tensor, weights: Tensor
+) -> Tensor:
+    """Puts what the module's flags ask for around moe_experts on its weights."""
+    projections = projections_of(module)
     if getattr(module, "_is_expert_parallel", False):
         ids = ids.masked_fill(ids == module.num_experts, -1)
     if getattr(module, "has_post_expert_norm", False):
         # The norm comes before the weighting, so each slot runs as a token of its own.
-        slots = ids.reshape(-1, 1)
-        rows = run(x.repeat_interleave(ids.shape[1], dim=0), slots, x.new_ones(slots.shape))
+        slots, tokens = ids.reshape(-1, 1), x.repeat_interleave(ids.shape[1], dim=0)
+        rows = _weighted_sum(tokens, slots, x.new_ones(slots.shape), projections, activation)
         normed: Tensor = module._apply_post_expert_norm(rows, slots.flatten().clamp(min=0))
         return (normed.view(*ids.shape, x.shape[1]) * weights.unsqueeze(-1)).sum(1).to(x.dtype)
-    return run(x, ids, weights)
+    return _weighted_sum(x, ids, weights, projections, activation)
+
+
+class _WithTrueFlags:
+    def __init__(self, module: nn.Module) -> None:
+        self.module, self.is_transposed = module, is_transposed(module)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.module, name)
 
 
 def experts_forward(
@@ -89,10 +114,7 @@ def experts_forward(
     """The function behind experts_implementation="moemesh"."""
     activation = _checked_activation(module)
     if activation is None:
-        return grouped_mm_experts_forward(module, hidden_states, top_k_index, top_k_weights)
-
-    def run(x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        weights_and_biases = tensors_of(module)[:6]
-        return _ops.experts(x, ids, weights, *weights_and_biases, *activation)
-
-    return apply_experts(module, run, hidden_states, top_k_index, top_k_weights)
+        return grouped_mm_experts_forward(
+            _WithTrueFlags(module), hidden_states, top_k_index, top_k_weights
+        )
+    return run_experts(module, Activation(*activation), hidden_states, top_k_index, top_k_weights)

@@ -9,9 +9,8 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
-import moemesh as mm
-
-from ._experts import experts_forward, is_experts
+from ._experts import experts_forward
+from ._layout import is_experts
 from ._modules import packed_experts
 
 NAME = "moemesh"
@@ -44,8 +43,6 @@ def _after_init(model: Any) -> None:
 
 def register() -> None:
     ExpertsInterface.register(NAME, experts_forward)
-    # Two teams of threads that spin while they wait would take turns on the same cores.
-    mm.use_openmp_threads(True)
 
     # transformers accepts any registered name for any model, and offers no place to object.
     post_init = PreTrainedModel.post_init

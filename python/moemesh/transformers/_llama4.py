@@ -11,7 +11,9 @@ from ._experts import experts_forward
 class HookedLlama4Experts(Llama4TextExperts):
     has_gate = True
     has_bias = False
-    is_transposed = True
+    # peft shapes its adapters by this flag, and they must fit the plain class, which lacks it.
+    is_transposed = False
+    transposed_without_flag = True
     is_concatenated = True
     has_post_expert_norm = False
     _is_expert_parallel = False
@@ -42,5 +44,8 @@ def set_hooked(model: nn.Module, hooked: bool) -> None:
     ours: tuple[Any, Any] = (HookedLlama4Moe, HookedLlama4Experts)
     old, new = (plain, ours) if hooked else (ours, plain)
     for block in model.modules():
-        if (type(block), type(getattr(block, "experts", None))) == old:
-            block.__class__, block.experts.__class__ = new
+        experts: Any = getattr(block, "experts", None)
+        if hasattr(experts, "get_base_layer"):  # peft has wrapped it
+            experts = experts.get_base_layer()
+        if (type(block), type(experts)) == old:
+            block.__class__, experts.__class__ = new

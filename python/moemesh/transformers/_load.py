@@ -3,6 +3,8 @@
 import functools
 import os
 import re
+from collections import defaultdict
+from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -10,24 +12,27 @@ from torch import Tensor, nn
 from torch.utils.dlpack import from_dlpack
 
 import moemesh as mm
+from moemesh.torch._held import Held
+from moemesh.torch._operator import follow_torch_threads
+from moemesh.torch._unfused import Projection
 
-from ._experts import ExpertTensors, is_experts, tensors_of
+from ._experts import projections_of
 from ._gguf import GgufSource
 from ._hook import NAME
-from ._modules import EXPERT_PARAMETERS, QuantizedEmbedding, expand
-from ._ops import follow_torch_threads
+from ._layout import EXPERT_PARAMETERS, is_experts
+from ._modules import PackedLinear, QuantizedEmbedding
 from ._optimize import (
     FLOATS,
     Convert,
     checked_experts,
     linear_names,
-    replace_experts,
-    replace_linear,
-    replace_linears,
+    pack_experts,
+    pack_linears,
     seal,
 )
 from ._ranks import on_all_ranks
 from ._safetensors import SafetensorsSource
+from ._weights import Stored, expand, packed_parameter
 
 Source = GgufSource | SafetensorsSource
 
@@ -50,7 +55,7 @@ def from_pretrained(
     `path` is whatever Checkpoint.open takes. `dtype` is that of the activations: by default the
     config's, or float32 for GGUF. `pack` may name a layout of mm.pack; without it, weights are read
     from the mapped file. With `mesh`, each rank loads only its share of the experts. `options`
-    override config values.
+    override config values. A peft adapter in the model's folder is loaded too.
     """
     if experts_implementation != NAME:
         raise ValueError(f'from_pretrained: experts_implementation can only be "{NAME}"')
@@ -65,7 +70,7 @@ def from_pretrained(
     follow_torch_threads()
 
     # transformers loads the small weights. For the large ones it gets stand-ins that take no
-    # memory, and their modules are replaced afterwards.
+    # memory, and are replaced afterwards.
     with torch.device("meta"):
         outline = source.model_class._from_config(config, dtype=dtype, experts_implementation=NAME)
     state, matrices = _sort_weights(source, outline)
@@ -88,10 +93,13 @@ def from_pretrained(
     experts = checked_experts(model)
     seal(model, mesh)
     for name, activation in experts.items():
-        tensors = _stored_experts(checkpoint, name, model.get_submodule(name))
-        replace_experts(model, name, tensors, activation, convert, mesh)
-    _replace_matrices(model, source, matrices, convert)
-    replace_linears(model, linear_names(model), convert, in_place_if_tied=True)
+        module = model.get_submodule(name)
+        pack_experts(module, _stored_experts(checkpoint, name, module), activation, convert, mesh)
+    _pack_matrices(model, source, matrices, convert)
+    pack_linears(model, linear_names(model), convert, in_place_if_tied=True)
+    folder = Path(checkpoint.files[0]).parent
+    if checkpoint.container != "gguf" and (folder / "adapter_config.json").exists():
+        model.load_adapter(str(folder))
     return model.requires_grad_(False)
 
 
@@ -182,32 +190,46 @@ def _copy(weight: mm.Tensor, dtype: torch.dtype, factor: float) -> Tensor:
     return values
 
 
-def _stored_experts(checkpoint: mm.Checkpoint, name: str, module: nn.Module) -> ExpertTensors:
+def _stored_experts(checkpoint: mm.Checkpoint, name: str, module: nn.Module) -> list[Projection]:
     number = re.search(r"\blayers\.(\d+)\.", name)
     if number is None:
         raise ValueError(f"{checkpoint.path}: cannot tell which layer {name} belongs to")
     spec = checkpoint.describe_layer(int(number[1]))
-    biases_and_scales = [spec.expert_options[field] for field in ExpertTensors._fields[3:]]
-    stored = ExpertTensors(*spec.experts, *biases_and_scales)
-    for field, *pair in zip(stored._fields, stored, tensors_of(module), strict=True):
-        found, expected = (None if tensor is None else list(tensor.shape) for tensor in pair)
-        if found != expected and not field.endswith("_scale"):
-            raise ValueError(
-                f"{checkpoint.path}: {field} of {name} is {found}; "
-                f"expected {expected} from the model's configuration"
-            )
-    return stored
+    stored = {
+        role: (weight, spec.expert_options[f"{role}_bias"], spec.expert_options[f"{role}_scale"])
+        for role, weight in zip(("gate", "up", "down"), spec.experts, strict=True)
+    }
+    wanted = [Projection(None), *projections_of(module)][-3:]
+    for (role, parts), projection in zip(stored.items(), wanted, strict=True):
+        for field, *pair in zip((role, f"{role}_bias"), parts, projection, strict=False):
+            found, expected = (None if tensor is None else list(tensor.shape) for tensor in pair)
+            if found != expected:
+                raise ValueError(
+                    f"{checkpoint.path}: {field} of {name} is {found}; "
+                    f"expected {expected} from the model's configuration"
+                )
+    return [
+        Projection(weight, *(None if one is None else expand(one, torch.float32) for one in small))
+        for weight, *small in stored.values()
+        if weight is not None
+    ]
 
 
-def _replace_matrices(
-    model: Any, source: Source, matrices: dict[str, str], convert: Convert
-) -> None:
+def _pack_matrices(model: Any, source: Source, matrices: dict[str, str], convert: Convert) -> None:
     for name, tied_to in model.all_tied_weights_keys.items():
         if stored := matrices.get(tied_to.removesuffix(".weight")):
             matrices.setdefault(name.removesuffix(".weight"), stored)
+    users = defaultdict(list)
     for name, stored in matrices.items():
-        module = model.get_submodule(name)
-        if isinstance(module, nn.Embedding):
-            model.set_submodule(name, QuantizedEmbedding(source.read(stored), module.weight.dtype))
-        else:
-            replace_linear(model, name, convert(source.read(stored)), source.factor(stored))
+        users[stored].append(model.get_submodule(name))
+    for stored, modules in users.items():
+        weight, factor = source.read(stored), source.factor(stored)
+        is_table = [isinstance(module, nn.Embedding) for module in modules]
+        table = Held(weight) if any(is_table) else None
+        matrix = table if table and all(is_table) else Held(convert(weight))
+        parameter = packed_parameter(
+            Stored((matrix,), (None if factor == 1 else factor,), table=table), modules[0].weight
+        )
+        for module, looks_up in zip(modules, is_table, strict=True):
+            module.__class__ = QuantizedEmbedding if looks_up else PackedLinear
+            module.weight = parameter

@@ -1,24 +1,25 @@
-"""The modules that take the place of a model's experts, linear layers and embeddings."""
+"""The classes that a model's experts, linear layers and embeddings change to when they are packed.
 
+Each runs on whatever parameter it holds at the time, so one that is put in a packed one's place
+takes effect.
+"""
+
+import functools
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.dlpack import from_dlpack
 
 import moemesh as mm
+from moemesh.torch import matmul
+from moemesh.torch._held import shape_of
+from moemesh.torch._operator import Operator
+from moemesh.torch._unfused import Activation
 
-from ._activation import Activation
-from ._experts import ExpertTensors, apply_experts
-from ._ops import PackedCall, refuse_saving
-
-_PROJECTIONS = ("gate_up_proj", "up_proj", "down_proj")
-EXPERT_PARAMETERS = (*_PROJECTIONS, *(f"{name}_bias" for name in _PROJECTIONS))
-
-
-def expand(weight: mm.Tensor, dtype: torch.dtype, factor: float = 1) -> Tensor:
-    return torch.from_numpy(mm.dequantize(weight)).mul_(factor).to(dtype)
+from ._experts import run_experts
+from ._layout import is_transposed, matrix_names
+from ._weights import expand, stored_of
 
 
 def take_rows(weight: mm.Tensor, rows: Any) -> mm.Tensor:
@@ -26,97 +27,77 @@ def take_rows(weight: mm.Tensor, rows: Any) -> mm.Tensor:
     return mm.from_blocks(weight.raw()[rows], weight.dtype, (len(rows), weight.shape[1]))
 
 
-class _PackedModule(nn.Module):
-    def __init__(self, call: PackedCall, description: str) -> None:
-        super().__init__()
-        self.call = call
-        self.description = description
-        self.register_state_dict_pre_hook(refuse_saving)  # type: ignore[no-untyped-call]
-        self.eval()
-
-    def extra_repr(self) -> str:
-        return self.description
+def _formats(*weights: Tensor) -> str:
+    names = []
+    for weight in weights:
+        stored = stored_of(weight)
+        names += stored.formats if stored else [str(weight.dtype).removeprefix("torch.")]
+    return "/".join(dict.fromkeys(names))
 
 
-class PackedLinear(_PackedModule):
-    def __init__(
-        self, weight: mm.Tensor, bias: nn.Parameter | None, dtype: torch.dtype, factor: float = 1
-    ) -> None:
-        def product(dtype: torch.dtype, x: Tensor) -> Tensor:
-            if factor == 1:
-                y: Tensor = mm.matmul(x, weight, False, True)
-                return y
-            # Before its factor, the product may be too large for float16.
-            wide: Tensor = mm.matmul(x.float(), weight, False, True)
-            return wide.mul_(factor).to(dtype)
-
-        self.out_features, self.in_features = weight.shape
-        description = f"{self.in_features} -> {self.out_features}, {weight.dtype}"
-        super().__init__(PackedCall(product, self.out_features), description)
-        self.expand = PackedCall(lambda dtype: expand(weight, dtype, factor), self.in_features)
-        self.dtype = dtype
-        self.bias = bias
-
-    @property
-    def weight(self) -> Tensor:
-        """An expanded copy, for the few models that read a layer's weight themselves."""
-        return self.expand.function(self.dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        y = self.call.run(x.dtype, x)
+class PackedLinear(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        stored = stored_of(weight := self.weight)
+        if stored is None or stored.scales[0] is None:
+            y = matmul(input, weight if stored is None else stored.matrices[0], False, True)
+        else:
+            # Before its scale, the product may be too large for float16.
+            wide = matmul(input.float(), stored.matrices[0], False, True)
+            y = (wide * stored.scales[0]).to(input.dtype)
         return y if self.bias is None else y + self.bias
 
+    def extra_repr(self) -> str:
+        return f"{self.in_features} -> {self.out_features}, {_formats(self.weight)}"
 
-class QuantizedEmbedding(_PackedModule):
+
+def _expand_rows(ids: Tensor, table: mm.Tensor) -> Tensor:
+    rows = ids.flatten().numpy()
+    if np.any((rows < 0) | (rows >= len(table))):
+        raise IndexError(f"a token id is outside 0..{len(table) - 1}")
+    return expand(take_rows(table, rows), torch.float32).view(*ids.shape, table.shape[1])
+
+
+_look_up = Operator(
+    "look_up",
+    "(Tensor ids, Tensor table) -> Tensor",
+    lambda ids, table: ids.new_empty((*ids.shape, shape_of(table)[1]), dtype=torch.float32),
+    function=_expand_rows,
+)
+
+
+class QuantizedEmbedding(nn.Embedding):
     """Expands only the rows that it is asked for."""
 
-    like: Tensor
+    def forward(self, input: Tensor) -> Tensor:
+        stored = stored_of(weight := self.weight)
+        if stored is None or stored.table is None:
+            return super().forward(input)
+        rows: Tensor = _look_up(input, stored.table)
+        return rows.to(weight.dtype)
 
-    def __init__(self, table: mm.Tensor, dtype: torch.dtype) -> None:
-        count, width = table.shape
-
-        def look_up(dtype: torch.dtype, ids: Tensor) -> Tensor:
-            rows = ids.flatten().numpy()
-            if np.any((rows < 0) | (rows >= count)):
-                raise IndexError(f"a token id is outside 0..{count - 1}")
-            return expand(take_rows(table, rows), dtype).view(*ids.shape[:-1], width)
-
-        super().__init__(PackedCall(look_up, width), f"{count}, {width}, {table.dtype}")
-        self.num_embeddings, self.embedding_dim = count, width
-        # A buffer follows model.to(dtype).
-        self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)
-
-    def forward(self, ids: Tensor) -> Tensor:
-        return self.call.run(self.like.dtype, ids.unsqueeze(-1))
+    def extra_repr(self) -> str:
+        return f"{self.num_embeddings}, {self.embedding_dim}, {_formats(self.weight)}"
 
 
-class PackedExperts(_PackedModule):
-    """Takes over from `source`, which stays for its flags and its norm."""
+class PackedExperts(nn.Module):
+    """Goes in front of the module's own class, which stays for its flags and its norm."""
 
-    def __init__(self, source: nn.Module, tensors: ExpertTensors, activation: Activation) -> None:
-        gate, up, down = tensors[:3]
-        options = activation._asdict() | dict(zip(tensors._fields[3:], tensors[3:], strict=True))
-
-        def run(dtype: torch.dtype, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-            y = mm.moe_experts(x, ids, weights, gate, up, down, **options)
-            return y if isinstance(y, Tensor) else from_dlpack(y.full())
-
-        self.num_experts, width, hidden = up.shape
-        formats = "/".join(dict.fromkeys([up.dtype, down.dtype]))
-        description = f"{self.num_experts} x ({hidden} -> {width} -> {hidden}), {formats}"
-        super().__init__(PackedCall(run, hidden), description)
-        self.source = source
-
-    def free_source_weights(self) -> None:
-        for name in EXPERT_PARAMETERS:
-            if hasattr(self.source, name):
-                delattr(self.source, name)
-
-    def _run(self, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        return self.call.run(x.dtype, x, ids, weights)
+    packed_activation: Activation
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return apply_experts(self.source, self._run, hidden_states, top_k_index, top_k_weights)
+        return run_experts(self, self.packed_activation, hidden_states, top_k_index, top_k_weights)
+
+    def extra_repr(self) -> str:
+        first, down = (getattr(self, name) for name in matrix_names(self))
+        experts, hidden, width = down.shape
+        if is_transposed(self):
+            hidden, width = width, hidden
+        return f"{experts} x ({hidden} -> {width} -> {hidden}), {_formats(first, down)}"
+
+
+@functools.cache
+def packed_experts_class(plain: type) -> type:
+    return type(f"Packed{plain.__name__}", (PackedExperts, plain), {})
 
 
 def packed_experts(model: nn.Module) -> list[PackedExperts]:

@@ -1,21 +1,26 @@
 """Moves a model's weights out of torch and into the library's layouts."""
 
+import types
 import warnings
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 import moemesh as mm
+from moemesh.torch._held import Held
+from moemesh.torch._operator import follow_torch_threads
+from moemesh.torch._unfused import Activation, Projection
 
-from ._activation import Activation, activation_of
-from ._experts import ExpertTensors, describe_mismatch, is_experts, tensors_of
+from ._activation import activation_of
+from ._experts import describe_mismatch, projections_of
 from ._hook import NAME, supply_missing_hooks
-from ._modules import PackedExperts, PackedLinear, packed_experts
-from ._ops import follow_torch_threads, refuse_saving
+from ._layout import is_experts, joiner, matrix_names
+from ._modules import PackedExperts, PackedLinear, packed_experts, packed_experts_class
 from ._ranks import keep_ranks_in_step, on_all_ranks, own_experts
+from ._weights import Stored, packed_parameter, refuse_saving
 
 Model = TypeVar("Model", bound=nn.Module)
 Convert = Callable[[Any], mm.Tensor]
@@ -24,6 +29,8 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # For rows that are no multiple of 256: a format with blocks of 32 that is at least as precise.
 _SMALL_BLOCKS = {"q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
+# The names under which peft's wrappers keep the module that they wrap.
+_WRAPPED_NAMES = ("base_layer", "original_module")
 
 
 @on_all_ranks
@@ -38,10 +45,19 @@ def optimize(
 
     `format` quantises the experts and `dense_format` the linear layers; None keeps their values.
     With `mesh`, each rank keeps only its share of the experts. If the call is stopped, the model
-    still runs, and another call packs the rest.
+    still runs, and another call packs the rest. peft's adapters stay as they are.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model must be a torch module; got {type(model).__name__}")
+    # A PeftModel passes attributes on to the model inside, which is the one to change.
+    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
+    _pack_model(base, format, dense_format, mesh)
+    return model
+
+
+def _pack_model(
+    model: nn.Module, format: str | None, dense_format: str | None, mesh: "mm.ProcessMesh | None"
+) -> None:
     supply_missing_hooks(model, True)
     experts = checked_experts(model)
     linears = linear_names(model)
@@ -60,27 +76,34 @@ def optimize(
     try:
         with torch.no_grad():
             for name, activation in experts.items():
-                tensors = tensors_of(_module(model, name))
-                replace_experts(model, name, tensors, activation, convert_experts, mesh)
-                del tensors
+                module = _module(model, name)
+                pack_experts(module, projections_of(module), activation, convert_experts, mesh)
     finally:
         # A model that was stopped before its first change can still be saved.
         if packed_experts(model):
             seal(model, mesh)
-    replace_linears(model, linears, convert_dense, in_place_if_tied=dense_format is None)
-    return model
+    pack_linears(model, linears, convert_dense, in_place_if_tied=dense_format is None)
 
 
 def _module(model: nn.Module, name: str) -> Any:
     return model.get_submodule(name)
 
 
+def _own_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
+    """As named_modules, without the adapters and trainable copies that peft has added."""
+    children = dict(module.named_children())
+    wrapped = [name for name in _WRAPPED_NAMES if name in children]
+    if not wrapped:
+        yield path, module
+    for name in wrapped or children:
+        yield from _own_modules(children[name], f"{path}.{name}" if path else name)
+
+
 def checked_experts(model: nn.Module) -> dict[str, Activation]:
     """The activation of each experts module that is not yet packed, by the module's name."""
-    replaced = {packed.source for packed in packed_experts(model)}
     found = {}
-    for name, module in model.named_modules():
-        if is_experts(module) and module not in replaced:
+    for name, module in _own_modules(model):
+        if is_experts(module) and not isinstance(module, PackedExperts):
             if (dtype := module.down_proj.dtype) not in FLOATS:
                 raise ValueError(
                     f"{name}: expected float32, float16 or bfloat16 experts; got {dtype}. "
@@ -89,7 +112,7 @@ def checked_experts(model: nn.Module) -> dict[str, Activation]:
             if (activation := activation_of(module)) is None:
                 raise ValueError(f"{name}: {describe_mismatch(module)}")
             found[name] = activation
-    if not found and not replaced:
+    if not found and not packed_experts(model):
         raise ValueError(
             f"{type(model).__name__} has no experts that moemesh can run: none of its modules uses "
             "transformers' experts hook"
@@ -101,7 +124,7 @@ def linear_names(model: nn.Module) -> list[str]:
     """Routers stay in torch: they are small, and rounding them would change the experts chosen."""
     return [
         name
-        for name, module in model.named_modules()
+        for name, module in _own_modules(model)
         if type(module) is nn.Linear and _ROUTER_NAMES.isdisjoint(name.split("."))
     ]
 
@@ -121,7 +144,7 @@ def _converter(argument: str, format: str | None, depths: list[int]) -> Convert:
         if used != format:
             warnings.warn(
                 f"{format} needs rows of a multiple of 256, so rows of {depth} become {used}",
-                stacklevel=4,
+                stacklevel=5,
             )
 
     def convert(weight: Any) -> mm.Tensor:
@@ -134,53 +157,67 @@ def _converter(argument: str, format: str | None, depths: list[int]) -> Convert:
     return convert
 
 
-def replace_experts(
-    model: nn.Module,
-    name: str,
-    tensors: ExpertTensors,
+def pack_experts(
+    module: Any,
+    projections: list[Projection],
     activation: Activation,
     convert: Convert,
     mesh: "mm.ProcessMesh | None",
 ) -> None:
-    def float_copy(bias: Any) -> mm.Tensor:
-        return mm.asarray(mm.dequantize(bias))
+    def place(weight: Any) -> Held:
+        return Held(convert(weight) if mesh is None else own_experts(weight, mesh, convert))
 
-    def place(tensor: Any, change: Convert) -> Any:
-        if tensor is None:
-            return None
-        return change(tensor) if mesh is None else own_experts(tensor, mesh, change)
-
-    placed = ExpertTensors(
-        *(place(matrix, convert) for matrix in tensors[:3]),
-        *(place(bias, float_copy) for bias in tensors[3:]),
-    )
-    packed = PackedExperts(_module(model, name), placed, activation)
-    # In this order, the model is whole wherever Ctrl-C falls.
-    model.set_submodule(name, packed)
-    packed.free_source_weights()
-
-
-def replace_linear(model: nn.Module, name: str, weight: mm.Tensor, factor: float = 1) -> None:
-    linear = _module(model, name)
-    model.set_submodule(name, PackedLinear(weight, linear.bias, linear.weight.dtype, factor))
+    join, parameters = joiner(module), {}
+    for name, parts in zip(matrix_names(module), (projections[:-1], projections[-1:]), strict=True):
+        matrices = tuple(place(part.weight) for part in parts)
+        stored = Stored(matrices, tuple(part.scale for part in parts), join)
+        parameters[name] = packed_parameter(stored, getattr(module, name))
+        if module.has_bias:
+            bias = join([part.bias for part in parts]).to(parameters[name].dtype)
+            parameters[f"{name}_bias"] = nn.Parameter(bias, requires_grad=False)
+    module.packed_activation = activation
+    # Either class runs on either kind of parameter, so the model is whole wherever Ctrl-C falls.
+    module.__class__ = packed_experts_class(type(module))
+    module._parameters.update(parameters)
 
 
-def replace_linears(
+def pack_linears(
     model: nn.Module, names: list[str], convert: Convert, in_place_if_tied: bool
 ) -> None:
     """A weight that is tied to the embeddings cannot be freed, so a copy would only add memory."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
     for name in names:
-        weight = _module(model, name).weight
-        in_place = in_place_if_tied and uses[id(weight)] > 1
-        replace_linear(model, name, (mm.asarray if in_place else convert)(weight.detach()))
+        linear = _module(model, name)
+        weight: Tensor = linear.weight
+        if not (in_place_if_tied and uses[id(weight)] > 1):
+            weight = packed_parameter(Stored((Held(convert(weight.detach())),), (None,)), weight)
+        linear.__class__, linear.weight = PackedLinear, weight
+
+
+def _save_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Otherwise transformers would write the config and only then ask for the weights."""
+    if not model._hf_peft_config_loaded:
+        refuse_saving()
+    return type(model).save_pretrained(model, *args, **kwargs)
+
+
+def _refuse_own_state(model: nn.Module, prefix: str, keep_vars: bool) -> None:
+    """peft picks its adapters out of the whole state. Nobody else could store it."""
+    if not prefix and not hasattr(model, "peft_config"):
+        refuse_saving()
+
+
+def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
+    tensors = [*model.parameters(), *(model.buffers() if return_buffers else [])]
+    return sum(tensor.nbytes for tensor in tensors)
 
 
 def seal(model: Any, mesh: "mm.ProcessMesh | None") -> None:
     """Prepares the model as a whole for holding packed modules."""
+    model.register_state_dict_pre_hook(_refuse_own_state)
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation(NAME)
-        # It would write the config and only then ask for the weights.
-        model.save_pretrained = refuse_saving
-    if mesh is not None and hasattr(model, "generate"):
+        model.save_pretrained = types.MethodType(_save_adapter, model)
+        model.get_memory_footprint = types.MethodType(_memory_footprint, model)
+    if mesh is not None:
         keep_ranks_in_step(model, mesh)

@@ -1,5 +1,6 @@
 """One model on several ranks: each holds some of the experts and all of the rest."""
 
+import contextvars
 import functools
 import types
 import zlib
@@ -11,9 +12,13 @@ import torch
 from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
 
 import moemesh as mm
+from moemesh.torch._operator import to_torch
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
+
+# Set during a call for which the ranks have already been brought into step.
+_in_step = contextvars.ContextVar("in_step", default=False)
 
 
 def on_all_ranks(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
@@ -55,6 +60,14 @@ def _gather(row: list[int], mesh: "mm.ProcessMesh") -> Any:
     return np.asarray(mm.from_local(np.array([row], np.int64), mesh, placements, shape).full())
 
 
+def sum_over_ranks(terms: list[torch.Tensor], mesh: "mm.ProcessMesh") -> list[torch.Tensor]:
+    """In float32, and in one all-reduce."""
+    flat = torch.cat([term.detach().float().flatten() for term in terms])
+    total = to_torch(mm.from_local(flat, mesh, [mm.Partial()] * len(mesh.shape), flat.shape))
+    pieces = total.split([term.numel() for term in terms])  # type: ignore[no-untyped-call]
+    return [piece.view(term.shape) for piece, term in zip(pieces, terms, strict=True)]
+
+
 def _checksum(values: list[Any]) -> int:
     total = 0
     for value in values:
@@ -78,20 +91,57 @@ class _SharedStop(StoppingCriteriaList):
         return torch.from_numpy(_gather(own.tolist(), self.mesh).any(axis=0))
 
 
-def keep_ranks_in_step(model: Any, mesh: "mm.ProcessMesh") -> None:
-    """Ranks that sampled different tokens would add up their experts' parts of different texts."""
+def _share_adapters(model: Any, mesh: "mm.ProcessMesh") -> None:
+    """peft starts each rank's adapters at random values of its own. The first rank's count."""
+    if not hasattr(model, "peft_config"):
+        return
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    sizes, checksums = _gather([sum(map(torch.numel, trained)), _checksum(trained)], mesh).T
+    if len(set(sizes)) > 1:
+        raise ValueError("every rank of the mesh must have the same adapters")
+    if len(set(checksums)) > 1:
+        terms = trained if mm.rank() == mesh.ranks[0] else list(map(torch.zeros_like, trained))
+        for parameter, values in zip(trained, sum_over_ranks(terms, mesh), strict=True):
+            parameter.data.copy_(values)
 
-    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
-        def on_this_rank() -> Any:
-            arguments = _checksum([*args, *(kwargs[name] for name in sorted(kwargs))])
-            seeds, checksums = _gather([int(torch.randint(2**62, ())), arguments], mesh).T
-            if len(set(checksums)) > 1:
-                raise ValueError("generate: every rank of the mesh must pass the same arguments")
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _call_in_step(model: Any, mesh: "mm.ProcessMesh", name: str, args: Any, kwargs: Any) -> Any:
+    """Calls a method with the same arguments, adapters and random numbers on every rank."""
+    method = functools.partial(getattr(type(model), name), model, *args, **kwargs)
+    if _in_step.get():
+        return method()
+
+    def on_this_rank() -> Any:
+        arguments = _checksum([*args, *(kwargs[name] for name in sorted(kwargs))])
+        seeds, checksums = _gather([int(torch.randint(2**62, ())), arguments], mesh).T
+        if len(set(checksums)) > 1:
+            raise ValueError(f"{name}: every rank of the mesh must pass the same arguments")
+        _share_adapters(model, mesh)
+        token = _in_step.set(True)
+        try:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(int(seeds[0]))
-                return type(self).generate(self, *args, **kwargs)
+                return method()
+        finally:
+            _in_step.reset(token)
 
-        return mm.run_together(mesh, "generate", on_this_rank)
+    return mm.run_together(mesh, name, on_this_rank)
+
+
+def keep_ranks_in_step(model: Any, mesh: "mm.ProcessMesh") -> None:
+    """Ranks that sampled other tokens, or dropped other values, would add up their experts' parts
+    of different texts."""
+
+    # transformers reads the signature.
+    @functools.wraps(type(model).forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if self.training or hasattr(self, "peft_config"):
+            return _call_in_step(self, mesh, "forward", args, kwargs)
+        return type(self).forward(self, *args, **kwargs)
+
+    def generate(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return _call_in_step(self, mesh, "generate", args, kwargs)
 
     def stopping_criteria(self: Any, *args: Any, **kwargs: Any) -> Any:
         criteria = type(self)._get_stopping_criteria(self, *args, **kwargs)
@@ -99,5 +149,7 @@ def keep_ranks_in_step(model: Any, mesh: "mm.ProcessMesh") -> None:
         may_differ = any(type(one) not in (EosTokenCriteria, MaxLengthCriteria) for one in criteria)
         return _SharedStop(criteria, mesh) if _gather([may_differ], mesh).any() else criteria
 
-    model.generate = types.MethodType(generate, model)
-    model._get_stopping_criteria = types.MethodType(stopping_criteria, model)
+    model.forward = types.MethodType(forward, model)
+    if hasattr(model, "generate"):
+        model.generate = types.MethodType(generate, model)
+        model._get_stopping_criteria = types.MethodType(stopping_criteria, model)
