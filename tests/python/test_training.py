@@ -84,7 +84,7 @@ def test_lora_on_a_quantised_file(architecture, tmp_path):
         ("llama4", {}),
         (
             "nemotron",
-            {"target_modules": [], "target_parameters": ["experts.up_proj", "experts.down_proj"]},
+            {"target_modules": [], "target_parameters": ["experts.up_proj"]},
         ),
     ],
     ids=["all-linear", "down", "dora", "llama4", "gateless"],

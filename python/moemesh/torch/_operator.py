@@ -58,7 +58,7 @@ class Operator:
         self._function = function or getattr(mm, name)
         op = torch.library.custom_op(
             f"moemesh::{name}",
-            lambda *args: self._run(self._bind(tuple(map(from_handle, args)), {})),
+            lambda *args: self._run((), self._bind(tuple(map(from_handle, args)), {})),
             mutates_args=(),
             schema=schema,
         )
@@ -70,32 +70,34 @@ class Operator:
         self._results = [one.name for one in self._op._schema.returns]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        arguments = self._bind(args, kwargs)
-        name, first = next(iter(arguments.items()))
-        if not isinstance(first, Tensor):
+        x = args[0] if args else kwargs[next(iter(self._defaults))]
+        if not isinstance(x, Tensor):
             raise mm.ArgumentTypeError(
-                f"{self._name}: {name} must be a torch tensor; got {type(first).__name__}"
+                f"{self._name}: {next(iter(self._defaults))} must be a torch tensor; "
+                f"got {type(x).__name__}"
             )
-        if not _is_watched(first):
-            return self._run(arguments)
-        held = [hold(value) for value in arguments.values()]
+        for name in kwargs:
+            if name not in self._defaults:
+                raise mm.ArgumentTypeError(f"{self._name}: there is no argument {name!r}")
+        if not _is_watched(x):
+            return self._run(args, kwargs)
+        held = [hold(value) for value in self._bind(args, kwargs).values()]
         return self._dispatch([to_handle(value) for value in held])
 
     def _dispatch(self, operands: list[Any]) -> Any:
         return self._op(*operands)
 
     def _bind(self, args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
-        arguments = self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
-        if len(arguments) > len(self._defaults):
-            unknown = list(arguments)[-1]
-            raise mm.ArgumentTypeError(f"{self._name}: there is no argument {unknown!r}")
-        return arguments
+        return self._defaults | dict(zip(self._defaults, args, strict=False)) | kwargs
 
-    def _run(self, arguments: Arguments) -> Any:
+    def _run(self, args: tuple[Any, ...], kwargs: Arguments) -> Any:
         follow_torch_threads()
         results = self._function(
-            **{name: one.tensor if type(one) is Held else one for name, one in arguments.items()}
+            *[one.tensor if type(one) is Held else one for one in args],
+            **{name: one.tensor if type(one) is Held else one for name, one in kwargs.items()},
         )
+        if type(results) is Tensor:
+            return results
         if not isinstance(results, tuple):
             return to_torch(results)
         tensors = [to_torch(result) for result in results if result is not None]

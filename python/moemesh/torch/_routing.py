@@ -59,7 +59,7 @@ _routing = Operator(
     _fake,
     _gradients,
     # In the order of torch.topk; opcheck cannot take an integer result first.
-    lambda **arguments: mm.moe_routing_topk(**arguments)[::-1],
+    lambda *args, **kwargs: mm.moe_routing_topk(*args, **kwargs)[::-1],
 )
 _routing_grad = Operator(
     "moe_routing_topk_grad",

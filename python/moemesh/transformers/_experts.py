@@ -17,26 +17,25 @@ from ._weights import LowRankSum, stored_of
 
 
 def _projections_in(module: Any, name: str) -> list[Projection]:
-    count = 2 if name == "gate_up_proj" else 1
-
-    def split(tensor: Tensor | None) -> tuple[Tensor | None, ...]:
-        if tensor is None or count == 1:
-            return (tensor,) * count
-        return split_gate_and_up(module, tensor)
-
     weight, lora_a, lora_b = getattr(module, name), None, None
-    if isinstance(weight, LowRankSum):
+    if type(weight) is LowRankSum:
         left, right = weight.left, weight.right
         lora_a, lora_b = (left.mT, right.mT) if is_transposed(module) else (right, left)
         weight = weight.weight
-    if (stored := stored_of(weight)) is not None:
-        matrices, scales = stored.matrices, stored.scales
-    else:
-        matrices, scales = split(weight.mT if is_transposed(module) else weight), split(None)  # type: ignore[assignment]
-    biases = split(getattr(module, f"{name}_bias") if module.has_bias else None)
+    bias = getattr(module, f"{name}_bias") if module.has_bias else None
+    stored = stored_of(weight)
+    if stored is None and is_transposed(module):
+        weight = weight.mT
+    if name != "gate_up_proj":
+        matrix, scale = (stored.matrices[0], stored.scales[0]) if stored else (weight, None)
+        return [Projection(matrix, bias, scale, lora_a, lora_b)]
+    gate, up = stored.matrices if stored else split_gate_and_up(module, weight)
+    gate_scale, up_scale = stored.scales if stored else (None, None)
+    gate_bias, up_bias = split_gate_and_up(module, bias)
+    gate_b, up_b = split_gate_and_up(module, lora_b)
     return [
-        Projection(matrix, bias, scale, lora_a, b)
-        for matrix, bias, scale, b in zip(matrices, biases, scales, split(lora_b), strict=True)
+        Projection(gate, gate_bias, gate_scale, lora_a, gate_b),
+        Projection(up, up_bias, up_scale, lora_a, up_b),
     ]
 
 

@@ -26,8 +26,10 @@ def matrix_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
-def split_gate_and_up(module: Any, both: Tensor) -> tuple[Tensor, ...]:
+def split_gate_and_up(module: Any, both: Tensor | None) -> tuple[Tensor | None, ...]:
     """Views of [E, 2I, ...]."""
+    if both is None:
+        return None, None
     return both.chunk(2, 1) if module.is_concatenated else both.unflatten(1, (-1, 2)).unbind(2)
 
 

@@ -247,3 +247,8 @@ class LowRankSum(Tensor):
             return func(args[0].weight)
         args, kwargs = tree_map_only(cls, cls._values, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+    # With this method, torch.compile does not take it for a tensor whose memory holds the values.
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return NotImplemented
