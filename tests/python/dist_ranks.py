@@ -57,6 +57,66 @@ def experts_in_every_layout(mesh):
             assert_allclose(y.full(), expected, atol=2e-4)
             bad = np.full_like(ids, 5 if mm.rank() == 0 else 0)
             assert "got 5" in error_of(ValueError, mm.moe_experts, own_x, bad, weights, *experts)
+            for op in (mm.moe_experts_grad, mm.moe_experts_weight_grad):
+                dense = op(x, ids, weights, gate, up, down, x, down_bias=bias)
+                sharded = op(own_x, ids, weights, *experts, own_x, down_bias=bias)
+                for gradient, wanted in zip(sharded, dense, strict=True):
+                    assert_allclose(gradient.full(), wanted, atol=1e-5 * abs(wanted).max())
+                assert "got 5" in error_of(ValueError, op, own_x, bad, weights, *experts, own_x)
+
+
+def block(x, weights, heads, norm):
+    """Attention and an MLP, each with a residual, written once for arrays and DistTensors."""
+    wq, wk, wv, wo, gate, up, down = weights
+    h = norm(x)
+    q, k, v = (mm.transpose(mm.reshape(h @ w, (0, heads, -1)), (1, 0, 2)) for w in (wq, wk, wv))
+    mixed = mm.softmax(q @ k.mT / q.shape[-1] ** 0.5) @ v
+    x = x + mm.reshape(mm.transpose(mixed, (1, 0, 2)), x.shape) @ wo
+    h = norm(x)
+    return x + (mm.silu(h @ gate.T) * (h @ up.T)) @ down.T
+
+
+def a_block_takes_two_all_reduces(mesh):
+    weights = [normal(*shape) / 6 for shape in [(32, 32)] * 4 + [(72, 32), (72, 32), (32, 72)]]
+    dims = [1, 1, 1, 0, 0, 0, 1]
+    sharded = [mm.shard_tensor(w, mesh, [S(dim)]) for w, dim in zip(weights, dims, strict=True)]
+    for tokens, norm in itertools.product((1, 6, 300), (mm.rms_norm, lambda x: x)):
+        x = expected = normal(tokens, 32) / 2
+        with mm.trace() as trace:
+            for _ in range(2):
+                x = block(x, sharded, 4, norm)
+            y = x.full()
+        names = [each["name"] for event in trace.events for each in event["collectives"]]
+        assert names == ["all_reduce"] * 4, (tokens, names)
+        for _ in range(2):
+            expected = block(expected, weights, 4, norm)
+        assert_allclose(y, expected, atol=1e-4)
+
+
+def operators_and_indexing(mesh):
+    a, b = normal(5, 3, 4), normal(4) + 5
+    d = mm.shard_tensor(a, mesh, [S(1)])
+    for expression in [
+        lambda t: (2 - t) * b / 3 + 1 / (t * t + 1) - b,
+        lambda t: b - -t / np.sqrt(np.float32(2)),
+        lambda t: b / (b + t * 0.1),
+        lambda t: a[0].T @ t @ b,
+        lambda t: t.T[1:3, :, ::2] * 2,
+        lambda t: t[-1].mT[None] + t[2, ..., 0, None].T,
+    ]:
+        assert_allclose(expression(d).full(), expression(a), atol=1e-5)
+    with mm.trace() as trace:
+        assert [each.placements for each in (d[0], d[None, 1:], d.mT)] == [[S(0)], [S(2)], [S(2)]]
+    assert not trace.events
+    assert np.shares_memory(d[1].T.local(), a) or d.local().size == 0
+    for key in (np.s_[:, 0], np.s_[:, 1:], np.s_[..., ::2, :]):
+        assert "dim 1 of float32 [5, 3, 4]" in error_of(ValueError, d.__getitem__, key)
+    error_of(IndexError, d.__getitem__, 5)
+    assert "add: y must be an array" in error_of(TypeError, d.__add__, "1")
+
+    half = mm.shard_tensor(a.astype(np.float16), mesh, [S(0)])
+    expected = (np.float32(0.1) - a.astype(np.float16).astype(np.float32)).astype(np.float16)
+    assert_array_equal((np.float64(0.1) - half).full(), expected, strict=True)
 
 
 def layer_in_every_plan(mesh, model):
@@ -123,6 +183,8 @@ def layouts(model):
         layer_in_every_plan(mesh, model)
 
     errors_on_one_rank(line, model)
+    a_block_takes_two_all_reduces(line)
+    operators_and_indexing(line)
 
     x, w, out_grad = normal(8, 6), normal(6, 4), normal(8, 4)
     with mm.trace() as trace:

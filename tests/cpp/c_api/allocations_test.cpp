@@ -30,6 +30,12 @@ Tensor spaced_like(const Tensor& result) {
     EXPECT_EQ(allocations_once_warm([&] { op##_out(out, __VA_ARGS__); }), 0) << #op; \
   }
 
+#define EXPECT_NO_ALLOCATION_IN_ANY(op, ...)                                         \
+  {                                                                                  \
+    const auto out = op(__VA_ARGS__);                                                \
+    EXPECT_EQ(allocations_once_warm([&] { op##_out(out, __VA_ARGS__); }), 0) << #op; \
+  }
+
 class Allocations : public ::testing::TestWithParam<int> {
  protected:
   ContextScope scope_{Context({.threads = GetParam()})};
@@ -67,6 +73,16 @@ TEST_P(Allocations, NoneInTheMoeOps) {
   EXPECT_EQ(allocations_once_warm([&] { moe_routing_topk_out(out, x_, router_, 2, routing); }), 0);
 }
 
+TEST_P(Allocations, NoneInTheGradients) {
+  const Tensor w = pack(random_weights({4, 256, 256}, DType::Float16, random_));
+  const Tensor slots = grouped_matmul(x_, routed_.ids, w);
+  EXPECT_NO_ALLOCATION_IN_ANY(moe_experts_grad, x_, routed_.ids, routed_.weights, w, w, w, x_);
+  EXPECT_NO_ALLOCATION_IN_ANY(moe_expert_ffn_grad, x_, routed_.ids, w, w, w, slots);
+  EXPECT_NO_ALLOCATION_IN_ANY(grouped_matmul_grad, x_, routed_.ids, w, slots);
+  EXPECT_NO_ALLOCATION_IN_ANY(moe_routing_topk_grad, x_, router_, routed_.weights, 2);
+  EXPECT_NO_ALLOCATION_IN_ANY(rms_norm_grad, x_, x_.select(0, 0), x_);
+}
+
 TEST_P(Allocations, NoneInTheGeneralOps) {
   const Tensor x = random_floats({3, 90, 200}, random_).to(DType::Float16).swap_dims(0, 1);
   const Tensor y = x.select(0, 0);
@@ -83,11 +99,9 @@ TEST_P(Allocations, NoneInTheGeneralOps) {
   EXPECT_NO_ALLOCATION(reshape, x, flat);
   EXPECT_NO_ALLOCATION(matmul, x, y, false, true);
   EXPECT_EQ(allocations_once_warm([&] { add_out(x, x, y); }), 0);
-  const TopkResult best = topk(x, 2);
-  EXPECT_EQ(allocations_once_warm([&] { topk_out(best, x, 2); }), 0);
+  EXPECT_NO_ALLOCATION_IN_ANY(topk, x, 2);
   const Tensor product = matmul(x, y, false, true);
-  const MatmulGradResult grads = matmul_grad(x, y, product, false, true);
-  EXPECT_EQ(allocations_once_warm([&] { matmul_grad_out(grads, x, y, product, false, true); }), 0);
+  EXPECT_NO_ALLOCATION_IN_ANY(matmul_grad, x, y, product, false, true);
 }
 
 TEST_P(Allocations, NoneFromCWhateverTheRouting) {

@@ -49,16 +49,20 @@ class BatchInvariant {
   ~BatchInvariant() { set_batch_invariant(false); }
 };
 
+struct MoeLayout {
+  Placement tokens, slots, up, down, result;
+};
+
+/// ep, ep-a2a, tp, dp, and a split of each token's slots.
+std::vector<MoeLayout> moe_layouts() {
+  return {{Replicate(), Replicate(), Shard(0), Shard(0), Partial()},
+          {Shard(0), Shard(0), Shard(0), Shard(0), Shard(0)},
+          {Replicate(), Replicate(), Shard(1), Shard(2), Partial()},
+          {Shard(0), Shard(0), Replicate(), Replicate(), Shard(0)},
+          {Replicate(), Shard(1), Replicate(), Replicate(), Partial()}};
+}
+
 TEST(MoeOps, EveryProductOfLayoutsFollowsFromThePlacements) {
-  struct Layout {
-    Placement tokens, slots, up, down, result;
-  };
-  const std::vector<Layout> layouts = {
-      {Replicate(), Replicate(), Shard(0), Shard(0), Partial()},
-      {Shard(0), Shard(0), Shard(0), Shard(0), Shard(0)},
-      {Replicate(), Replicate(), Shard(1), Shard(2), Partial()},
-      {Shard(0), Shard(0), Replicate(), Replicate(), Shard(0)},
-      {Replicate(), Shard(1), Replicate(), Replicate(), Partial()}};
   const ExpertWeights dense = random_experts(5, 7, 6);
   const ExpertOptions options{.up_bias = sixteenths({5, 7}, 1), .down_bias = sixteenths({5, 6}, 2)};
   on_mesh({3, 2}, [&](const ProcessMesh& mesh) {
@@ -68,16 +72,16 @@ TEST(MoeOps, EveryProductOfLayoutsFollowsFromThePlacements) {
       const Tensor weights = sixteenths({tokens, 3}, 5);
       const Tensor y = moe_experts(x, ids, weights, dense.gate, dense.up, dense.down, options);
       const Tensor slots = moe_expert_ffn(x, ids, dense.gate, dense.up, dense.down, options);
-      for (const Layout& a : layouts) {
-        for (const Layout& b : layouts) {
-          const auto place = [&](const Tensor& tensor, Placement Layout::*part) {
+      for (const MoeLayout& a : moe_layouts()) {
+        for (const MoeLayout& b : moe_layouts()) {
+          const auto place = [&](const Tensor& tensor, Placement MoeLayout::*part) {
             return shard_tensor(tensor, mesh, {a.*part, b.*part});
           };
-          const Tensor gate = place(dense.gate, &Layout::up);
-          const Tensor up = place(dense.up, &Layout::up);
-          const Tensor down = place(dense.down, &Layout::down);
-          const Tensor own_x = place(x, &Layout::tokens);
-          const Tensor own_ids = place(ids, &Layout::slots);
+          const Tensor gate = place(dense.gate, &MoeLayout::up);
+          const Tensor up = place(dense.up, &MoeLayout::up);
+          const Tensor down = place(dense.down, &MoeLayout::down);
+          const Tensor own_x = place(x, &MoeLayout::tokens);
+          const Tensor own_ids = place(ids, &MoeLayout::slots);
           const Trace trace;
           const DistTensor fused = moe_experts(own_x, own_ids, weights, gate, up, down, options);
           EXPECT_EQ(weight_bytes_sent(trace), 0);
@@ -89,6 +93,74 @@ TEST(MoeOps, EveryProductOfLayoutsFollowsFromThePlacements) {
           EXPECT_LE(relative_error(apart.full(), slots), 1e-5);
         }
       }
+    }
+  });
+}
+
+TEST(MoeOps, EveryProductOfLayoutsGivesOneRanksGradientsAndMovesNoWeights) {
+  const ExpertWeights dense = random_experts(5, 7, 6);
+  const ExpertOptions options{.up_bias = sixteenths({5, 7}, 1), .down_bias = sixteenths({5, 6}, 2)};
+  on_mesh({3, 2}, [&](const ProcessMesh& mesh) {
+    int turn = 0;
+    for (const MoeLayout& a : moe_layouts()) {
+      for (const MoeLayout& b : moe_layouts()) {
+        const int64_t tokens = Shape{8, 1, 8, 0, 2, 8, 5}[turn++ % 7];
+        const bool weight_input = turn % 2 == 0;
+        const auto all_gradients = [&](const auto& place) {
+          const Tensor x = place(sixteenths({tokens, 6}, 3), &MoeLayout::tokens);
+          const Tensor ids = place(random_ids({tokens, 3}, 5, 4), &MoeLayout::slots);
+          const Tensor weights = place(sixteenths({tokens, 3}, 5), &MoeLayout::slots);
+          const Tensor grad = place(sixteenths({tokens, 6}, 6), &MoeLayout::tokens);
+          const Tensor slots_grad = place(sixteenths({tokens, 3, 6}, 7), &MoeLayout::slots);
+          const Tensor gate = place(dense.gate, &MoeLayout::up);
+          const Tensor up = place(dense.up, &MoeLayout::up);
+          const Tensor down = place(dense.down, &MoeLayout::down);
+          const auto of_tokens =
+              moe_experts_grad(x, ids, weights, gate, up, down, grad, options, weight_input);
+          const auto of_matrices =
+              moe_experts_weight_grad(x, ids, weights, gate, up, down, grad, options, weight_input);
+          const auto of_ffn = moe_expert_ffn_grad(x, ids, {}, up, down, slots_grad, options);
+          EXPECT_FALSE(of_ffn.gate_grad.defined());
+          return std::vector{of_tokens.x_grad,    of_tokens.weights_grad, of_matrices.gate_grad,
+                             of_matrices.up_grad, of_matrices.down_grad,  of_ffn.x_grad,
+                             of_ffn.up_grad,      of_ffn.down_grad};
+        };
+        const auto expected = all_gradients([](const Tensor& tensor, auto) { return tensor; });
+        const Trace trace;
+        const auto actual = all_gradients([&](const Tensor& tensor, Placement MoeLayout::*part) {
+          return shard_tensor(tensor, mesh, {a.*part, b.*part});
+        });
+        EXPECT_EQ(weight_bytes_sent(trace), 0);
+        for (size_t index = 0; index < expected.size(); ++index) {
+          EXPECT_LE(relative_error(DistTensor(actual[index]).full(), expected[index]), 1e-5)
+              << "gradient " << index << " in turn " << turn;
+        }
+      }
+    }
+  });
+}
+
+TEST(MoeOps, QuantisedExpertsPassGradientsInEveryLayout) {
+  const BatchInvariant mode;
+  const Tensor up = pack(quantize(sixteenths({2, 64, 32}, 1), DType::Q4_0));
+  const Tensor down = quantize(sixteenths({2, 32, 64}, 2), DType::Q8_0);
+  const Tensor x = sixteenths({5, 32}, 3, DType::BFloat16);
+  const Tensor ids = random_ids({5, 2}, 2, 4);
+  const Tensor weights = sixteenths({5, 2}, 5, DType::Float16);
+  const auto expected = moe_experts_grad(x, ids, weights, up, up, down, x);
+  on_mesh({3}, [&](const ProcessMesh& mesh) {
+    for (MoeLayout layout : moe_layouts()) {
+      if (layout.up == Shard(1)) layout.up.granule = layout.down.granule = 32;
+      const Tensor own_x = shard_tensor(x, mesh, {layout.tokens});
+      const Tensor own_up = shard_tensor(up, mesh, {layout.up});
+      const auto [x_grad, weights_grad] =
+          moe_experts_grad(own_x, shard_tensor(ids, mesh, {layout.slots}), weights, own_up, own_up,
+                           shard_tensor(down, mesh, {layout.down}), own_x);
+      // A token that stays on its rank has the bits of one rank.
+      const bool is_exact = layout.tokens.is_shard();
+      EXPECT_LE(relative_error(DistTensor(x_grad).full(), expected.x_grad), is_exact ? 0 : 8e-3);
+      EXPECT_LE(relative_error(DistTensor(weights_grad).full(), expected.weights_grad),
+                is_exact ? 0 : 1e-3);
     }
   });
 }

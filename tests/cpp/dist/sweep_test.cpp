@@ -35,7 +35,8 @@ void sweep_on(const ProcessMesh& mesh, const Tensors& inputs, const Op& op, doub
     uint64_t digits = combinations <= limit ? turn : random() % combinations;
     Tensors chosen;
     for (const Tensors& spreads : forms) {
-      chosen.push_back(spreads[digits % spreads.size()]);
+      // A view is a new value, which has kept no sum from an earlier turn.
+      chosen.push_back(DistTensor(spreads[digits % spreads.size()]).unsqueeze(0).select(0, 0));
       digits /= spreads.size();
     }
     const Tensors results = op(chosen);
@@ -53,6 +54,20 @@ void sweep(const Tensors& inputs, const Op& op, double tolerance = 1e-5) {
   for (const Shape& shape : {Shape{2}, Shape{3}, Shape{2, 2}}) {
     on_mesh(shape, [&](const ProcessMesh& mesh) { sweep_on(mesh, inputs, op, tolerance); });
   }
+}
+
+/// `op`, whose results are the gradients of inputs `of`, and must come back in their placements.
+Op gradients(const std::vector<size_t>& of, const Op& op) {
+  return [=](const Tensors& in) {
+    Tensors results = op(in);
+    for (size_t index = 0; in[0].is_distributed() && index < of.size(); ++index) {
+      Placements wanted = DistTensor(in[of[index]]).placements();
+      for (Placement& placement : wanted)
+        placement = placement.is_partial() ? Placement{} : placement;
+      EXPECT_EQ(DistTensor(results[index]).placements(), wanted);
+    }
+    return results;
+  };
 }
 
 Tensors of_shapes(const std::vector<Shape>& shapes, DType dtype = DType::Float32) {
@@ -73,6 +88,56 @@ TEST(Sweep, Elementwise) {
   sweep(of_shapes({{5, 2}}), [](const Tensors& in) { return Tensors{silu(in[0])}; });
 }
 
+/// From 1 to 3, and exact in a sum of a few.
+Tensor divisors(const Shape& shape) {
+  const float two = 2;
+  return add(sixteenths(shape, 9), Tensor::view(&two, {}, DType::Float32));
+}
+
+TEST(Sweep, SubtractAndDivide) {
+  sweep({sixteenths({5, 2}, 1), divisors({2})}, [](const Tensors& in) {
+    return Tensors{subtract(in[0], in[1]), divide(in[0], in[1])};
+  });
+}
+
+TEST(Sweep, ElementwiseGradients) {
+  const Tensors inputs{sixteenths({5, 1}, 1), divisors({2}), sixteenths({5, 2}, 3)};
+  const auto sweep_binary = [&](auto op) {
+    sweep(inputs, gradients({0, 1}, [op](const Tensors& in) {
+            const auto [first, second] = op(in[0], in[1], in[2]);
+            return Tensors{first, second};
+          }));
+  };
+  sweep_binary(add_grad);
+  sweep_binary(subtract_grad);
+  sweep_binary(multiply_grad);
+  sweep_binary(divide_grad);
+  sweep_binary(swiglu_grad);
+}
+
+TEST(Sweep, GradientsOfOneInput) {
+  sweep(of_shapes({{5, 2}, {5, 2}}), gradients({0, 0, 0}, [](const Tensors& in) {
+          return Tensors{silu_grad(in[0], in[1]), softmax_grad(in[0], in[1], 0),
+                         topk_grad(in[0], in[1], 2)};
+        }));
+  sweep(of_shapes({{5, 2}, {2}}), gradients({0, 0}, [](const Tensors& in) {
+          return Tensors{sum_grad(in[0], in[1], {0}), mean_grad(in[0], in[1], {0})};
+        }));
+  sweep(of_shapes({{5, 2}, {2, 5}}), gradients({0, 0}, [](const Tensors& in) {
+          return Tensors{transpose_grad(in[0], in[1], {1, 0}), reshape_grad(in[0], in[1], {2, 5})};
+        }));
+  sweep(of_shapes({{5, 2}, {10}}), gradients({0}, [](const Tensors& in) {
+          return Tensors{reshape_grad(in[0], in[1], {-1})};
+        }));
+}
+
+TEST(Sweep, RmsNorm) {
+  sweep(of_shapes({{5, 3}, {3}, {5, 3}}), gradients({0, 1}, [](const Tensors& in) {
+          const auto [x_grad, weight_grad] = rms_norm_grad(in[0], in[1], in[2]);
+          return Tensors{x_grad, weight_grad, rms_norm(in[0], in[1])};
+        }));
+}
+
 TEST(Sweep, AlongAnAxis) {
   const Tensors x = of_shapes({{5, 2, 3}});
   for (const int64_t axis : {0, -1}) {
@@ -83,7 +148,8 @@ TEST(Sweep, AlongAnAxis) {
     });
   }
   sweep(x, [](const Tensors& in) {
-    return Tensors{sum(in[0]), sum(in[0], {1}), sum(in[0], {0, -1}, true)};
+    return Tensors{sum(in[0]), sum(in[0], {1}), sum(in[0], {0, -1}, true), mean(in[0]),
+                   mean(in[0], {1}, true)};
   });
 }
 
@@ -111,22 +177,15 @@ TEST(Sweep, Matmul) {
 }
 
 TEST(Sweep, MatmulGradComesBackInTheInputsPlacements) {
-  const auto gradients = [](bool transpose_y) -> Op {
-    return [=](const Tensors& in) {
+  const auto of_product = [](bool transpose_y) {
+    return gradients({0, 1}, [=](const Tensors& in) {
       const auto [x_grad, y_grad] = matmul_grad(in[0], in[1], in[2], false, transpose_y);
-      Tensors results{x_grad, y_grad};
-      for (size_t input = 0; in[0].is_distributed() && input < results.size(); ++input) {
-        Placements wanted = DistTensor(in[input]).placements();
-        for (Placement& placement : wanted)
-          placement = placement.is_partial() ? Placement{} : placement;
-        EXPECT_EQ(DistTensor(results[input]).placements(), wanted);
-      }
-      return results;
-    };
+      return Tensors{x_grad, y_grad};
+    });
   };
-  sweep(of_shapes({{5, 2}, {2, 3}, {5, 3}}), gradients(false));
-  sweep(of_shapes({{2, 3, 2}, {1, 5, 2}, {2, 3, 5}}), gradients(true));
-  sweep(of_shapes({{3}, {3, 2}, {2}}), gradients(false));
+  sweep(of_shapes({{5, 2}, {2, 3}, {5, 3}}), of_product(false));
+  sweep(of_shapes({{2, 3, 2}, {1, 5, 2}, {2, 3, 5}}), of_product(true));
+  sweep(of_shapes({{3}, {3, 2}, {2}}), of_product(false));
 }
 
 TEST(Sweep, Routing) {
@@ -139,6 +198,19 @@ TEST(Sweep, Routing) {
 TEST(Sweep, Combine) {
   sweep({sixteenths({5, 2, 3}, 1), random_ids({5, 2}, 4, 2), sixteenths({5, 2}, 3)},
         [](const Tensors& in) { return Tensors{moe_combine(in[0], in[1], in[2])}; });
+}
+
+TEST(Sweep, RoutingAndCombineGradients) {
+  sweep(of_shapes({{5, 3}, {5, 3}, {5, 2}}), gradients({0, 1}, [](const Tensors& in) {
+          const auto [x_grad, router_grad] = moe_routing_topk_grad(in[0], in[1], in[2], 2);
+          return Tensors{x_grad, router_grad};
+        }));
+  Tensors inputs = of_shapes({{5, 2, 3}, {}, {5, 2}, {5, 3}});
+  inputs[1] = random_ids({5, 2}, 4, 2);
+  sweep(inputs, gradients({0, 2}, [](const Tensors& in) {
+          const auto [outputs_grad, weights_grad] = moe_combine_grad(in[0], in[1], in[2], in[3]);
+          return Tensors{outputs_grad, weights_grad};
+        }));
 }
 
 /// x, ids, gate, up and down, then the routing weights, then the three biases.
@@ -167,7 +239,35 @@ TEST(Sweep, GroupedMatmul) {
     Tensors inputs = expert_inputs(3);
     inputs[0] = sixteenths(x, 1, DType::Float32);
     sweep(inputs, [](const Tensors& in) { return Tensors{grouped_matmul(in[0], in[1], in[2])}; });
+    inputs.push_back(sixteenths({5, 2, 5}, 4));
+    sweep(inputs, gradients({0, 2}, [](const Tensors& in) {
+            const auto [x_grad, w_grad] = grouped_matmul_grad(in[0], in[1], in[2], in[3]);
+            return Tensors{x_grad, w_grad};
+          }));
   }
+}
+
+TEST(Sweep, ExpertFfnGradients) {
+  Tensors inputs = expert_inputs(5);
+  inputs.push_back(sixteenths({5, 2, 3}, 6));
+  sweep(inputs, gradients({0, 2, 3, 4}, [](const Tensors& in) {
+          const auto [x, gate, up, down] =
+              moe_expert_ffn_grad(in[0], in[1], in[2], in[3], in[4], in[5]);
+          return Tensors{x, gate, up, down};
+        }));
+}
+
+TEST(Sweep, ExpertsGradientsWithBiases) {
+  Tensors inputs = expert_inputs(9);
+  inputs.push_back(sixteenths({5, 3}, 10));
+  sweep(inputs, gradients({0, 5, 2, 3, 4}, [](const Tensors& in) {
+          const ExpertOptions options{.gate_bias = in[6], .up_bias = in[7], .down_bias = in[8]};
+          const auto [x, weights] =
+              moe_experts_grad(in[0], in[1], in[5], in[2], in[3], in[4], in[9], options);
+          const auto [gate, up, down] =
+              moe_experts_weight_grad(in[0], in[1], in[5], in[2], in[3], in[4], in[9], options);
+          return Tensors{x, weights, gate, up, down};
+        }));
 }
 
 TEST(Sweep, ExpertsWithBiasesScalesAndWeightedInput) {

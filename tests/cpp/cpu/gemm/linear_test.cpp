@@ -8,11 +8,15 @@
 namespace moemesh::test {
 namespace {
 
-Tensor product_of(const Tensor& x, const Tensor& weight) {
-  Tensor out = Tensor::empty({x.size(0), weight.size(0)}, DType::Float32);
+Tensor product_of(const Tensor& x, const cpu::Matrix& weight) {
+  Tensor out = Tensor::empty({x.size(0), weight.rows}, DType::Float32);
   cpu::Team team;
-  cpu::linear(team, x, cpu::Matrix(weight), out);
+  cpu::linear(team, x, weight, out);
   return out;
+}
+
+Tensor product_of(const Tensor& x, const Tensor& weight) {
+  return product_of(x, cpu::Matrix(weight));
 }
 
 /// The L2 distance from a float64 product with the weights' values, over the L2 norm of its terms.
@@ -81,6 +85,22 @@ TEST_P(Linear, NeitherLayoutNorBatchNorThreadsChangeABit) {
       EXPECT_TRUE(
           same_bits(product_of(x, weight_.swap_dims(0, 1).clone().swap_dims(0, 1)), expected));
     }
+  }
+}
+
+// More than one patch each way, with a ragged last one.
+TEST_P(Linear, TheTransposeMatchesFloat64InEveryLayoutOnAnyThreads) {
+  const Tensor weight =
+      random_weights({rows_for(GetParam(), 290), depth_for(GetParam(), 300)}, GetParam(), random_);
+  const Tensor values = is_float(GetParam()) ? weight.to(DType::Float32) : dequantize(weight);
+  const Tensor x = random_floats({7, weight.size(0)}, random_);
+  set_num_threads(1);
+  const Tensor expected = product_of(x, cpu::Matrix(weight).transposed());
+  EXPECT_LT(product_error(expected, x, values.swap_dims(0, 1).clone()), 2e-6);
+  set_num_threads(3);
+  for (const Layout layout : {Layout::Packed, Layout::Fast}) {
+    const Tensor packed = pack(weight, {.layout = layout});
+    EXPECT_TRUE(same_bits(product_of(x, cpu::Matrix(packed).transposed()), expected));
   }
 }
 

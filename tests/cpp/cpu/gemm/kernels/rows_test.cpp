@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <bit>
 #include <cmath>
+#include <numeric>
 
 #include "cpu/gemm/kernels/definitions.h"
 #include "cpu/gemm/kernels/tester.h"
@@ -120,6 +121,35 @@ void check_activation(const RowKernels& rows, const Gating& gating, bool gated, 
   }
 }
 
+/// Against central differences of the definition, which are not taken across a kink.
+void check_activation_grad(const RowKernels& rows, const Gating& gating, bool gated, Edge edge) {
+  constexpr int64_t kCount = 2 * kDepthUnit;
+  constexpr float kStep = 0x1p-8F;
+  std::vector<float> gate(kCount);
+  std::vector<float> up(kCount);
+  for (int64_t index = 0; index < kCount; ++index) {
+    gate[index] = static_cast<float>(index * 7 % kCount - 32) / 4 + 0.125F;
+    up[index] = static_cast<float>(index - 32) / 4 + 0.125F;
+  }
+  const Guarded gate_grad(gate, edge);
+  const Guarded up_grad(up, edge);
+  const Guarded hidden(4 * kCount, edge);
+  rows.activate_grad(gating, gated ? gate_grad.data<float>() : nullptr, up_grad.data<float>(),
+                     Guarded(std::vector<float>(kCount, -2), edge).data<float>(), kCount,
+                     hidden.data<float>());
+  for (int64_t index = 0; index < kCount; ++index) {
+    const auto at = [&](float gate_step, float up_step) {
+      const float moved = gate[index] + gate_step;
+      return defined_activation(gating, gated ? &moved : nullptr, up[index] + up_step);
+    };
+    EXPECT_NEAR(up_grad.data<float>()[index], (at(0, -kStep) - at(0, kStep)) / kStep, 2e-4);
+    if (!gated) continue;
+    EXPECT_NEAR(gate_grad.data<float>()[index], (at(-kStep, 0) - at(kStep, 0)) / kStep, 2e-4);
+  }
+  rows.activate(gating, gated ? gate.data() : nullptr, up.data(), kCount);
+  EXPECT_TRUE(same_values(hidden.copy<float>(), up));
+}
+
 TEST_P(Kernels, ActivationsMeetTheirDefinitions) {
   const RowKernels* rows = GetParam().kernels->rows;
   if (rows == nullptr) return;
@@ -129,8 +159,26 @@ TEST_P(Kernels, ActivationsMeetTheirDefinitions) {
       for (const bool gated : {false, true}) {
         SCOPED_TRACE(testing::Message() << "function " << static_cast<int>(function) << ", clamp "
                                         << gating.clamp << (gated ? ", gated" : ""));
-        for (const Edge edge : kEdges) check_activation(*rows, gating, gated, edge);
+        for (const Edge edge : kEdges) {
+          check_activation(*rows, gating, gated, edge);
+          check_activation_grad(*rows, gating, gated, edge);
+        }
       }
+    }
+  }
+}
+
+TEST_P(Kernels, DotSumsEveryProduct) {
+  const RowKernels* rows = GetParam().kernels->rows;
+  if (rows == nullptr) return;
+  for (const int count : {0, kDepthUnit, 3 * kDepthUnit}) {
+    std::vector<float> values(count);
+    std::iota(values.begin(), values.end(), 1.0F);
+    for (const Edge edge : kEdges) {
+      const Guarded left(values, edge);
+      const Guarded right(std::vector<float>(values.rbegin(), values.rend()), edge);
+      const int expected = count * (count + 1) * (count + 2) / 6;
+      EXPECT_EQ(rows->dot(left.data<float>(), right.data<float>(), count), expected);
     }
   }
 }
