@@ -33,7 +33,7 @@ DistTensor view_pieces(std::string_view op, const DistTensor& tensor, const Dims
   }
   dist::Key key;
   key << op << arguments << state.lineage.fingerprint;
-  state.lineage = {op, key.fingerprint()};
+  state.lineage = {op, key.fingerprint(), state.lineage.sketch};
   return dist::make_tensor(whole.dims(), tensor.dtype(), std::move(state));
 }
 
