@@ -118,8 +118,8 @@ void DistCall::reshard_inputs() {
     } else {
       const Tensor source =
           dist::has_unaligned_pieces(*tensor) ? dequantize(DistTensor(*tensor)) : *tensor;
-      pieces_[input] = &new_pieces_.emplace_front(dist::run_reshard(
-          call_.op(), name, source, mesh_, coordinate(), steps, lineage_));
+      pieces_[input] = &new_pieces_.emplace_front(
+          dist::run_reshard(call_.op(), name, source, mesh_, coordinate(), steps, lineage_));
     }
     if (state != nullptr) dist::keep_sum(*tensor, layouts().inputs[input], *pieces_[input]);
   }

@@ -30,7 +30,8 @@ Tensor in_use(std::string_view op, std::string_view argument, const Tensor& tens
   Key key;
   key << op << tensor << state.placements << placements_in_use(tensor) << state.lineage.fingerprint;
   const Shape own(state.mesh.size(), terms == state.kept_sum->terms ? 0 : 1);
-  const Purpose purpose{op, describe_placed(tensor) + ", already reduced", key.fingerprint(), state.lineage.sketch};
+  const Purpose purpose{op, describe_placed(tensor) + ", already reduced", key.fingerprint(),
+                        state.lineage.sketch};
   const Shape changed = Collective(purpose, state.mesh.ranks(), own).counts();
   if (std::ranges::count(changed, 1) > 0) {
     state.kept_sum = std::make_shared<const KeptSum>(

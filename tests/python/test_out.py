@@ -39,7 +39,9 @@ def calls(rng, dtype):
         "moe_experts_grad": (*case, slots[:, 0]),
         "moe_experts_weight_grad": (*case, slots[:, 0]),
         "grouped_matmul_grad": (case.x, case.ids, case.up[:, :40], slots),
-        **{f"{op}_grad": (x, y[0], y) for op in ("add", "subtract", "multiply", "divide", "swiglu")},
+        **{
+            f"{op}_grad": (x, y[0], y) for op in ("add", "subtract", "multiply", "divide", "swiglu")
+        },
         "silu_grad": (x, y),
         "softmax_grad": (x, y, 1),
         "rms_norm_grad": (x, y[0, 0], y),
