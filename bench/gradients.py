@@ -34,16 +34,21 @@ def measure(problem: Problem, rounds: int) -> tuple[float, float]:
     gate = packed(problem.gate, problem.format, shape.hidden)
     up = packed(problem.up, problem.format, shape.hidden)
     down = packed(problem.down, problem.format, shape.width)
-    x, router = problem.inputs.astype(np.float32), problem.router.astype(np.float32)
+    dtype = "bfloat16" if problem.format == "bf16" else "float32"
+    x = mm.asarray(problem.inputs.astype(np.float32)).astype(dtype)
+    router = problem.router.astype(np.float32)
     ids, weights = mm.moe_routing_topk(x, router, shape.top_k)
-    out_grad = np.random.default_rng(1).standard_normal(x.shape, np.float32)
+    out_grad = mm.asarray(np.random.default_rng(1).standard_normal(x.shape, np.float32)).astype(
+        dtype
+    )
 
     def forward() -> None:
         mm.moe_experts(x, *mm.moe_routing_topk(x, router, shape.top_k), gate, up, down)
 
     def backward() -> None:
         x_grad, weights_grad = mm.moe_experts_grad(x, ids, weights, gate, up, down, out_grad)
-        x_grad += mm.moe_routing_topk_grad(x, router, weights_grad, shape.top_k, frozen=True)[0]
+        routed, _ = mm.moe_routing_topk_grad(x, router, weights_grad, shape.top_k, frozen=True)
+        mm.add(x_grad, routed)
 
     def timed(run: Callable[[], None]) -> Callable[[int], float]:
         def turn(_round: int) -> float:

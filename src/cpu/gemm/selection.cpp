@@ -83,6 +83,15 @@ const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, const Setti
   return kernels.exact;
 }
 
+const GemmKernel& select_transposed_gemm(const Storage& weights, DType x_dtype,
+                                         const Settings& settings) {
+  if (weights.is_plain()) return select_gemm(weights, x_dtype, settings);
+  const GemmKernel& native = kernels_for(DType::BFloat16).bfloat16;
+  const bool may_round = weights.dtype == DType::BFloat16 || !is_float(weights.dtype);
+  const bool is_native = &select_gemm({DType::BFloat16}, x_dtype, settings) == &native;
+  return may_round && is_native ? native : kernels_for(DType::Float32).exact;
+}
+
 }  // namespace moemesh::cpu
 
 namespace moemesh {

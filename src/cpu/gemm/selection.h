@@ -22,10 +22,9 @@ inline const RowKernels& row_kernels() { return *active_kernels().rows; }
 
 /// The kernel that multiplies activations of `x_dtype` by such weights.
 const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, const Settings& settings);
-/// The same for their transpose, which is decoded to float32 unless it is a view of floats.
-inline const GemmKernel& select_transposed_gemm(const Storage& weights, DType x_dtype,
-                                                const Settings& settings) {
-  return select_gemm(weights.is_plain() ? weights : Storage{DType::Float32}, x_dtype, settings);
-}
+/// The same for their transpose. Unless that is a view of floats, it is decoded to float32, or to
+/// bfloat16 for a gradient in that dtype, where the set multiplies those natively.
+const GemmKernel& select_transposed_gemm(const Storage& weights, DType x_dtype,
+                                         const Settings& settings);
 
 }  // namespace moemesh::cpu

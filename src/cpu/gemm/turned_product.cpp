@@ -8,8 +8,8 @@ namespace {
 
 // Whole blocks of every format.
 constexpr int64_t kPatchColumns = 256;
-// A turned panel of this depth stays in the first-level cache beside the tokens' activations.
-constexpr int64_t kPatchRows = 128;
+// A turned panel with rows this long stays in the first-level cache beside the tokens' activations.
+constexpr int64_t kTurnedRowBytes = 512;
 
 /// Rows and columns of the weights as they are stored: the product's depth and its outputs.
 struct Patch {
@@ -24,9 +24,10 @@ class TurnedRun {
         product_(product),
         stored_(product.weights.transposed()),
         depth_(padded(stored_.rows)),
-        patch_rows_(even_part(depth_, kPatchRows, kPanelRows)),
+        value_bytes_(product.kernel.input.unit_bytes / kDepthUnit),
+        patch_rows_(even_part(depth_, kTurnedRowBytes / value_bytes_, kPanelRows)),
         decoded_(frame_.take(4 * kPatchColumns * kPanelRows)),
-        panels_(frame_.take(4 * kPatchColumns * kPatchRows)) {}
+        panels_(frame_.take(kPatchColumns * kTurnedRowBytes)) {}
 
   void run() {
     for (Patch patch = patch_at(0, product_.rows.begin); patch.rows.size() > 0;) {
@@ -47,18 +48,24 @@ class TurnedRun {
 
   /// Where the turned panel of the patch's columns from `col` has the patch's row `row`.
   [[nodiscard]] std::byte* turned_at(int64_t row, int64_t col) const {
-    return panels_ + 4 * (col * patch_rows_ + row * kPanelRows);
+    return panels_ + value_bytes_ * (col * patch_rows_ + row * kPanelRows);
   }
 
   void turn(const Patch& patch) {
     const WidenFunction to_float = kernels_for(stored_.format, stored_.layout).to_float;
-    const RepackFunction transpose = kernels_for(DType::Float32).repack_rows;
+    const bool narrows = value_bytes_ == 2;
+    const RepackFunction transpose =
+        kernels_for(narrows ? DType::BFloat16 : DType::Float32).repack_rows;
     for (int64_t row = 0; row < patch.rows.size(); row += kPanelRows) {
       Scratch::Frame frame(frame_.scratch());
       to_float(stored_.piece(frame, patch.rows.begin + row, patch.cols, {}), decoded_, {});
+      if (narrows) {
+        row_kernels().to_bfloat16(reinterpret_cast<const float*>(decoded_),
+                                  patch.cols.size() * kPanelRows, decoded_);
+      }
       for (int64_t col = 0; col < patch.cols.size(); col += kPanelRows) {
-        transpose(decoded_ + 4 * col * kPanelRows, 4 * kPanelRows, kPanelRows, turned_at(row, col),
-                  {});
+        transpose(decoded_ + value_bytes_ * col * kPanelRows, value_bytes_ * kPanelRows, kPanelRows,
+                  turned_at(row, col), {});
       }
     }
   }
@@ -95,6 +102,7 @@ class TurnedRun {
   const Product& product_;
   Matrix stored_;
   int64_t depth_;
+  int64_t value_bytes_;  // of the turned weights, as of the activations: float32 or bfloat16
   int64_t patch_rows_;
   std::byte* decoded_;  // [column][kPanelRows] of one stored panel
   std::byte* panels_;

@@ -5,7 +5,7 @@
 namespace moemesh::cpu {
 
 /// multiply()'s route for the transpose of packed or quantised weights, whose blocks run along the
-/// product's outputs. A patch at a time is decoded, turned into float32 panels in the cache, and
+/// product's outputs. A patch at a time is decoded, turned into panels of floats in the cache, and
 /// used for all the tokens.
 void run_turned(Scratch& scratch, const Product& product);
 
