@@ -53,9 +53,11 @@ TEST(Rules, TermsPassOnlyWhereTheOpIsLinearInThem) {
   const SpmdInput copies = placed({8, 8}, "R");
   EXPECT_EQ(by_cost("add", {2}, {terms, copies}), "[P] [P] -> [P]");
   EXPECT_EQ(by_cost("multiply", {2}, {copies, terms}), "[R] [P] -> [P]");
-  EXPECT_EQ(by_cost("multiply", {2}, {terms, terms}), "[S(0)] [S(0)] -> [S(0)]");
+  EXPECT_EQ(by_cost("multiply", {2}, {terms, terms}), "[R] [R] -> [R]");
   EXPECT_EQ(by_cost("swiglu", {2}, {copies, terms}), "[R] [P] -> [P]");
-  EXPECT_EQ(by_cost("swiglu", {2}, {terms, copies}), "[S(0)] [S(0)] -> [S(0)]");
+  // A sum is scattered only if another input is already split.
+  EXPECT_EQ(by_cost("swiglu", {2}, {terms, copies}), "[R] [R] -> [R]");
+  EXPECT_EQ(by_cost("swiglu", {2}, {terms, placed({8, 8}, "S0")}), "[S(0)] [S(0)] -> [S(0)]");
   EXPECT_EQ(by_cost("softmax", {2}, {placed({8}, "P")}), "[R] -> [R]");
   EXPECT_EQ(layouts_text(infer_spmd("add", {2}, {terms, copies})), "[R] [R] -> [R]");
 }
