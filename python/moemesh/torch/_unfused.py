@@ -44,29 +44,34 @@ def unfused_experts(
     *first, down = projections
     dtype = x.dtype
     # As in the fused op, nothing overflows float16 on the way.
-    x = x.float()
-    factor = None if weights is None else weights.float().masked_fill(ids < 0, 0).unsqueeze(-1)
+    x = x.float() if dtype == torch.float16 else x
+    factor = None if weights is None else weights.to(x.dtype).masked_fill(ids < 0, 0).unsqueeze(-1)
     if factor is not None and weight_input:
         x, factor = x.unsqueeze(1) * factor, None
-    hidden = _activate([_project(x, ids, projection) for projection in first], activation)
+    hidden = _activate(_project(x, ids, first), activation)
     # Weighting the narrow side leaves nothing of the size [T, K, H] to keep for the backward pass.
-    out = _project(hidden if factor is None else hidden * factor, ids, down, factor)
+    [out] = _project(hidden if factor is None else hidden * factor, ids, [down], factor)
     return (out if weights is None else out.sum(1)).to(dtype)
 
 
 def _project(
-    x: Tensor, ids: Tensor, projection: Projection, bias_factor: Tensor | None = None
-) -> Tensor:
-    weight, bias, scale, lora_a, lora_b = projection
-    y = grouped_matmul(x, ids, weight)
-    if scale is not None:
-        y = y * _per_slot(scale, ids).unsqueeze(-1)
-    if lora_a is not None:
-        y = y + grouped_matmul(grouped_matmul(x, ids, lora_a), ids, lora_b)
-    if bias is not None:
-        rows = _per_slot(bias, ids)
-        y = y + (rows if bias_factor is None else rows * bias_factor)
-    return y
+    x: Tensor, ids: Tensor, projections: list[Projection], bias_factor: Tensor | None = None
+) -> list[Tensor]:
+    """The projections have the same lora_a."""
+    lora_a = projections[0].lora_a
+    narrow = None if lora_a is None else grouped_matmul(x, ids, lora_a)
+    results = []
+    for weight, bias, scale, _, lora_b in projections:
+        y = grouped_matmul(x, ids, weight)
+        if scale is not None:
+            y = y * _per_slot(scale, ids).unsqueeze(-1)
+        if narrow is not None:
+            y += grouped_matmul(narrow, ids, lora_b)
+        if bias is not None:
+            rows = _per_slot(bias, ids)
+            y += rows if bias_factor is None else rows * bias_factor
+        results.append(y)
+    return results
 
 
 def _per_slot(values: Tensor | Held, ids: Tensor) -> Tensor:

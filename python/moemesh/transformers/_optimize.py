@@ -18,6 +18,7 @@ from ._activation import activation_of
 from ._experts import describe_mismatch, projections_of
 from ._hook import NAME, supply_missing_hooks
 from ._layout import is_experts, joiner, matrix_names
+from ._loss import use_banded_loss
 from ._modules import PackedExperts, PackedLinear, packed_experts, packed_experts_class
 from ._ranks import keep_ranks_in_step, on_all_ranks, own_experts
 from ._weights import Stored, packed_parameter, refuse_saving
@@ -219,5 +220,6 @@ def seal(model: Any, mesh: "mm.ProcessMesh | None") -> None:
         model.set_experts_implementation(NAME)
         model.save_pretrained = types.MethodType(_save_adapter, model)
         model.get_memory_footprint = types.MethodType(_memory_footprint, model)
+        use_banded_loss(model)
     if mesh is not None:
         keep_ranks_in_step(model, mesh)
