@@ -23,7 +23,7 @@ add = parser.add_argument
 add("model", help="a Hugging Face folder, a Hub id or a .gguf file")
 add("text", type=Path)
 add("--output", help="the folder to save the adapter in")
-add("--steps", type=int, default=20)
+add("--steps", type=int, default=12)
 add("--tokens", type=int, default=128, help="in each step")
 add("--rank", type=int, default=8, help="of the adapters")
 add("--learning-rate", type=float, default=3e-4)
@@ -35,7 +35,7 @@ args = parser.parse_args()
 def expanded(model: Any) -> Any:
     weights = {name: weight.clone() for name, weight in model.named_parameters()}
     return type(model).from_pretrained(
-        None, config=model.config, state_dict=weights, experts_implementation="eager"
+        None, config=model.config, state_dict=weights, experts_implementation="grouped_mm"
     )
 
 
