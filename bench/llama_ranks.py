@@ -54,7 +54,9 @@ def on_ranks(args: argparse.Namespace, ranks: int, plan: str, *, folder: Path) -
     peak = ["sh", "-c", f'exec time -f %M -o {folder}/$OMPI_COMM_WORLD_RANK "$@"', "sh"]
     trace = folder / "trace.json"
     mpirun = ["mpirun", "-n", ranks, "--bind-to", "core", *peak]
-    figures = speeds(args, [*mpirun, args.moemesh, "llama", "--plan", plan, "--trace", trace], "-t 1")
+    figures = speeds(
+        args, [*mpirun, args.moemesh, "llama", "--plan", plan, "--trace", trace], "-t 1"
+    )
     peaks = {f"rank {rank}": 1024 * int((folder / str(rank)).read_text()) for rank in range(ranks)}
     return figures | peaks | expert_seconds(trace, ranks > 1)
 

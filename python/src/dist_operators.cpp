@@ -65,10 +65,12 @@ void bind_operators(nb::class_<DistArray, Tensor>& type) {
            [](nb::handle self) {
              return apply_operator("multiply", multiply, self, nb::int_(-1), false);
            })
-      .def("__getitem__",
-           [](const DistArray& self, nb::handle key) {
-             return DistArray(index_array<DistTensor>(self, key), self.kind);
-           })
+      .def(
+          "__getitem__",
+          [](const DistArray& self, nb::handle key) {
+            return DistArray(index_array<DistTensor>(self, key), self.kind);
+          },
+          nb::arg("key").none())
       .def_prop_ro("T", with_dims_reversed, "A view with the dims in reverse order.")
       .def_prop_ro(
           "mT", [](const DistArray& self) { return DistArray(self.swap_dims(-2, -1), self.kind); },

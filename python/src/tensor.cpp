@@ -96,7 +96,7 @@ void bind_tensor(nb::module_& module) {
             return without_gil([&] { return self.to(wanted); });
           },
           nb::arg("dtype"), "The values in another plain dtype, such as \"bfloat16\".")
-      .def("__getitem__", index_array<Tensor>)
+      .def("__getitem__", index_array<Tensor>, nb::arg("key").none())
       .def("__copy__", [](nb::handle self) { return nb::borrow(self); })
       .def("__deepcopy__",
            [](const Tensor& self, nb::handle /*memo*/) { return copy_values(self); })

@@ -137,6 +137,17 @@ def test_every_format(rng, format):
         assert_all_close(mm.moe_experts_grad(*case[:3], *packed, out_grad), expected)
 
 
+@pytest.mark.parametrize("format", ["q4_k", "bfloat16"])
+def test_bfloat16_gradients_through_packed_weights(rng, format):
+    case = make_case(rng, (40, 512, 256, 2, 2), "bfloat16", "bfloat16")
+    out_grad = normal(rng, 40, 512, dtype="bfloat16")
+    if format != "bfloat16":
+        case = case.with_matrices(lambda matrix: mm.quantize(matrix, format))
+    expected = expected_gradients(case.with_matrices(mm.dequantize), out_grad)
+    actual = mm.moe_experts_grad(*case.with_matrices(mm.pack), out_grad)
+    assert max(map(relative_error, actual, expected)) < (0.02 if format == "q4_k" else 8e-3)
+
+
 def test_only_the_float_matrices_of_a_mix_have_gradients(rng):
     case, out_grad = make_case(rng, (5, 256, 64, 2, 2)), normal(rng, 5, 2, 256)
     gate = mm.quantize(case.gate, "q4_k")

@@ -98,6 +98,33 @@ def test_lora_before_or_after_optimize(name, changes, order):
     assert_close(gradients(packed), gradients(with_lora(family_model(name), **changes)))
 
 
+def test_lora_on_packed_experts_in_bfloat16():
+    packed = with_lora(mt.optimize(wide_model("llama", num_local_experts=2).bfloat16()))
+    plain = with_lora(wide_model("llama", num_local_experts=2).bfloat16().float())
+    assert_close(gradients(packed, labels=IDS), gradients(plain, labels=IDS), bound=0.05)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shifted", [False, True])
+def test_the_banded_loss_is_transformers_own(dtype, shifted):
+    plain, packed = wide_model("llama"), mt.optimize(wide_model("llama"))
+    assert packed.loss_function is not plain.loss_function
+    logits = torch.randn(2, 15, 50_000, dtype=dtype, requires_grad=True)
+    labels = torch.randint(50_000, (2, 15)).index_fill(1, torch.tensor([0, 3, 9]), -100)
+    options = {"shift_labels": labels, "num_items_in_batch": 7} if shifted else {}
+    results = []
+    for model in packed, plain:
+        with torch.enable_grad():
+            loss = model.loss_function(logits, labels, 50_000, **options)
+        results.append({"loss": loss, "logits": torch.autograd.grad(loss, logits)[0]})
+    assert_close(*results, bound=1e-6 if dtype == torch.float32 else 1e-4)
+    with pytest.raises(ValueError, match="a label for each of 30 tokens; got 15"):
+        packed.loss_function(logits, labels[:1], 50_000)
+
+    plain.loss_function = print
+    assert mt.optimize(plain).loss_function is print
+
+
 def test_lora_on_the_drop_in():
     model = with_lora(family_model("gpt-oss"))
     expected = gradients(model)

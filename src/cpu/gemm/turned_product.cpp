@@ -60,6 +60,7 @@ class TurnedRun {
       Scratch::Frame frame(frame_.scratch());
       to_float(stored_.piece(frame, patch.rows.begin + row, patch.cols, {}), decoded_, {});
       if (narrows) {
+        // In place, since the writes trail the reads.
         row_kernels().to_bfloat16(reinterpret_cast<const float*>(decoded_),
                                   patch.cols.size() * kPanelRows, decoded_);
       }

@@ -102,6 +102,13 @@ TEST_P(Linear, TheTransposeMatchesFloat64InEveryLayoutOnAnyThreads) {
     const Tensor packed = pack(weight, {.layout = layout});
     EXPECT_TRUE(same_bits(product_of(x, cpu::Matrix(packed).transposed()), expected));
   }
+  // For such a gradient, some sets round the weights to bfloat16.
+  const Tensor halves = x.to(DType::BFloat16);
+  const Tensor rounded = product_of(halves, cpu::Matrix(pack(weight)).transposed());
+  EXPECT_LT(product_error(rounded, halves, values.swap_dims(0, 1).clone()),
+            is_float(GetParam()) ? 2e-6 : 3e-3);
+  set_num_threads(1);
+  EXPECT_TRUE(same_bits(product_of(halves, cpu::Matrix(pack(weight)).transposed()), rounded));
 }
 
 TEST_P(Linear, LongBatchesRunInBandsWithTheSameBits) {
