@@ -95,6 +95,7 @@ def train_on_rank(folder, mesh):
         model.activation_checkpointing_enable()
         alone = with_lora(load(), **changes).train()
         assert_close(gradients(model, labels=IDS), gradients(alone, labels=IDS))
+    assert error(outputs(model.eval()), outputs(alone.eval())) < 1e-5
     name = "base_model.model.model.layers.0.mlp.experts.base_layer.base_layer.gate_up_proj"
     assert torch.equal(model.get_parameter(name), alone.get_parameter(name))
     with pytest.raises(ValueError, match="forward: every rank of the mesh must pass the same"):
