@@ -110,7 +110,9 @@ def operators_and_indexing(mesh):
     assert not trace.events
     assert np.shares_memory(d[1].T.local(), a) or d.local().size == 0
     for key in (np.s_[:, 0], np.s_[:, 1:], np.s_[..., ::2, :]):
-        assert "dim 1 of float32 [5, 3, 4]" in error_of(ValueError, d.__getitem__, key)
+        assert "dim 1 of DistTensor of float32 [5, 3, 4]" in error_of(
+            ValueError, d.__getitem__, key
+        )
     error_of(IndexError, d.__getitem__, 5)
     assert "add: y must be an array" in error_of(TypeError, d.__add__, "1")
 
