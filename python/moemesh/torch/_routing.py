@@ -1,5 +1,6 @@
 """moe_routing_topk."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ _OPTIONS = (
     'Tensor? select_bias=None, int groups=1, int top_groups=1, str group_score="top2", '
     "float renormalize_epsilon=0.0"
 )
-_SCORES = {
+_SCORES: dict[str, Callable[[Tensor], Tensor]] = {
     "softmax": lambda logits: logits.softmax(1),
     "sigmoid": torch.sigmoid,
     "sqrt_softplus": lambda logits: F.softplus(logits).sqrt(),

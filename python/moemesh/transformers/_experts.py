@@ -113,7 +113,6 @@ def experts_forward(
     """The function behind experts_implementation="moemesh"."""
     activation = _checked_activation(module)
     if activation is None:
-        return grouped_mm_experts_forward(
-            _WithTrueFlags(module), hidden_states, top_k_index, top_k_weights
-        )
+        flagged: Any = _WithTrueFlags(module)
+        return grouped_mm_experts_forward(flagged, hidden_states, top_k_index, top_k_weights)
     return run_experts(module, Activation(*activation), hidden_states, top_k_index, top_k_weights)

@@ -30,7 +30,9 @@ def split_gate_and_up(module: Any, both: Tensor | None) -> tuple[Tensor | None, 
     """Views of [E, 2I, ...]."""
     if both is None:
         return None, None
-    return both.chunk(2, 1) if module.is_concatenated else both.unflatten(1, (-1, 2)).unbind(2)
+    if module.is_concatenated:
+        return both.chunk(2, 1)
+    return torch.unflatten(both, 1, (-1, 2)).unbind(2)
 
 
 def _join(parts: list[Tensor], concatenated: bool, transposed: bool) -> Tensor:

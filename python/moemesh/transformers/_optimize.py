@@ -178,7 +178,7 @@ def pack_experts(
             parameters[f"{name}_bias"] = nn.Parameter(bias, requires_grad=False)
     module.packed_activation = activation
     # Either class runs on either kind of parameter, so the model is whole wherever Ctrl-C falls.
-    module.__class__ = packed_experts_class(type(module))
+    module.__class__ = packed_experts_class(module.__class__)
     module._parameters.update(parameters)
 
 

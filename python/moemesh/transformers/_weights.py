@@ -106,7 +106,7 @@ class PackedWeight(Tensor):
             return PackedWeight(self._view.to(dtype))
         return PackedWeight(_without_values(self.shape, dtype), self.stored)
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return self.detach()
 
@@ -117,7 +117,7 @@ class PackedWeight(Tensor):
             _refuse_change("assigning to .data")
         Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
-    @property  # type: ignore[override]
+    @property
     def requires_grad(self) -> bool:
         return False
 
@@ -134,7 +134,7 @@ class PackedWeight(Tensor):
     def nbytes(self) -> int:  # type: ignore[override]
         return self._view.nbytes if self.stored is None else self.stored.nbytes
 
-    def __repr__(self, *, tensor_contents: object = None) -> str:
+    def __repr__(self, *, tensor_contents: object = None) -> str:  # type: ignore[override]
         if self.stored is None:
             return repr(self._view)
         return f"PackedWeight({list(self.shape)}, {self.stored.formats[0]} read as {self.dtype})"
