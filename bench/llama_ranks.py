@@ -17,7 +17,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-
 from harness import machine
 from harness.contenders import BenchError
 from harness.rounds import alternate
