@@ -54,7 +54,7 @@ Units multiples() {
     int power = 0;
     for (const std::string prefix : {"K", "M", "G", "T"}) {
       units[prefix + unit] = std::pow(1000, ++power);
-      units[prefix + "i" + unit] = std::pow(1024, power);
+      units[fmt::format("{}i{}", prefix, unit)] = std::pow(1024, power);
     }
   }
   return units;

@@ -121,12 +121,13 @@ std::vector<ggml_tensor*> spread_experts(std::vector<ggml_tensor*>& tensors,
                                          std::list<Packed>& packed) {
   if (!take_ranks()) return {};
   const std::vector<ggml_tensor*> all = tensors;
-  const auto others = std::ranges::stable_partition(tensors, [&](const ggml_tensor* tensor) {
-    return is_stack_of_experts(*tensor) &&
-           std::ranges::count(all, tensor, &ggml_tensor::view_src) == 0;
-  });
-  const std::vector<Stacks> groups = group_stacks({tensors.begin(), others.begin()});
-  tensors.erase(tensors.begin(), others.begin());
+  const auto others =
+      std::stable_partition(tensors.begin(), tensors.end(), [&](const ggml_tensor* tensor) {
+        return is_stack_of_experts(*tensor) &&
+               std::ranges::count(all, tensor, &ggml_tensor::view_src) == 0;
+      });
+  const std::vector<Stacks> groups = group_stacks({tensors.begin(), others});
+  tensors.erase(tensors.begin(), others);
   if (groups.empty()) return {};
   int64_t other_bytes = 0;
   for (const ggml_tensor* tensor : tensors)
