@@ -21,8 +21,8 @@ add_custom_command(OUTPUT package.stamp
   USES_TERMINAL VERBATIM)
 add_custom_target(operator_package ALL DEPENDS package.stamp)
 
-add_executable(moe_aclnn_check aclnn/main.cpp aclnn/acl_device.cpp host/problem.cpp
-  host/reference.cpp op_host/moe_plan.cpp op_host/moe_cube_tiling.cpp)
+file(GLOB host_sources CONFIGURE_DEPENDS aclnn/*.cpp host/*.cpp)
+add_executable(moe_aclnn_check ${host_sources})
 target_compile_features(moe_aclnn_check PRIVATE cxx_std_17)
 target_include_directories(moe_aclnn_check PRIVATE ${PROJECT_SOURCE_DIR})
 target_link_libraries(moe_aclnn_check PRIVATE moe_cann)

@@ -11,10 +11,20 @@ cxx=${CXX:-g++}
 arch_dirs=("$toolkit"/*-linux)
 arch_dir=${arch_dirs[0]}
 api=$arch_dir/ascendc/include
-if [[ ! -f $api/basic_api/kernel_operator.h ]]; then
-  echo "error: $toolkit has no <arch>-linux/ascendc/include; CANN 8.1 or later is needed" >&2
+asc=$arch_dir/asc
+if [[ -f $asc/include/kernel_operator.h ]]; then
+  # CANN 9 moved the headers, and its build gives every kernel the version macros.
+  folders=("$asc" "$asc"/{include,impl}/{,adv_api,basic_api,utils} "$arch_dir/tikcpp/tikcfw")
+  flags=(-D__NPU_ARCH__=2201 -include "$arch_dir/include/version/asc_devkit_version.h")
+elif [[ -f $api/basic_api/kernel_operator.h ]]; then
+  folders=("$api"/basic_api/{,impl,interface} "$api"/highlevel_api/{,lib})
+  flags=(-DASCENDC_DEBUG=1)
+else
+  echo "error: $toolkit has no kernel_operator.h; CANN 8.1 or later is needed" >&2
   exit 1
 fi
+folders+=("$arch_dir/include" "$toolkit/tools/tikicpulib/lib/include")
+includes=("${folders[@]/#/-isystem}")
 
 # What the toolkit's own build generates or links into place.
 shim=$(mktemp -d)
@@ -30,11 +40,8 @@ check_kernel() {
   tiling=$(sed -n 's/.*REGISTER_TILING_DEFAULT(\(.*\));/\1/p' "$source")
   echo "$source $*"
   "$cxx" -std=c++17 -fsyntax-only -D__CCE_AICORE__=220 -D__DAV_C220__ -D__CCE_KT_TEST__=1 \
-    -DASCENDC_CPU_DEBUG=1 -DASCENDC_DEBUG=1 -D_GLIBCXX_USE_CXX11_ABI=0 -DTILING_DATA="$tiling" \
-    "${@/#/-DDTYPE_}" -include "$shim/generated.h" -isystem "$arch_dir/include" \
-    -isystem "$api/basic_api" -isystem "$api/basic_api/impl" -isystem "$api/basic_api/interface" \
-    -isystem "$api/highlevel_api" -isystem "$api/highlevel_api/lib" \
-    -isystem "$toolkit/tools/tikicpulib/lib/include" -idirafter "$shim" "$source"
+    -DASCENDC_CPU_DEBUG=1 -D_GLIBCXX_USE_CXX11_ABI=0 -DTILING_DATA="$tiling" "${flags[@]}" \
+    "${@/#/-DDTYPE_}" -include "$shim/generated.h" "${includes[@]}" -idirafter "$shim" "$source"
 }
 
 check_host() {
@@ -43,23 +50,21 @@ check_host() {
   for source; do
     echo "$source"
     "$cxx" -std="$standard" -fsyntax-only -Wall -Wextra -Werror -D_GLIBCXX_USE_CXX11_ABI=0 -I. \
-      -isystem "$arch_dir/include" -isystem "$api/highlevel_api" "$source"
+      "${includes[@]}" "$source"
   done
 }
 
-# The variants that the definitions in op_host/ list.
-for t in half bfloat16_t; do
-  for w in "$t" float; do
-    check_kernel moe_routing_top_k X="$t" WEIGHTS="$w"
-    check_kernel moe_expert_ffn X="$t" WEIGHTS="$w" EXPERT_OUT="$t"
-    check_kernel moe_combine EXPERT_OUT="$t" WEIGHTS="$w" Y="$t"
+# Only the Cube's type is compiled into a kernel.
+for type in half bfloat16_t; do
+  for kernel in moe_routing_top_k moe_expert_ffn moemesh_route moemesh_matmul; do
+    check_kernel "$kernel" X="$type"
   done
-  check_kernel moe_expert_ffn X="$t" WEIGHTS=float EXPERT_OUT=float
-  check_kernel moe_combine EXPERT_OUT=float WEIGHTS=float Y="$t"
+  check_kernel moemesh_ffn UP="$type"
 done
-check_kernel moe_combine EXPERT_OUT=float WEIGHTS=float Y=float
+check_kernel moemesh_ffn UP=int8_t
+check_kernel moe_combine
+check_kernel moemesh_combine
 check_host c++11 op_host/*.cpp
 check_host c++17 aclnn/*.cpp
 
-version=$(sed -n 's/^version=//p' "$arch_dir/ascend_toolkit_install.info" 2>/dev/null || true)
-echo "clean against CANN ${version:-of unknown version}"
+echo "clean against $toolkit"

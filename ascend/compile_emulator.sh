@@ -38,27 +38,36 @@ compile() {
     emulator/kernels.cpp) flags+=(-Wconversion -Wno-sign-conversion -Werror=conversion) ;;
     tests/*) flags=(-std=c++17 -O0) ;;
   esac
-  "${cxx[@]}" "${flags[@]}" -Wall -Wextra -ffp-contract=off -pthread -I. -Iemulator/include \
+  "${cxx[@]}" "${flags[@]}" -Wall -Wextra -ffp-contract=off -pthread -fPIC -fvisibility=hidden \
+    -I. -Iemulator/include -Itest_runtime/include \
     ${extra_flags[@]+"${extra_flags[@]}"} -MMD -MF "$object.d" -c "$source" -o "$object"
 }
 
-# build_program NAME SOURCE...: links the sources with the emulator into $build/NAME.
+emulator=(op_host/*.cpp)
+for source in emulator/*.cpp; do
+  [[ $source == emulator/main.cpp ]] || emulator+=("$source")
+done
+
+# build_program NAME WORD...: compiles the words that name sources, and links all into $build/NAME.
 build_program() {
-  local name=$1 source objects=() running=() pid failed=0
+  local name=$1 word linked=() running=() pid failed=0
   shift
-  for source in emulator/*.cpp host/*.cpp op_host/moe_plan.cpp op_host/moe_cube_tiling.cpp; do
-    [[ $source == emulator/main.cpp ]] || set -- "$@" "$source"
-  done
-  for source; do
-    objects+=("$(object_of "$source")")
+  for word; do
+    if [[ $word != *.cpp ]]; then
+      linked+=("$word")
+      continue
+    fi
+    linked+=("$(object_of "$word")")
     if ((${#running[@]} >= jobs)); then
       wait "${running[0]}" || failed=1
       running=("${running[@]:1}")
     fi
-    compile "$source" &
+    compile "$word" &
     running+=($!)
   done
   for pid in "${running[@]}"; do wait "$pid" || failed=1; done
   ((failed == 0)) || exit 1
-  "${cxx[@]}" -pthread ${extra_flags[@]+"${extra_flags[@]}"} "${objects[@]}" -o "$build/$name"
+  "${cxx[@]}" -pthread ${extra_flags[@]+"${extra_flags[@]}"} "${linked[@]}" -o "$build/$name"
 }
+
+build_simulator() { build_program moe_cpu_sim emulator/main.cpp host/*.cpp "${emulator[@]}"; }

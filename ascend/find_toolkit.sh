@@ -10,3 +10,13 @@ MESSAGE
   exit 1
 fi
 toolkit=$(cd "$toolkit" && pwd)
+
+load_toolkit_environment() {
+  local - script
+  set +eu  # the vendor's script reads unset variables
+  for script in "$toolkit/bin/setenv.bash" "$toolkit/set_env.sh"; do
+    # shellcheck source=/dev/null
+    if [[ -f $script ]]; then source "$script"; fi
+  done
+  return 0
+}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\])*"', re.DOTALL)
 DIRECTIVE = re.compile(r"^#(?:.*\\\n)*.*", re.MULTILINE)
-SCOPE = re.compile(r"\b(namespace|class|struct|enum|union)\b[^()]*$")
+SCOPE = re.compile(r"\b(namespace|class|struct|enum|union)\b( alignas\(\d+\))?[^()]*$")
 
 BANNED = [
     (r"\bdouble\b", "the device has no double"),
@@ -65,7 +65,7 @@ def lint(source: str) -> list[tuple[int, str]]:
     for offset, head in function_heads(DIRECTIVE.sub(blank, code)):
         if not re.search(r"__global__\s+__aicore__|__aicore__\s+inline", head):
             findings.append((offset, "a device function needs `__aicore__ inline`"))
-        if re.search(r"\*\s*\w+\s*[,)]", head) and "__gm__" not in head:
+        if re.search(r"(\S\*\s*|\*)\w+\s*[,)]", head) and "__gm__" not in head:
             findings.append((offset, "a pointer parameter needs __gm__ or GM_ADDR"))
     return sorted((code.count("\n", 0, offset) + 1, message) for offset, message in findings)
 

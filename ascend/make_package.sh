@@ -10,12 +10,7 @@ output=$2
 here=$(cd "$(dirname "$0")" && pwd)
 source "$here/find_toolkit.sh"
 
-set +eu  # the vendor's script reads unset variables
-for script in "$toolkit/bin/setenv.bash" "$toolkit/set_env.sh"; do
-  # shellcheck source=/dev/null
-  [[ -f $script ]] && source "$script"
-done
-set -eu
+load_toolkit_environment
 export ASCEND_HOME_PATH=$toolkit ASCEND_TOOLKIT_HOME=$toolkit
 export PATH=$toolkit/python/site-packages/bin:$toolkit/bin:$PATH
 export PYTHONPATH=$toolkit/python/site-packages${PYTHONPATH:+:$PYTHONPATH}

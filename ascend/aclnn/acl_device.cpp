@@ -61,12 +61,12 @@ void* open_package() {
   std::string reasons;
   for (const std::string& path : candidates) {
     void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (handle != nullptr && dlsym(handle, "aclnnMoeExpertFfn") != nullptr) return handle;
+    if (handle != nullptr && dlsym(handle, "aclnnMoemeshFfn") != nullptr) return handle;
     if (const char* reason = dlerror()) reasons.append("\n  ").append(reason);
     if (handle != nullptr) dlclose(handle);
   }
   throw std::runtime_error(
-      "the moemesh operator package is not installed; build it with ascend/build.sh and run "
+      "the moemesh operator package is missing or too old; build it with ascend/build.sh and run "
       "ascend/build_out/custom_opp_*.run" +
       reasons);
 }
@@ -79,26 +79,40 @@ Function* package_function(const std::string& name) {
   return reinterpret_cast<Function*>(address);
 }
 
-aclDataType acl_type(Type type) {
-  constexpr aclDataType kTypes[] = {ACL_FLOAT16, ACL_BF16,   ACL_FLOAT,
-                                    ACL_INT32,   ACL_UINT32, ACL_UINT8};
-  return kTypes[static_cast<size_t>(type)];
+// What aclnn takes for each kind of argument, from get().
+template <typename Number>
+struct Plain {
+  Number value;
+  Number get() const { return value; }
+};
+
+template <typename Number>
+Plain<Number> handle_of(Number value) {
+  return {value};
 }
 
-// aclDataType and the graph engine's DataType number these types alike.
-int64_t dtype_attribute(const Array& array) { return acl_type(array.type); }
-
-using TensorHandle = std::unique_ptr<const aclTensor, decltype(&aclDestroyTensor)>;
-
-TensorHandle handle_of(const Array& array) {
+std::unique_ptr<const aclTensor, decltype(&aclDestroyTensor)> handle_of(const Array& array) {
+  if (!array.defined()) return {nullptr, aclDestroyTensor};
   const Shape& dims = array.shape;
   Shape strides(dims.size(), 1);
   for (size_t i = dims.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * dims[i - 1];
   const aclTensor* tensor =
-      aclCreateTensor(dims.data(), dims.size(), acl_type(array.type), strides.data(), 0,
-                      ACL_FORMAT_ND, dims.data(), dims.size(), array.data);
+      aclCreateTensor(dims.data(), dims.size(), static_cast<aclDataType>(code_of(array.type)),
+                      strides.data(), 0, ACL_FORMAT_ND, dims.data(), dims.size(), array.data);
   if (tensor == nullptr) throw std::runtime_error("aclCreateTensor failed");
   return {tensor, aclDestroyTensor};
+}
+
+std::unique_ptr<const aclIntArray, decltype(&aclDestroyIntArray)> handle_of(const Shape& values) {
+  const aclIntArray* list = aclCreateIntArray(values.data(), values.size());
+  if (list == nullptr) throw std::runtime_error("aclCreateIntArray failed");
+  return {list, aclDestroyIntArray};
+}
+
+// A launch frees its executor. One that is never launched can be destroyed only as a repeatable
+// one.
+void discard(aclOpExecutor* executor) {
+  if (aclSetAclOpExecutorRepeatable(executor) == ACL_SUCCESS) aclDestroyAclOpExecutor(executor);
 }
 
 }  // namespace
@@ -165,6 +179,14 @@ void AclDevice::download(void* target, const void* source, size_t bytes, Stream 
   check_status(aclrtMemcpy(target, bytes, source, bytes, ACL_MEMCPY_DEVICE_TO_HOST), "aclrtMemcpy");
 }
 
+void AclDevice::copy(void* target, const void* source, size_t bytes, Stream stream) {
+  if (bytes == 0) return;
+  const ContextScope scope(context_);
+  check_status(
+      aclrtMemcpyAsync(target, bytes, source, bytes, ACL_MEMCPY_DEVICE_TO_DEVICE, resolve(stream)),
+      "aclrtMemcpyAsync");
+}
+
 void AclDevice::synchronize(Stream stream) {
   const ContextScope scope(context_);
   check_status(aclrtSynchronizeStream(resolve(stream)), "aclrtSynchronizeStream");
@@ -181,10 +203,9 @@ void* AclDevice::workspace_on(Stream stream, size_t bytes) {
   return workspace.data;
 }
 
-// The generated functions take the inputs, the attributes and the outputs, each in the order of
-// the operator's definition, with attributes as int64_t, bool and double.
 template <typename... Arguments>
-void AclDevice::launch(const std::string& op, Stream stream, Arguments... arguments) {
+void AclDevice::run(const std::string& op, Stream stream, const LendWorkspace& lend,
+                    Arguments... arguments) {
   const std::string prepare_name = op + "GetWorkspaceSize";
   auto* prepare =
       package_function<aclnnStatus(Arguments..., uint64_t*, aclOpExecutor**)>(prepare_name);
@@ -194,26 +215,39 @@ void AclDevice::launch(const std::string& op, Stream stream, Arguments... argume
   uint64_t bytes = 0;
   aclOpExecutor* executor = nullptr;
   check_status(prepare(arguments..., &bytes, &executor), prepare_name);
-  check_status(execute(workspace_on(resolve(stream), bytes), bytes, executor, resolve(stream)), op);
+  std::unique_ptr<aclOpExecutor, decltype(&discard)> unlaunched(executor, discard);
+  void* workspace = lend ? lend(bytes) : nullptr;
+  if (workspace == nullptr) workspace = workspace_on(stream, bytes);
+  check_status(execute(workspace, bytes, unlaunched.release(), stream), op);
 }
 
-void AclDevice::route(const RoutingCall& c, Stream stream) {
-  const RoutingOptions& o = c.options;
-  launch("aclnnMoeRoutingTopK", stream, handle_of(c.x).get(), handle_of(c.w_gate).get(), o.top_k,
-         static_cast<int64_t>(o.score), o.renormalize, double{o.scale}, double{o.epsilon},
-         o.transpose_gate, dtype_attribute(c.weights), handle_of(c.expert_ids).get(),
-         handle_of(c.weights).get());
+void AclDevice::launch(const Call& call, Stream stream, const LendWorkspace& lend) {
+  spell_out(call, [&](const char* op, const auto&... arguments) {
+    run(std::string("aclnn") + op, resolve(stream), lend, handle_of(arguments).get()...);
+  });
 }
 
-void AclDevice::expert_ffn(const FfnCall& c, Stream stream) {
-  launch("aclnnMoeExpertFfn", stream, handle_of(c.x).get(), handle_of(c.expert_ids).get(),
-         handle_of(c.weights).get(), handle_of(c.expert_weights).get(), c.weight_input,
-         dtype_attribute(c.expert_out), handle_of(c.expert_out).get());
-}
-
-void AclDevice::combine(const CombineCall& c, Stream stream) {
-  launch("aclnnMoeCombine", stream, handle_of(c.expert_out).get(), handle_of(c.expert_ids).get(),
-         handle_of(c.weights).get(), dtype_attribute(c.y), handle_of(c.y).get());
+std::function<void()> AclDevice::capture(const std::function<void()>& enqueue) {
+  const ContextScope scope(context_);
+  check_status(aclmdlRICaptureBegin(stream_, ACL_MODEL_RI_CAPTURE_MODE_GLOBAL),
+               "aclmdlRICaptureBegin");
+  aclmdlRI raw = nullptr;
+  try {
+    enqueue();
+  } catch (...) {
+    if (aclmdlRICaptureEnd(stream_, &raw) == ACL_SUCCESS) aclmdlRIDestroy(raw);
+    throw;
+  }
+  check_status(aclmdlRICaptureEnd(stream_, &raw), "aclmdlRICaptureEnd");
+  const std::shared_ptr<void> graph(raw, [this](aclmdlRI done) {
+    const ContextScope inner(context_);
+    aclrtSynchronizeStream(stream_);
+    aclmdlRIDestroy(done);
+  });
+  return [this, graph] {
+    const ContextScope inner(context_);
+    check_status(aclmdlRIExecuteAsync(graph.get(), stream_), "aclmdlRIExecuteAsync");
+  };
 }
 
 float AclDevice::milliseconds_of(const std::function<void()>& enqueue) {

@@ -9,7 +9,8 @@
 
 namespace moe_ascend {
 
-// May be used from any thread, and leaves the thread's current ACL context as it found it.
+// May be used from any thread. A thread that has an ACL context gets it back after each call. ACL
+// cannot unset one, so a thread that had none is left with this card's.
 class AclDevice final : public Device {
  public:
   explicit AclDevice(int index);
@@ -22,13 +23,16 @@ class AclDevice final : public Device {
   void release(void* data) noexcept override;
   void upload(void* target, const void* source, size_t bytes, Stream stream) override;
   void download(void* target, const void* source, size_t bytes, Stream stream) override;
-  void route(const RoutingCall& call, Stream stream) override;
-  void expert_ffn(const FfnCall& call, Stream stream) override;
-  void combine(const CombineCall& call, Stream stream) override;
+  void copy(void* target, const void* source, size_t bytes, Stream stream) override;
+  void launch(const Call& call, Stream stream, const LendWorkspace& lend) override;
   void synchronize(Stream stream) override;
 
   // The card's time for what `enqueue` puts on the device's own stream.
   float milliseconds_of(const std::function<void()>& enqueue);
+
+  // Captures the same in a graph, and runs none of it. The function that it returns queues a
+  // replay. The stream's workspace must be large enough already.
+  std::function<void()> capture(const std::function<void()>& enqueue);
 
  private:
   struct Workspace {
@@ -39,7 +43,7 @@ class AclDevice final : public Device {
   Stream resolve(Stream stream) const { return stream == nullptr ? stream_ : stream; }
   void* workspace_on(Stream stream, size_t bytes);
   template <typename... Arguments>
-  void launch(const std::string& op, Stream stream, Arguments... arguments);
+  void run(const std::string& op, Stream stream, const LendWorkspace& lend, Arguments... arguments);
 
   int index_;
   void* context_ = nullptr;

@@ -192,6 +192,7 @@ void require_defined(const Core& core, uint64_t address, uint64_t bytes, Site si
 
 void check_buffers_at_exit(Core& core);
 void check_flags_at_exit(const Core& core);
+void check_regions_apart(const Chip& chip);
 void check_outputs_written(const Chip& chip);
 
 }  // namespace ascend_sim

@@ -1,4 +1,4 @@
-// What a launch of MoeExpertFfn would cost on a card, from the emulator's counts.
+// What a launch of the FFN would cost on a card, from the emulator's counts.
 #pragma once
 
 #include <algorithm>
@@ -36,12 +36,12 @@ inline CubeLoad cube_load(const Report& report, uint64_t CubeWork::*measure) {
   return load;
 }
 
-inline FfnCosts ffn_costs(const Soc& soc, const Report& report, const moe_ascend::Dimensions& size,
+inline FfnCosts ffn_costs(const Soc& soc, const Report& report, const moe_ascend::Problem& problem,
                           const std::vector<int32_t>& ids) {
   const CubeLoad bytes = cube_load(report, &CubeWork::weight_bytes);
   const CubeLoad cycles = cube_load(report, &CubeWork::cycles);
   const int cores = soc.platform.cube_cores;
-  return {bytes.total / static_cast<double>(touched_weight_bytes(size, ids)),
+  return {bytes.total / static_cast<double>(touched_weight_bytes(problem, ids)),
           bytes.critical * cores / bytes.total, cycles.critical * cores / cycles.total,
           std::max(static_cast<double>(report.tensor_bytes) / soc.hbm_bytes_per_second,
                    cycles.critical / soc.clock_hz)};

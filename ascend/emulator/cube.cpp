@@ -8,7 +8,7 @@ namespace ascend_sim {
 namespace {
 
 constexpr int64_t kSide = 16;  // of a fractal
-constexpr int64_t kOperandSize = 2;
+constexpr int64_t kFractalRowBytes = 32;
 constexpr int64_t kSumSize = 4;
 
 using moe_ascend::divide_up;
@@ -30,13 +30,15 @@ void reserve(Core& core, uint64_t Report::*use, const char* buffer, int64_t byte
 }
 
 // Written apart from the host's validation, which it checks.
-void check_tiling(const Core& core, const TCubeTiling& t, Site site) {
+void check_tiling(const Core& core, const TCubeTiling& t, Type type, Site site) {
   const auto need = [&](bool holds, const char* rule) {
     core.require(holds, Rule::kMatmul, site, rule);
   };
   for (const int32_t base : {t.baseM, t.baseN, t.baseK}) {
     need(base > 0 && base % kSide == 0, "a base size is not a positive multiple of 16");
   }
+  need(type != Type::kInt8 || (t.baseN % kFractalRowBytes == 0 && t.baseK % kFractalRowBytes == 0),
+       "baseN or baseK is not a multiple of 32, as int8 needs");
   for (const int32_t copies : {t.dbL0A, t.dbL0B, t.dbL0C}) {
     need(copies == 1 || copies == 2, "a db value is neither 1 nor 2");
   }
@@ -82,32 +84,38 @@ void decode_row(Type type, const uint8_t* source, size_t count, float* target) {
   }
 }
 
-// Sums in float, in the order of k. The Cube's own order is not documented.
+void decode_row(Type /*type*/, const uint8_t* source, size_t count, int32_t* target) {
+  std::copy_n(reinterpret_cast<const int8_t*>(source), count, target);
+}
+
+// Sums in the order of k. The Cube's own order is not documented.
+template <typename Sum>
 void multiply(const Matmul& matmul, const uint8_t* a, const uint8_t* b, uint8_t* c) {
+  const size_t size = size_of(matmul.type);
   constexpr size_t kDepth = 32;
   const auto m = static_cast<size_t>(matmul.m);
   const auto n = static_cast<size_t>(matmul.n);
   const auto k = static_cast<size_t>(matmul.k);
   const auto a_pitch = static_cast<size_t>(matmul.org_ka);
   const auto b_pitch = static_cast<size_t>(matmul.transpose_b ? matmul.org_kb : matmul.org_n);
-  std::vector<float> sums(m * n);
-  std::vector<float> panel(kDepth * n);
+  std::vector<Sum> sums(m * n);
+  std::vector<Sum> panel(kDepth * n);
   for (size_t first = 0; first < k; first += kDepth) {
     const size_t depth = std::min(kDepth, k - first);
-    float row[kDepth] = {};
-    if (depth < kDepth) std::fill(panel.begin(), panel.end(), 0.0f);
+    Sum row[kDepth] = {};
+    if (depth < kDepth) std::fill(panel.begin(), panel.end(), Sum{});
     for (size_t j = 0; matmul.transpose_b && j < n; ++j) {
-      decode_row(matmul.type, b + (j * b_pitch + first) * kOperandSize, depth, row);
+      decode_row(matmul.type, b + (j * b_pitch + first) * size, depth, row);
       for (size_t d = 0; d < depth; ++d) panel[d * n + j] = row[d];
     }
     for (size_t d = 0; !matmul.transpose_b && d < depth; ++d) {
-      decode_row(matmul.type, b + (first + d) * b_pitch * kOperandSize, n, &panel[d * n]);
+      decode_row(matmul.type, b + (first + d) * b_pitch * size, n, &panel[d * n]);
     }
     for (size_t i = 0; i < m; ++i) {
-      decode_row(matmul.type, a + (i * a_pitch + first) * kOperandSize, depth, row);
-      float* __restrict sum = &sums[i * n];
+      decode_row(matmul.type, a + (i * a_pitch + first) * size, depth, row);
+      Sum* __restrict sum = &sums[i * n];
       for (size_t d = 0; d < depth; d += 4) {
-        const float* __restrict p = &panel[d * n];
+        const Sum* __restrict p = &panel[d * n];
         for (size_t j = 0; j < n; ++j) {
           sum[j] = sum[j] + row[d] * p[j] + row[d + 1] * p[n + j] + row[d + 2] * p[2 * n + j] +
                    row[d + 3] * p[3 * n + j];
@@ -124,17 +132,18 @@ void multiply(const Matmul& matmul, const uint8_t* a, const uint8_t* b, uint8_t*
 
 void init_matmul(Matmul& matmul, const TCubeTiling& t, Site site) {
   Core& core = cube_core(site);
-  core.require(matmul.type == Type::kFloat16 || matmul.type == Type::kBfloat16, Rule::kDtype, site,
-               "the emulated Cube takes float16 or bfloat16");
-  check_tiling(core, t, site);
+  core.require(size_of(matmul.type) == 2 || matmul.type == Type::kInt8, Rule::kDtype, site,
+               "the emulated Cube takes float16, bfloat16 or int8");
+  check_tiling(core, t, matmul.type, site);
+  const auto size = static_cast<int64_t>(size_of(matmul.type));
   const Soc& soc = core.chip->soc;
-  const int64_t a = kOperandSize * t.baseM * t.baseK;
-  const int64_t b = kOperandSize * t.baseN * t.baseK;
+  const int64_t a = size * t.baseM * t.baseK;
+  const int64_t b = size * t.baseN * t.baseK;
   reserve(core, &Report::l0a, "L0A", a * t.dbL0A, soc.platform.l0a, site);
   reserve(core, &Report::l0b, "L0B", b * t.dbL0B, soc.platform.l0b, site);
   reserve(core, &Report::l0c, "L0C", kSumSize * t.baseM * t.baseN * t.dbL0C, soc.platform.l0c,
           site);
-  reserve(core, &Report::l1, "L1", a * t.depthA1 + b * t.depthB1, usable_l1(soc), site);
+  reserve(core, &Report::l1, "L1", a * t.depthA1 + b * t.depthB1, soc.platform.l1, site);
   matmul.tiling = t;
   matmul.ready = true;
 }
@@ -147,16 +156,18 @@ void run_matmul(const Matmul& matmul, Global result, bool atomic, Site site) {
                "another matmul still holds L1 and L0; it lacks its End");
   core.require(!matmul.transpose_a && (!matmul.transpose_b || matmul.may_transpose), Rule::kMatmul,
                site, "a transposed operand needs isTrans in its MatmulType");
+  core.require(matmul.type != Type::kInt8 || matmul.transpose_b == matmul.may_transpose,
+               Rule::kMatmul, site, "an int8 operand must be transposed just as isTrans says");
   core.require(!atomic, Rule::kMatmul, site, "atomic results are not emulated");
   core.require_range("singleM", matmul.m, 1, t.singleCoreM, site);
   core.require_range("singleN", matmul.n, 1, t.singleCoreN, site);
   core.require_range("singleK", matmul.k, t.singleCoreK, t.singleCoreK, site);
   core.active_matmul = &matmul;
 
-  const Matrix a{matmul.a, matmul.m, matmul.k, matmul.org_ka, kOperandSize};
-  const Matrix b = matmul.transpose_b
-                       ? Matrix{matmul.b, matmul.n, matmul.k, matmul.org_kb, kOperandSize}
-                       : Matrix{matmul.b, matmul.k, matmul.n, matmul.org_n, kOperandSize};
+  const auto size = static_cast<int64_t>(size_of(matmul.type));
+  const Matrix a{matmul.a, matmul.m, matmul.k, matmul.org_ka, size};
+  const Matrix b = matmul.transpose_b ? Matrix{matmul.b, matmul.n, matmul.k, matmul.org_kb, size}
+                                      : Matrix{matmul.b, matmul.k, matmul.n, matmul.org_n, size};
   if (core.report.phases.size() <= core.phase) {
     core.report.phases.resize(core.phase + 1, std::vector<CubeWork>(1));
   }
@@ -170,15 +181,16 @@ void run_matmul(const Matmul& matmul, Global result, bool atomic, Site site) {
   }
   for (int64_t row = 0; row < matmul.m; row += t.baseM) {
     b_data = touch_matrix(core, load, Access::kRead, b);
-    work.weight_bytes += static_cast<uint64_t>(matmul.n * matmul.k * kOperandSize);
+    work.weight_bytes += static_cast<uint64_t>(matmul.n * matmul.k * size);
   }
   work.cycles += static_cast<uint64_t>(divide_up(matmul.m, kSide) * divide_up(matmul.n, kSide) *
-                                       divide_up(matmul.k, kSide));
+                                       divide_up(matmul.k * size, kFractalRowBytes));
 
   core.learn(Pipe::kFixpipe, core.drained(Pipe::kLoad));
   const Matrix c{result, matmul.m, matmul.n, matmul.org_kc, kSumSize};
-  multiply(matmul, a_data, b_data,
-           touch_matrix(core, core.issue(Pipe::kFixpipe, site), Access::kWrite, c));
+  uint8_t* c_data = touch_matrix(core, core.issue(Pipe::kFixpipe, site), Access::kWrite, c);
+  (matmul.type == Type::kInt8 ? multiply<int32_t> : multiply<float>)(matmul, a_data, b_data,
+                                                                     c_data);
 }
 
 void end_matmul(const Matmul& matmul, Site site) {

@@ -23,7 +23,7 @@ struct Site {
 };
 
 enum class Pipe : uint8_t { kScalar, kVector, kLoad, kStore, kFixpipe, kAll };
-enum class TaskType : uint8_t { kVectorOnly, kMixed };
+enum class TaskType : uint8_t { kVectorOnly, kCubeOnly, kMixed };
 
 struct Event {
   Pipe from;
@@ -112,7 +112,19 @@ struct Extent {
   int64_t repeats;
 };
 
-enum class Op : uint8_t { kAdd, kSub, kMul, kDiv, kMax, kMin, kExp, kAbs, kShiftLeft, kShiftRight };
+enum class Op : uint8_t {
+  kAdd,
+  kSub,
+  kMul,
+  kDiv,
+  kMax,
+  kMin,
+  kExp,
+  kSqrt,
+  kAbs,
+  kShiftLeft,
+  kShiftRight
+};
 
 void unary(Op op, const Operand& target, const Operand& a, Extent extent, Site site);
 void binary(Op op, const Operand& target, const Operand& a, const Operand& b, Extent extent,
@@ -131,6 +143,8 @@ void reduce_repeats(Op op, const Local& target, int64_t target_stride, const Ope
 void broadcast(const Operand& target, const Local& source, int64_t repeats, Site site);
 uint64_t gather_alternate(const Local& target, const Operand& source, int pattern, Extent extent,
                           Site site);
+void gather(const Local& target, const Local& source, const Local& offsets, uint32_t base,
+            int64_t count, Site site);
 void sort32(const Local& target, const Local& keys, const Local& ids, int64_t repeats, Site site);
 void merge_sorted(const Local& target, const Local (&lists)[4], const uint16_t (&lengths)[4],
                   int valid, Site site);

@@ -108,6 +108,21 @@ uint8_t* touch(Core& core, const Instruction& by, Access access, Global at, uint
   return region.data + at.offset;
 }
 
+void check_regions_apart(const Chip& chip) {
+  const auto start_of = [](const Region& region) {
+    return reinterpret_cast<uintptr_t>(region.data);
+  };
+  for (const Region& written : chip.regions) {
+    if (written.kind == Region::Kind::kInput) continue;
+    for (const Region& other : chip.regions) {
+      const uintptr_t end =
+          std::min(start_of(written) + written.bytes, start_of(other) + other.bytes);
+      if (&other == &written || std::max(start_of(written), start_of(other)) >= end) continue;
+      throw Fault(Rule::kOverlap, "overlap: " + written.name + " shares memory with " + other.name);
+    }
+  }
+}
+
 void check_outputs_written(const Chip& chip) {
   for (const Region& region : chip.regions) {
     if (region.kind != Region::Kind::kOutput) continue;

@@ -1,47 +1,50 @@
 #include "emulator/kernels.h"
 
-#include <tuple>
+#include <stdexcept>
 
 #include "kernel_operator.h"
 
-#define JOIN_NAME(name, number) moe_sim_##name##_##number
-#define ENTRY(name, number) JOIN_NAME(name, number)
+template <typename... Addresses, size_t... index>
+static void call_with(void (*entry)(Addresses...), const std::vector<uint8_t*>& addresses,
+                      std::index_sequence<index...> /*indices*/) {
+  entry(addresses[index]...);
+}
+
+template <typename... Addresses>
+static void call_with(void (*entry)(Addresses...), const std::vector<uint8_t*>& addresses) {
+  if (addresses.size() != sizeof...(Addresses)) {
+    throw std::logic_error("a kernel's entry and its definition count their tensors differently");
+  }
+  call_with(entry, addresses, std::index_sequence_for<Addresses...>());
+}
+
+template <auto entry>
+static void call_entry(const std::vector<uint8_t*>& addresses) {
+  call_with(entry, addresses);
+}
+
+#define JOIN_NAME(name, type) name##type
+#define ENTRY(name, type) JOIN_NAME(name, type)
+#define moemesh_ffn ENTRY(moemesh_ffn_, DTYPE_UP)
 
 // The toolkit defines one such macro for each tensor.
-#define DTYPE_X std::tuple_element_t<0, std::tuple<DTYPES>>
-#define DTYPE_WEIGHTS std::tuple_element_t<1, std::tuple<DTYPES>>
-#define DTYPE_EXPERT_OUT std::tuple_element_t<2, std::tuple<DTYPES>>
-#define DTYPE_Y std::tuple_element_t<3, std::tuple<DTYPES>>
-
-#define VARIANT 0
-#define DTYPES half, half, half, half
+#define DTYPE_UP DTYPE_X
+#define DTYPE_X half
 #include "emulator/variant.inc"
 
-#define VARIANT 1
-#define DTYPES half, float, half, half
+#define DTYPE_X bfloat16_t
 #include "emulator/variant.inc"
 
-#define VARIANT 2
-#define DTYPES half, float, float, half
-#include "emulator/variant.inc"
+#define DTYPE_X int8_t
+#include "op_kernel/moe_combine.cpp"
+#include "op_kernel/moemesh_combine.cpp"
+#include "op_kernel/moemesh_ffn.cpp"
 
-#define VARIANT 3
-#define DTYPES bfloat16_t, bfloat16_t, bfloat16_t, bfloat16_t
-#include "emulator/variant.inc"
-
-#define VARIANT 4
-#define DTYPES bfloat16_t, float, bfloat16_t, bfloat16_t
-#include "emulator/variant.inc"
-
-#define VARIANT 5
-#define DTYPES bfloat16_t, float, float, bfloat16_t
-#include "emulator/variant.inc"
-
-#define VARIANT 6
-#define DTYPES half, float, float, float
-#include "emulator/variant.inc"
-
-std::vector<ascend_sim::KernelVariant> ascend_sim::kernel_variants() {
-  return {moe_sim_variant_0, moe_sim_variant_1, moe_sim_variant_2, moe_sim_variant_3,
-          moe_sim_variant_4, moe_sim_variant_5, moe_sim_variant_6};
+std::vector<ascend_sim::CompiledKernel> ascend_sim::compiled_kernels() {
+  std::vector<CompiledKernel> all = {{"MoeCombine", -1, {}, call_entry<moe_combine>},
+                                     {"MoemeshCombine", -1, {}, call_entry<moemesh_combine>},
+                                     {"MoemeshFfn", 2, Type::kInt8, call_entry<moemesh_ffn>}};
+  add_kernels(all, half{});
+  add_kernels(all, bfloat16_t{});
+  return all;
 }

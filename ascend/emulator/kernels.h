@@ -1,4 +1,4 @@
-// The kernels of op_kernel/, compiled for each combination of dtypes as the toolkit compiles them.
+// The kernels of op_kernel/, compiled for each of the Cube's types as the toolkit compiles them.
 #pragma once
 
 #include <vector>
@@ -7,14 +7,16 @@
 
 namespace ascend_sim {
 
-struct KernelVariant {
-  using Address = uint8_t*;
-  moe_ascend::Type x, weights, expert_out, y;
-  void (*routing)(Address, Address, Address, Address, Address, Address);
-  void (*expert_ffn)(Address, Address, Address, Address, Address, Address, Address);
-  void (*combine)(Address, Address, Address, Address, Address, Address);
+// Takes the addresses of the inputs, the outputs, the workspace and the tiling data.
+using Kernel = void (*)(const std::vector<uint8_t*>& addresses);
+
+struct CompiledKernel {
+  const char* op;
+  int typed_input;  // the one that must have `type`, or -1
+  moe_ascend::Type type;
+  Kernel kernel;
 };
 
-std::vector<KernelVariant> kernel_variants();
+std::vector<CompiledKernel> compiled_kernels();
 
 }  // namespace ascend_sim

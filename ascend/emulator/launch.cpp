@@ -9,6 +9,7 @@ namespace ascend_sim {
 namespace {
 
 constexpr uint64_t kKiB = 1024;
+constexpr uint64_t kLostToMixing = 256;  // of UB and of L1; the platform reports them without it
 
 thread_local Core* current_core = nullptr;
 thread_local std::optional<TaskType> announced_type;
@@ -96,12 +97,13 @@ TaskType task_type_of(const Launch& launch) {
 void add_cores(Chip& chip) {
   const bool mixed = chip.task_type == TaskType::kMixed;
   const size_t blocks = chip.launch.block_dim;
-  const int limit = mixed ? chip.soc.platform.cube_cores : chip.soc.platform.vector_cores;
+  const bool has_cube = chip.task_type != TaskType::kVectorOnly;
+  const int limit = has_cube ? chip.soc.platform.cube_cores : chip.soc.platform.vector_cores;
   if (blocks < 1 || blocks > static_cast<size_t>(limit)) {
     throw Fault(Rule::kParameter, "block dim must be 1 to " + std::to_string(limit) + ", got " +
                                       std::to_string(blocks));
   }
-  chip.cube_count = mixed ? blocks : 0;
+  chip.cube_count = has_cube ? blocks : 0;
   const size_t total = mixed ? 3 * blocks : blocks;
   for (size_t i = 0; i < total; ++i) {
     auto core = std::make_unique<Core>();
@@ -165,11 +167,11 @@ Report merge_reports(const Chip& chip) {
 
 Soc find_soc(const std::string& name) {
   const auto part = [](const char* id, int cube_cores, double mhz, double hbm) {
-    return Soc{
-        id,
-        {cube_cores, 2 * cube_cores, 192 * kKiB, 512 * kKiB, 64 * kKiB, 64 * kKiB, 128 * kKiB},
-        mhz * 1e6,
-        hbm};
+    return Soc{id,
+               {cube_cores, 2 * cube_cores, 192 * kKiB - kLostToMixing, 512 * kKiB - kLostToMixing,
+                64 * kKiB, 64 * kKiB, 128 * kKiB},
+               mhz * 1e6,
+               hbm};
   };
   // The vendor's tuning guide gives these bandwidths without naming parts; the pairing is assumed.
   for (const Soc& soc : {part("910B1", 24, 1850, 1.6e12), part("910B2", 24, 1800, 1.6e12),
@@ -179,8 +181,7 @@ Soc find_soc(const std::string& name) {
   throw std::invalid_argument("the SoC must be 910B1, 910B2, 910B3 or 910B4, got '" + name + "'");
 }
 
-uint64_t usable_ub(const Soc& soc) { return soc.platform.ub - 8 * kKiB - 256; }
-uint64_t usable_l1(const Soc& soc) { return soc.platform.l1 - 256; }
+uint64_t usable_ub(const Soc& soc) { return soc.platform.ub - 8 * kKiB; }
 
 const char* name_of(Rule rule) {
   constexpr const char* kNames[] = {"capacity",    "alignment",     "parameter",   "bounds",
@@ -198,13 +199,15 @@ Report run(const Soc& soc, const Launch& launch, const LaunchOptions& options) {
   Chip chip{soc, launch, options, task_type_of(launch)};
   add_cores(chip);
   // Left uninitialised: every read is checked against what has been written.
-  const std::unique_ptr<uint8_t[]> workspace(new uint8_t[launch.workspace_bytes + 1]);
-  chip.regions.push_back(
-      {"the workspace", workspace.get(), launch.workspace_bytes, Region::Kind::kWorkspace});
+  const std::unique_ptr<uint8_t[]> own(
+      launch.workspace == nullptr ? new uint8_t[launch.workspace_bytes + 1] : nullptr);
+  chip.regions.push_back({"the workspace", own ? own.get() : launch.workspace,
+                          launch.workspace_bytes, Region::Kind::kWorkspace});
   for (const TensorArgument& tensor : launch.tensors) {
     chip.regions.push_back({tensor.name, static_cast<uint8_t*>(tensor.data), tensor.bytes,
                             tensor.is_output ? Region::Kind::kOutput : Region::Kind::kInput});
   }
+  check_regions_apart(chip);
   run_cores(chip);
   for (const auto& core : chip.cores) check_flags_at_exit(*core);
   check_outputs_written(chip);

@@ -70,7 +70,7 @@ struct LaunchOptions {
   std::set<SourceLine> removed_syncs;
   bool list_syncs = false;
   // Runs now and then on the launching thread, and throws to stop the launch.
-  std::function<void()> check_interrupt;
+  std::function<void()> check_interrupt{};
   std::function<std::thread(std::function<void()>)> start_thread = [](std::function<void()> body) {
     return std::thread(std::move(body));
   };
@@ -83,11 +83,12 @@ struct Launch {
   uint64_t workspace_bytes = 0;
   const void* tiling = nullptr;
   size_t tiling_bytes = 0;
+  uint8_t* workspace = nullptr;  // null: the launch has its own
 };
 
 struct CubeWork {
   uint64_t weight_bytes = 0;  // of the B operand, from GM
-  uint64_t cycles = 0;        // one for each 16 x 16 x 16 product
+  uint64_t cycles = 0;        // one for each 16 x 16 x 16 product, or 16 x 16 x 32 of int8
 };
 
 struct Report {
@@ -103,7 +104,6 @@ struct Report {
 
 // What a kernel may reserve, after the API's own share.
 uint64_t usable_ub(const Soc& soc);
-uint64_t usable_l1(const Soc& soc);
 
 // Throws the first Fault of any core.
 Report run(const Soc& soc, const Launch& launch, const LaunchOptions& options = {});

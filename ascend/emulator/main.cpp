@@ -1,4 +1,4 @@
-// Runs the three operators on the emulator, and prints what a card would be asked to do.
+// Runs routing, FFN and combine on the emulator, and prints what a card would be asked to do.
 #include <thread>
 
 #include "emulator/costs.h"
@@ -12,8 +12,8 @@ namespace {
 using namespace moe_ascend;
 
 constexpr const char* kUsage =
-    "usage: moe_cpu_sim [SHAPE...] [--soc 910B1|910B2|910B3|910B4] [--dtype f16|bf16]\n"
-    "                   [--threads N]\n"
+    "usage: moe_cpu_sim [SHAPE...] [--soc 910B1|910B2|910B3|910B4] [--dtype f16|bf16|int8]\n"
+    "                   [--layer plain|deepseek|gpt-oss] [--threads N]\n"
     "SHAPE is small (the default), base, qwen3-30b or T,H,I,E,K.\n";
 
 // The targets for `base`, which is bound by memory bandwidth.
@@ -23,47 +23,42 @@ constexpr double kMostImbalance = 1.15;
 double kib(uint64_t bytes) { return static_cast<double>(bytes) / 1024; }
 
 void print_cube_tiling(const char* name, const TCubeTiling& t) {
-  std::printf("  %-8s matmul: base %d x %d x %d, K = %d in L1 steps of %d\n", name, t.baseM,
-              t.baseN, t.baseK, t.Ka, t.stepKa * t.baseK);
+  std::printf("  %s: base %d x %d x %d, K = %d in L1 steps of %d\n", name, t.baseM, t.baseN,
+              t.baseK, t.Ka, t.stepKa * t.baseK);
 }
 
-void print_tiling(const Soc& soc, const Dimensions& size) {
-  const Shape x{size.tokens, size.hidden};
-  const Shape slots{size.tokens, size.top_k};
-  RoutingOptions options;
-  options.top_k = size.top_k;
-  const auto routing = plan_routing(soc.platform, x, {size.hidden, size.experts}, options);
-  const auto ffn = plan_expert_ffn(soc.platform, x, slots, slots,
-                                   {size.experts, 3 * size.width, size.hidden}, false);
-  const auto combine =
-      plan_combine(soc.platform, {size.tokens, size.top_k, size.hidden}, slots, slots);
-  std::printf("\nTiling\n  routing: tiles of %d tokens, %d in UB at a time; workspace %.0f KiB\n",
-              routing.tiling.tile_rows, routing.tiling.step_rows, kib(routing.workspace_bytes));
-  std::printf("  FFN: blocks of up to %d x %d, %d rows in UB at a time; workspace %.0f KiB\n",
-              ffn.tiling.tile_rows, kMaxBlockColumns, ffn.tiling.step_rows,
-              kib(ffn.workspace_bytes));
-  std::printf("  combine: pieces of %d columns\n", combine.tiling.tile_columns);
-  print_cube_tiling("logits", routing.tiling.cube);
-  print_cube_tiling("gate, up", ffn.tiling.gate_up);
-  print_cube_tiling("down", ffn.tiling.down);
+void print_launch(const char* name, const SimDevice& device) {
+  const Report& use = device.last_report();
+  const Platform& all = device.soc().platform;
+  std::printf("\n%s: %d of %d Cube cores, %d of %d vector cores, a workspace of %.0f KiB\n", name,
+              use.cube_cores, all.cube_cores, use.vector_cores, all.vector_cores,
+              kib(device.last_workspace_bytes()));
+  std::printf(
+      "  KiB: UB %.1f of %.1f, L1 %.1f of %.1f, L0A %.0f of %.0f, L0B %.0f of %.0f, L0C %.0f of "
+      "%.0f\n",
+      kib(use.ub), kib(usable_ub(device.soc())), kib(use.l1), kib(all.l1), kib(use.l0a),
+      kib(all.l0a), kib(use.l0b), kib(all.l0b), kib(use.l0c), kib(all.l0c));
 }
 
-void print_use(const char* name, const Report& use) {
-  std::printf("  %-14s %5d %6d %7.1f %7.1f %5.0f %5.0f %5.0f\n", name, use.cube_cores,
-              use.vector_cores, kib(use.ub), kib(use.l1), kib(use.l0a), kib(use.l0b), kib(use.l0c));
+void print_routing(const SimDevice& device) {
+  const auto tiling = device.last_tiling<MoeRoutingTilingData>();
+  print_launch("Routing", device);
+  std::printf("  tiles of %d tokens, %d in UB at a time\n", tiling.tile_rows, tiling.step_rows);
+  print_cube_tiling("logits", tiling.cube);
 }
 
-void print_capacity(const Soc& soc) {
-  Report all;
-  all.cube_cores = soc.platform.cube_cores;
-  all.vector_cores = soc.platform.vector_cores;
-  all.ub = usable_ub(soc);
-  all.l1 = usable_l1(soc);
-  all.l0a = soc.platform.l0a;
-  all.l0b = soc.platform.l0b;
-  all.l0c = soc.platform.l0c;
-  std::printf("\nCores, and KiB     Cube vector      UB      L1   L0A   L0B   L0C\n");
-  print_use("available", all);
+void print_ffn(const SimDevice& device) {
+  const auto tiling = device.last_tiling<MoeExpertFfnTilingData>();
+  print_launch("FFN", device);
+  std::printf("  blocks of up to %d x %d, %d rows in UB at a time\n", tiling.tile_rows,
+              kMaxBlockColumns, tiling.step_rows);
+  print_cube_tiling("gate, up", tiling.first_cube);
+  print_cube_tiling("down", tiling.second_cube);
+}
+
+void print_combine(const SimDevice& device) {
+  print_launch("Combine", device);
+  std::printf("  pieces of %d columns\n", device.last_tiling<MoeCombineTilingData>().tile_columns);
 }
 
 struct FfnRun {
@@ -72,10 +67,10 @@ struct FfnRun {
   std::vector<double> expert_out;
 };
 
-FfnRun run_ffn(SimDevice& device, DeviceLayer& layer, const Dimensions& size, Schedule schedule) {
+FfnRun run_ffn(SimDevice& device, DeviceLayer& layer, const Problem& problem, Schedule schedule) {
   device.set_schedule(schedule);
   const double seconds = seconds_of([&] { layer.expert_ffn(); });
-  return {ffn_costs(device.soc(), device.last_report(), size, layer.ids()), seconds,
+  return {ffn_costs(device.soc(), device.last_report(), problem, layer.ids()), seconds,
           layer.expert_out()};
 }
 
@@ -90,49 +85,40 @@ bool meets_targets(const FfnCosts& costs) {
 }
 
 bool check_shape(const std::string& shape, const Flags& flags) {
-  const Dimensions size = parse_dimensions(shape);
-  const Type type = parse_type(flags.at("--dtype"));
   LaunchOptions options;
   options.threads = parse_count(flags, "--threads", 1);
   SimDevice device(find_soc(flags.at("--soc")), options);
+  const Problem problem = problem_of(shape, flags);
+  const Dimensions& size = problem.size;
   std::printf("== %s on an emulated %s, %s: T %ld, H %ld, I %ld, E %ld, K %ld\n", shape.c_str(),
-              device.soc().name.c_str(), name_of(type), size.tokens, size.hidden, size.width,
-              size.experts, size.top_k);
-  print_tiling(device.soc(), size);
-  const Problem problem = make_problem(size, type);
+              device.soc().name.c_str(), name_of(problem.matrix_type), size.tokens, size.hidden,
+              size.width, size.experts, size.top_k);
   DeviceLayer layer(device, problem);
-
-  print_capacity(device.soc());
   const double routing_seconds = seconds_of([&] { layer.route(); });
-  print_use("MoeRoutingTopK", device.last_report());
-  const FfnRun blocks = run_ffn(device, layer, size, Schedule::kBlocks);
-  print_use("MoeExpertFfn", device.last_report());
+  print_routing(device);
+  const FfnRun tasks = run_ffn(device, layer, problem, Schedule::kTaskPerExpert);
+  const FfnRun blocks = run_ffn(device, layer, problem, Schedule::kBlocks);
+  print_ffn(device);
   const double combine_seconds = seconds_of([&] { layer.combine(); });
-  print_use("MoeCombine", device.last_report());
-  const FfnRun tasks = run_ffn(device, layer, size, Schedule::kTaskPerExpert);
+  print_combine(device);
 
+  bool passed = false;
+  const double naive_seconds = seconds_of([&] { passed = print_layer_check(problem, layer); });
   std::vector<int32_t> ids = layer.ids();
-  if (!print_routing_check(problem, ids)) return false;
-  Reference reference;
-  const double naive_seconds = seconds_of([&] { reference = reference_layer(problem, ids); });
-  bool passed = print_accuracy("weights", layer.weights(), reference.weights);
-  passed &= print_accuracy("expert_out", blocks.expert_out, reference.expert_out);
-  passed &= print_accuracy("y", layer.y(), reference.y);
-
   for (size_t slot = 0; slot < ids.size(); ++slot) {
     ids[slot] = static_cast<int32_t>(slot % static_cast<size_t>(size.top_k));
   }
   layer.set_ids(ids);
-  const FfnRun same_blocks = run_ffn(device, layer, size, Schedule::kBlocks);
-  const FfnRun same_tasks = run_ffn(device, layer, size, Schedule::kTaskPerExpert);
-  passed &= print_accuracy("expert_out, same experts", same_blocks.expert_out,
-                           reference_expert_out(problem, ids, reference.weights));
+  const FfnRun same_blocks = run_ffn(device, layer, problem, Schedule::kBlocks);
+  const FfnRun same_tasks = run_ffn(device, layer, problem, Schedule::kTaskPerExpert);
+  passed &= print_accuracy("same experts", same_blocks.expert_out,
+                           reference_expert_out(problem, ids, layer.weights()));
   const bool agree =
       blocks.expert_out == tasks.expert_out && same_blocks.expert_out == same_tasks.expert_out;
-  std::printf("  %-24s %s\n", "the two schedules", agree ? "agree bit for bit" : "DIFFER");
+  std::printf("  the two schedules %s\n", agree ? "agree bit for bit" : "DIFFER");
 
   std::printf(
-      "\nMoeExpertFfn, counted                weight    busiest core /   roofline ms\n"
+      "\nThe FFN, counted                     weight    busiest core /   roofline ms\n"
       "                                      reads    mean: bytes, cycles  (estimate)\n");
   print_costs("as routed: blocks", blocks.costs);
   print_costs("as routed: task per expert", tasks.costs);
@@ -156,8 +142,10 @@ bool check_shape(const std::string& shape, const Flags& flags) {
 
 int main(int argc, char** argv) {
   const unsigned cores = std::max(std::thread::hardware_concurrency(), 1U);
-  return moe_ascend::run_program(
-      {argv + 1, argv + argc}, ascend_sim::kUsage, {"small"},
-      {{"--soc", "910B1"}, {"--dtype", "f16"}, {"--threads", std::to_string(cores)}},
-      ascend_sim::check_shape);
+  return moe_ascend::run_program({argv + 1, argv + argc}, ascend_sim::kUsage, {"small"},
+                                 {{"--soc", "910B1"},
+                                  {"--dtype", "f16"},
+                                  {"--layer", "plain"},
+                                  {"--threads", std::to_string(cores)}},
+                                 ascend_sim::check_shape);
 }

@@ -58,6 +58,21 @@ uint64_t gather_alternate(const Local& target, const Operand& source, int patter
   return kept.size();
 }
 
+void gather(const Local& target, const Local& source, const Local& offsets, uint32_t base,
+            int64_t count, Site site) {
+  VectorInstruction instruction(site);
+  instruction.require_type(
+      source.type, {Type::kFloat16, Type::kBfloat16, Type::kFloat32, Type::kInt32, Type::kUint32});
+  require_aligned(instruction.core(), source, kBlock, site);
+  Lanes lanes = instruction.read_defined({offsets}, dense(count));
+  for (Lane& lane : lanes) {
+    Local element = source;
+    element.offset += uint64_t{base} + lane.bits;
+    lane = instruction.read({element}, dense(1), nullptr, size_of(source.type)).front();
+  }
+  instruction.write({target}, dense(count), lanes);
+}
+
 void sort32(const Local& target, const Local& keys, const Local& ids, int64_t repeats, Site site) {
   VectorInstruction instruction(site);
   instruction.require_type(keys.type, {Type::kFloat32});

@@ -1,10 +1,15 @@
 // The operators on the emulator. Device memory is host memory, and every call is synchronous.
 #pragma once
 
-#include "emulator/launch.h"
+#include "emulator/framework.h"
 #include "host/device.h"
 
 namespace ascend_sim {
+
+enum class Schedule : uint8_t {
+  kBlocks,
+  kTaskPerExpert,  // with 16-token tiles: the baseline that the FFN is compared against
+};
 
 class SimDevice final : public moe_ascend::Device {
  public:
@@ -13,26 +18,31 @@ class SimDevice final : public moe_ascend::Device {
 
   const Soc& soc() const { return soc_; }
   void set_options(LaunchOptions options) { options_ = std::move(options); }
-  void set_schedule(moe_ascend::Schedule schedule) { schedule_ = schedule; }
+  void set_schedule(Schedule schedule) { schedule_ = schedule; }
   const Report& last_report() const { return last_report_; }
+  size_t last_workspace_bytes() const { return last_.workspace_bytes - last_.system_bytes; }
+
+  template <typename TilingData>
+  TilingData last_tiling() const {
+    TilingData tiling{};
+    std::memcpy(&tiling, last_.tiling.data(), std::min(sizeof tiling, last_.tiling.size()));
+    return tiling;
+  }
 
   void* allocate(size_t bytes) override;
   void release(void* data) noexcept override;
   void upload(void* target, const void* source, size_t bytes, moe_ascend::Stream stream) override;
   void download(void* target, const void* source, size_t bytes, moe_ascend::Stream stream) override;
-  void route(const moe_ascend::RoutingCall& call, moe_ascend::Stream stream) override;
-  void expert_ffn(const moe_ascend::FfnCall& call, moe_ascend::Stream stream) override;
-  void combine(const moe_ascend::CombineCall& call, moe_ascend::Stream stream) override;
+  void copy(void* target, const void* source, size_t bytes, moe_ascend::Stream stream) override;
+  void launch(const moe_ascend::Call& call, moe_ascend::Stream stream,
+              const moe_ascend::LendWorkspace& lend) override;
   void synchronize(moe_ascend::Stream /*stream*/) override {}
 
  private:
-  template <typename TilingData, typename Entry>
-  void launch(const moe_ascend::Plan<TilingData>& plan, std::vector<TensorArgument> tensors,
-              Entry entry);
-
   Soc soc_;
   LaunchOptions options_;
-  moe_ascend::Schedule schedule_ = moe_ascend::Schedule::kBlocks;
+  Schedule schedule_ = Schedule::kBlocks;
+  PreparedCall last_{};
   Report last_report_;
 };
 

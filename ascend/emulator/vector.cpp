@@ -13,7 +13,7 @@ using moe_ascend::encode;
 void require_support(const VectorInstruction& instruction, Op op, Type type) {
   if (op == Op::kShiftLeft || op == Op::kShiftRight) {
     instruction.require_type(type, {Type::kUint32});
-  } else if (op == Op::kDiv || op == Op::kExp || op == Op::kAbs) {
+  } else if (op == Op::kDiv || op == Op::kExp || op == Op::kSqrt || op == Op::kAbs) {
     instruction.require_type(type, {Type::kFloat16, Type::kFloat32});
   } else {
     instruction.require_type(type, {Type::kFloat16, Type::kFloat32, Type::kInt32});
@@ -37,6 +37,8 @@ float apply_to_floats(Op op, float a, float b) {
       return std::isnan(b) ? b : std::min(a, b);
     case Op::kExp:
       return std::exp(a);
+    case Op::kSqrt:
+      return std::sqrt(a);
     default:
       return std::fabs(a);
   }
@@ -67,6 +69,24 @@ Lane apply(Op op, Type type, Lane a, Lane b) {
   return {integer ? apply_to_integers(op, a.bits, b.bits)
                   : encode(type, apply_to_floats(op, decode(type, a.bits), decode(type, b.bits))),
           a.undefined || b.undefined};
+}
+
+// Of the 910B's casts, those that the kernels use.
+void require_cast(const Core& core, Type to, Type from, bool rounds, Site site) {
+  const auto is_half = [](Type type) { return type == Type::kFloat16 || type == Type::kBfloat16; };
+  const bool widens = to == Type::kFloat32 && is_half(from);
+  core.require(widens || (is_half(to) && from == Type::kFloat32) ||
+                   (to == Type::kFloat32 && from == Type::kInt32) ||
+                   (to == Type::kInt8 && from == Type::kFloat16),
+               Rule::kDtype, site,
+               "a cast goes between a 16-bit float and float32, from int32 to float32, or from "
+               "float16 to int8");
+  core.require(widens ? !rounds : rounds || to != Type::kBfloat16, Rule::kDtype, site,
+               "widening takes CAST_NONE, and narrowing to bfloat16 takes CAST_RINT");
+}
+
+float saturated(float value, float lowest, float largest) {
+  return std::isnan(value) ? 0 : std::clamp(value, lowest, largest);
 }
 
 void require_whole_repeats(const Core& core, Type type, int64_t count, Site site) {
@@ -138,21 +158,22 @@ void cast(const Local& target, const Local& source, bool rounds, int64_t count, 
   constexpr float kLargestHalf = 65504.0f;
   VectorInstruction instruction(site);
   const Core& core = instruction.core();
-  const bool widens = target.type == Type::kFloat32;
-  instruction.require_type(widens ? source.type : target.type, {Type::kFloat16, Type::kBfloat16});
-  core.require(widens || source.type == Type::kFloat32, Rule::kDtype, site,
-               "a cast of a 16-bit type must go to or from float32");
-  core.require(widens ? !rounds : rounds || target.type == Type::kFloat16, Rule::kDtype, site,
-               "widening takes CAST_NONE, and narrowing to bfloat16 takes CAST_RINT");
-
-  const bool saturates = target.type == Type::kFloat16 && !core.ieee_overflow;
-  Lanes lanes = instruction.read({source}, dense(count));
+  require_cast(core, target.type, source.type, rounds, site);
+  const Operand result{target};
+  Lanes lanes = instruction.read({source}, dense(count), &result);
   for (Lane& lane : lanes) {
-    float value = decode(source.type, lane.bits);
-    if (saturates) value = std::isnan(value) ? 0 : std::clamp(value, -kLargestHalf, kLargestHalf);
+    float value = source.type == Type::kInt32 ? static_cast<float>(static_cast<int32_t>(lane.bits))
+                                              : decode(source.type, lane.bits);
+    if (target.type == Type::kInt8) {
+      lane.bits = static_cast<uint32_t>(std::lrint(saturated(value, INT8_MIN, INT8_MAX)));
+      continue;
+    }
+    if (target.type == Type::kFloat16 && !core.ieee_overflow) {
+      value = saturated(value, -kLargestHalf, kLargestHalf);
+    }
     lane.bits = encode(target.type, value);
   }
-  instruction.write({target}, dense(count), lanes);
+  instruction.write(result, dense(count), lanes);
 }
 
 void compare_equal(const Local& bits, const Local& a, const Local& b, int64_t count, Site site) {

@@ -1,49 +1,28 @@
-// The three operators as a host program calls them, on a card or on the emulator.
+// The operators as a host program calls them, on a card or on the emulator.
 #pragma once
 
-#include <cstddef>
+#include <functional>
+#include <variant>
 
-#include "host/numbers.h"
-#include "op_host/moe_plan.h"
+#include "host/calls.h"
 
 namespace moe_ascend {
 
-// A dense row-major array in device memory.
-struct Array {
-  void* data = nullptr;
-  Type type = Type::kFloat16;
-  Shape shape;
+using Call = std::variant<RouteCall<>, FfnCall<>, CombineCall<>, MatmulCall, MoeRoutingTopKCall,
+                          MoeExpertFfnCall, MoeCombineCall>;
 
-  size_t bytes() const {
-    size_t total = size_of(type);
-    for (const int64_t dim : shape) total *= static_cast<size_t>(dim);
-    return total;
-  }
-};
+// Calls use(the operator's name, its arguments...).
+template <typename Use>
+void spell_out(const Call& call, Use use) {
+  std::visit(
+      [&use](const auto& one) {
+        std::apply([&](const auto&... all) { use(one.kOperator, all...); }, one.arguments());
+      },
+      call);
+}
 
-struct RoutingCall {
-  Array x;           // [T, H]
-  Array w_gate;      // [H, E]
-  Array expert_ids;  // out: [T, K]
-  Array weights;     // out: [T, K]
-  RoutingOptions options;
-};
-
-struct FfnCall {
-  Array x;               // [T, H]
-  Array expert_ids;      // [T, K]
-  Array weights;         // [T, K]
-  Array expert_weights;  // [E, 3I, H]
-  Array expert_out;      // out: [T, K, H]
-  bool weight_input = false;
-};
-
-struct CombineCall {
-  Array expert_out;  // [T, K, H]
-  Array expert_ids;  // [T, K]
-  Array weights;     // [T, K]
-  Array y;           // out: [T, H]
-};
+// Returns device memory for one launch. Null, or no function, leaves that to the device.
+using LendWorkspace = std::function<void*(size_t bytes)>;
 
 // An aclrtStream. Null is the device's own stream.
 using Stream = void*;
@@ -64,10 +43,9 @@ class Device {
   virtual void upload(void* target, const void* source, size_t bytes, Stream stream) = 0;
   virtual void download(void* target, const void* source, size_t bytes, Stream stream) = 0;
 
-  // Operators may return before they have run.
-  virtual void route(const RoutingCall& call, Stream stream) = 0;
-  virtual void expert_ffn(const FfnCall& call, Stream stream) = 0;
-  virtual void combine(const CombineCall& call, Stream stream) = 0;
+  // These two may return before they have run.
+  virtual void copy(void* target, const void* source, size_t bytes, Stream stream) = 0;
+  virtual void launch(const Call& call, Stream stream, const LendWorkspace& lend) = 0;
   virtual void synchronize(Stream stream) = 0;
 };
 

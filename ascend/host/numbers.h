@@ -7,17 +7,21 @@
 
 namespace moe_ascend {
 
-enum class Type : uint8_t { kFloat16, kBfloat16, kFloat32, kInt32, kUint32, kUint8 };
+enum class Type : uint8_t { kFloat16, kBfloat16, kFloat32, kInt32, kUint32, kUint8, kInt8, kInt64 };
 
-constexpr size_t size_of(Type type) {
-  if (type == Type::kUint8) return 1;
-  return type == Type::kFloat16 || type == Type::kBfloat16 ? 2 : 4;
-}
+struct TypeFacts {
+  const char* name;
+  size_t size;
+  int code;  // aclDataType and the graph engine's DataType number these types alike
+};
 
-inline const char* name_of(Type type) {
-  constexpr const char* kNames[] = {"float16", "bfloat16", "float32", "int32", "uint32", "uint8"};
-  return kNames[static_cast<size_t>(type)];
-}
+inline constexpr TypeFacts kTypeFacts[] = {
+    {"float16", 2, 1}, {"bfloat16", 2, 27}, {"float32", 4, 0}, {"int32", 4, 3},
+    {"uint32", 4, 8},  {"uint8", 1, 4},     {"int8", 1, 2},    {"int64", 8, 9}};
+
+constexpr const char* name_of(Type type) { return kTypeFacts[static_cast<size_t>(type)].name; }
+constexpr size_t size_of(Type type) { return kTypeFacts[static_cast<size_t>(type)].size; }
+constexpr int code_of(Type type) { return kTypeFacts[static_cast<size_t>(type)].code; }
 
 inline uint32_t bits_of(float value) {
   uint32_t bits = 0;

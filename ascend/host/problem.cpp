@@ -1,6 +1,7 @@
 #include "host/problem.h"
 
 #include <cmath>
+#include <numeric>
 #include <set>
 #include <sstream>
 #include <stdexcept>
@@ -8,20 +9,27 @@
 namespace moe_ascend {
 namespace {
 
-// Uniform values of the given standard deviation.
+constexpr size_t kLevels = 4096;
+constexpr double kCodeDeviation = 73;  // of codes that are uniform from -127 to 127
+
+size_t next_level(uint64_t& state) {
+  state = state * 6364136223846793005U + 1442695040888963407U;
+  return state >> 52U;
+}
+
+// From -1 to 1.
+double unit_of(size_t level) { return (2 * static_cast<double>(level) + 1) / kLevels - 1; }
+
+// Uniform values of the given standard deviation, or int8 codes.
 void fill_random(uint16_t* values, int64_t count, Type type, double deviation, uint64_t& state) {
-  constexpr size_t kLevels = 4096;
   std::vector<uint16_t> levels(kLevels);
   for (size_t i = 0; i < kLevels; ++i) {
-    const double unit = (2 * static_cast<double>(i) + 1) / kLevels - 1;
-    levels[i] =
-        static_cast<uint16_t>(encode(type, static_cast<float>(unit * deviation * std::sqrt(3))));
+    const auto value = static_cast<float>(unit_of(i) * deviation * std::sqrt(3));
+    levels[i] = static_cast<uint16_t>(type == Type::kInt8 ? std::lrint(127 * unit_of(i))
+                                                          : encode(type, value));
   }
   uint64_t next = state;
-  for (int64_t i = 0; i < count; ++i) {
-    next = next * 6364136223846793005U + 1442695040888963407U;
-    values[i] = levels[next >> 52U];
-  }
+  for (int64_t i = 0; i < count; ++i) values[i] = levels[next_level(next)];
   state = next;
 }
 
@@ -46,19 +54,16 @@ Dimensions parse_dimensions(const std::string& text) {
 Type parse_type(const std::string& text) {
   if (text == "f16") return Type::kFloat16;
   if (text == "bf16") return Type::kBfloat16;
-  throw std::invalid_argument("the dtype is f16 or bf16; got '" + text + "'");
+  if (text == "int8") return Type::kInt8;
+  throw std::invalid_argument("the dtype is f16, bf16 or int8; got '" + text + "'");
 }
 
-int64_t touched_weight_bytes(const Dimensions& size, const std::vector<int32_t>& ids) {
-  std::set<int32_t> touched(ids.begin(), ids.end());
-  touched.erase(-1);
-  return static_cast<int64_t>(touched.size() * sizeof(uint16_t)) * 3 * size.width * size.hidden;
-}
-
-Problem make_problem(const Dimensions& size, Type type, uint64_t seed) {
+Problem make_problem(const Dimensions& size, Type matrix_type, uint64_t seed) {
   constexpr double kDownGain = 2.0;  // SwiGLU and the weighted mean each shrink their input
+  const Type type = matrix_type == Type::kInt8 ? Type::kBfloat16 : matrix_type;
   Problem problem;
   problem.size = size;
+  problem.matrix_type = matrix_type;
   problem.type = problem.weights_type = problem.expert_out_type = problem.y_type = type;
   problem.routing.top_k = size.top_k;
   const int64_t matrix = size.width * size.hidden;
@@ -67,62 +72,66 @@ Problem make_problem(const Dimensions& size, Type type, uint64_t seed) {
   problem.expert_weights.resize(static_cast<size_t>(size.experts * 3 * matrix));
 
   const double per_input = 1 / std::sqrt(size.hidden);
+  const double per_activation = kDownGain / std::sqrt(size.width);
   fill_random(problem.x.data(), size.tokens * size.hidden, type, 1, seed);
   fill_random(problem.w_gate.data(), size.hidden * size.experts, type, per_input, seed);
   for (int64_t expert = 0; expert < size.experts; ++expert) {
     uint16_t* gate = problem.expert_weights.data() + expert * 3 * matrix;
-    fill_random(gate, 2 * matrix, type, per_input, seed);
-    fill_random(gate + 2 * matrix, matrix, type, kDownGain / std::sqrt(size.width), seed);
+    fill_random(gate, 2 * matrix, matrix_type, per_input, seed);
+    fill_random(gate + 2 * matrix, matrix, matrix_type, per_activation, seed);
+  }
+  if (matrix_type != Type::kInt8) return problem;
+
+  hold(problem, Holding::kFusedRows);
+  for (int i = 0; i < kProjections; ++i) {
+    const auto usual =
+        static_cast<float>((i == kDownProjection ? per_activation : per_input) / kCodeDeviation);
+    problem.vectors[i].row_scales =
+        random_floats(size.experts * problem.outputs_of(i), usual, usual / 2, seed + i);
   }
   return problem;
 }
 
-DeviceLayer::DeviceLayer(Device& device, const Problem& problem)
-    : device_(device), routing_(problem.routing), weight_input_(problem.weight_input) {
-  const auto [tokens, hidden, width, experts, top_k] = problem.size;
-  x_ = make_array(problem.type, {tokens, hidden}, problem.x.data());
-  w_gate_ = make_array(problem.type,
-                       routing_.transpose_gate ? Shape{experts, hidden} : Shape{hidden, experts},
-                       problem.w_gate.data());
-  expert_weights_ =
-      make_array(problem.type, {experts, 3 * width, hidden}, problem.expert_weights.data());
-  ids_ = make_array(Type::kInt32, {tokens, top_k});
-  weights_ = make_array(problem.weights_type, {tokens, top_k});
-  expert_out_ = make_array(problem.expert_out_type, {tokens, top_k, hidden});
-  y_ = make_array(problem.y_type, {tokens, hidden});
+void hold(Problem& problem, Holding holding) {
+  problem.holding = holding;
+  if (holding != Holding::kStack) problem.weights_type = Type::kFloat32;
 }
 
-Array DeviceLayer::make_array(Type type, const Shape& shape, const void* values) {
-  Array array{nullptr, type, shape};
-  array.data = device_.allocate(array.bytes());
-  memory_.emplace_back(array.data, [&device = device_](void* data) { device.release(data); });
-  if (values != nullptr) device_.upload(array.data, values, array.bytes(), nullptr);
-  return array;
-}
-
-void DeviceLayer::set_ids(const std::vector<int32_t>& ids) {
-  require_shape("set_ids", "ids", {static_cast<int64_t>(ids.size())},
-                {ids_.shape[0] * ids_.shape[1]});
-  device_.upload(ids_.data, ids.data(), ids_.bytes(), nullptr);
-}
-
-std::vector<int32_t> DeviceLayer::ids() const {
-  std::vector<int32_t> ids(ids_.bytes() / sizeof(int32_t));
-  device_.download(ids.data(), ids_.data, ids_.bytes(), nullptr);
-  return ids;
-}
-
-std::vector<double> DeviceLayer::values_of(const Array& array) const {
-  const size_t size = size_of(array.type);
-  std::vector<uint8_t> bytes(array.bytes());
-  device_.download(bytes.data(), array.data, bytes.size(), nullptr);
-  std::vector<double> values(bytes.size() / size);
-  for (size_t i = 0; i < values.size(); ++i) {
-    uint32_t bits = 0;  // hosts of these cards are little-endian
-    std::memcpy(&bits, &bytes[i * size], size);
-    values[i] = decode(array.type, bits);
-  }
+std::vector<float> random_floats(int64_t count, float centre, float reach, uint64_t seed) {
+  std::vector<float> values(static_cast<size_t>(count));
+  for (float& value : values)
+    value = centre + reach * static_cast<float>(unit_of(next_level(seed)));
   return values;
+}
+
+void apply_style(Problem& problem, const std::string& style) {
+  const int64_t experts = problem.size.experts;
+  RoutingOptions& routing = problem.routing;
+  if (style == "deepseek") {
+    hold(problem, Holding::kFusedColumns);
+    routing.score = Score::kSigmoid;
+    routing.scale = 2.5f;
+    routing.groups = experts % 2 == 0 ? std::gcd(experts / 2, int64_t{8}) : 1;
+    const int64_t group_size = experts / routing.groups;
+    routing.top_groups = std::max(routing.groups / 2, (routing.top_k - 1) / group_size + 1);
+    problem.select_bias = random_floats(experts, 0, 0.2f);
+  } else if (style == "gpt-oss") {
+    hold(problem, Holding::kInterleaved);
+    problem.ffn = {Activation::kSilu, 1.702f, 2, 1};  // the real clamp of 7 would never act here
+    problem.logit_bias = random_floats(experts, 0, 0.5f);
+    for (int i = 0; i < kProjections; ++i) {
+      problem.vectors[i].bias = random_floats(experts * problem.outputs_of(i), 0, 0.5f, 2 + i);
+    }
+  } else if (style != "plain") {
+    throw std::invalid_argument("the layer is plain, deepseek or gpt-oss; got '" + style + "'");
+  }
+}
+
+int64_t touched_weight_bytes(const Problem& problem, const std::vector<int32_t>& ids) {
+  std::set<int32_t> touched(ids.begin(), ids.end());
+  touched.erase(-1);
+  return static_cast<int64_t>(touched.size() * size_of(problem.matrix_type)) *
+         (problem.gated ? 3 : 2) * problem.size.width * problem.size.hidden;
 }
 
 }  // namespace moe_ascend

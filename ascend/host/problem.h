@@ -1,11 +1,10 @@
-// A synthetic MoE layer, and its run through the three operators of a device.
+// A synthetic MoE layer.
 #pragma once
 
-#include <memory>
 #include <string>
 #include <vector>
 
-#include "host/device.h"
+#include "host/array.h"
 
 namespace moe_ascend {
 
@@ -16,52 +15,62 @@ struct Dimensions {
 // "small", "base", "qwen3-30b", or five numbers "T,H,I,E,K".
 Dimensions parse_dimensions(const std::string& text);
 
-// "f16" or "bf16".
+// "f16", "bf16" or "int8".
 Type parse_type(const std::string& text);
 
-// The size of the experts that these ids name.
-int64_t touched_weight_bytes(const Dimensions& size, const std::vector<int32_t>& ids);
+// How the device holds the experts.
+enum class Holding : uint8_t {
+  kStack,         // one [E, 3I, H] array, for MoeExpertFfn and the two operators beside it
+  kApart,         // [E, I, H] twice, and [E, H, I]
+  kFusedRows,     // [E, 2I, H] and [E, H, I], as in transformers
+  kFusedColumns,  // [E, H, 2I] and [E, I, H], as in vllm-ascend
+  kInterleaved,   // the same with gate and up in alternate columns, as in gpt-oss
+};
+
+enum Projection : uint8_t { kGateProjection, kUpProjection, kDownProjection, kProjections };
+
+// Each is empty where the layer lacks it.
+struct ProjectionVectors {
+  std::vector<float> row_scales, bias;  // [E, out]
+  std::vector<float> scale;             // [E]
+};
 
 struct Problem {
   Dimensions size{};
-  Type type = Type::kFloat16;  // of x and the matrices
+  Holding holding = Holding::kStack;
+  Type type = Type::kFloat16;  // of x and the router
+  Type matrix_type = Type::kFloat16;
   Type weights_type = Type::kFloat16;
   Type expert_out_type = Type::kFloat16;
   Type y_type = Type::kFloat16;
   RoutingOptions routing;
+  FfnOptions ffn;
+  bool gated = true;
   bool weight_input = false;
-  std::vector<uint16_t> x, w_gate, expert_weights;
-};
+  std::vector<uint16_t> x, w_gate;
+  // [E, 3I, H] whatever the holding: gate, up and an [I, H] down. An int8 is the low byte.
+  std::vector<uint16_t> expert_weights;
+  std::vector<float> logit_bias, select_bias;
+  ProjectionVectors vectors[kProjections];
 
-// Seeded values, scaled so that the logits and y are of order 1.
-Problem make_problem(const Dimensions& size, Type type, uint64_t seed = 1);
-
-// The problem's arrays in a device's memory.
-class DeviceLayer {
- public:
-  DeviceLayer(Device& device, const Problem& problem);
-
-  void route() { device_.route({x_, w_gate_, ids_, weights_, routing_}, nullptr); }
-  void expert_ffn() {
-    device_.expert_ffn({x_, ids_, weights_, expert_weights_, expert_out_, weight_input_}, nullptr);
+  int64_t outputs_of(int projection) const {
+    return projection == kDownProjection ? size.hidden : size.width;
   }
-  void combine() { device_.combine({expert_out_, ids_, weights_, y_}, nullptr); }
-
-  void set_ids(const std::vector<int32_t>& ids);
-  std::vector<int32_t> ids() const;
-  std::vector<double> weights() const { return values_of(weights_); }
-  std::vector<double> expert_out() const { return values_of(expert_out_); }
-  std::vector<double> y() const { return values_of(y_); }
-
- private:
-  Array make_array(Type type, const Shape& shape, const void* values = nullptr);
-  std::vector<double> values_of(const Array& array) const;
-
-  Device& device_;
-  RoutingOptions routing_;
-  bool weight_input_;
-  std::vector<std::shared_ptr<void>> memory_;
-  Array x_, w_gate_, expert_weights_, ids_, weights_, expert_out_, y_;
 };
+
+// Seeded values, scaled so that the logits and y are of order 1. int8 goes with bfloat16 tokens.
+Problem make_problem(const Dimensions& size, Type matrix_type, uint64_t seed = 1);
+
+// Any holding but kStack runs on the operators that take float32 routing weights only.
+void hold(Problem& problem, Holding holding);
+
+// Seeded values from centre - reach to centre + reach.
+std::vector<float> random_floats(int64_t count, float centre, float reach, uint64_t seed = 1);
+
+// "plain" changes nothing; "deepseek" and "gpt-oss" give those models' options and holding.
+void apply_style(Problem& problem, const std::string& style);
+
+// The size of the experts that these ids name.
+int64_t touched_weight_bytes(const Problem& problem, const std::vector<int32_t>& ids);
 
 }  // namespace moe_ascend

@@ -21,6 +21,13 @@ inline int parse_count(const Flags& flags, const std::string& name, int lowest) 
                               text + "'");
 }
 
+// The problem that a shape and the flags --dtype and --layer name.
+inline Problem problem_of(const std::string& shape, const Flags& flags) {
+  Problem problem = make_problem(parse_dimensions(shape), parse_type(flags.at("--dtype")));
+  apply_style(problem, flags.at("--layer"));
+  return problem;
+}
+
 template <typename Work>
 double seconds_of(Work work) {
   const auto start = std::chrono::steady_clock::now();

@@ -1,46 +1,28 @@
-// The layer in plain float64 loops, and the distance of a result from it.
+// Each operator in plain float64 loops. Each starts from the inputs that the device's had, so that
+// one operator's rounding does not loosen the next one's bound.
 #pragma once
 
-#include "host/problem.h"
+#include "host/accuracy.h"
+#include "host/device_layer.h"
 
 namespace moe_ascend {
 
-// How many tokens did not get their best experts, distinct and best first. Logits closer than
-// float32 can tell apart may come in either order.
+// How many tokens did not get their best experts, distinct and best first. Experts or groups that
+// float32 can hardly tell apart may come in either order.
 int64_t count_misrouted(const Problem& problem, const std::vector<int32_t>& ids);
 
 // The routing weights of these ids.
-std::vector<double> reference_weights(const Problem& problem, const std::vector<int32_t>& ids);
+Expected reference_weights(const Problem& problem, const std::vector<int32_t>& ids);
 
-std::vector<double> reference_expert_out(const Problem& problem, const std::vector<int32_t>& ids,
-                                         const std::vector<double>& weights);
+// Activations are not rounded here, not even for int8: that is part of the allowed error.
+Expected reference_expert_out(const Problem& problem, const std::vector<int32_t>& ids,
+                              const std::vector<double>& weights);
 
-std::vector<double> reference_y(const Problem& problem, const std::vector<double>& expert_out,
-                                const std::vector<double>& weights);
+Expected reference_y(const Problem& problem, const std::vector<double>& expert_out,
+                     const std::vector<double>& weights);
 
-struct Reference {
-  std::vector<double> weights, expert_out, y;
-};
-
-// The three steps above in turn.
-Reference reference_layer(const Problem& problem, const std::vector<int32_t>& ids);
-
-struct Accuracy {
-  double max_error;
-  double mean_error;
-  double cosine;
-  double rms;  // of the reference
-
-  // The bounds suit values of order 1. NaN fails them.
-  bool passes() const { return max_error < 0.05 && mean_error < 0.01 && cosine > 0.999; }
-  std::string text() const;
-};
-
-Accuracy measure_accuracy(const std::vector<double>& result, const std::vector<double>& reference);
-
-// These print a line of a report, and return whether the check passed.
-bool print_routing_check(const Problem& problem, const std::vector<int32_t>& ids);
-bool print_accuracy(const char* name, const std::vector<double>& result,
-                    const std::vector<double>& reference);
+// These print lines of a report, and return whether the checks passed.
+bool print_accuracy(const char* name, const std::vector<double>& result, const Expected& expected);
+bool print_layer_check(const Problem& problem, const DeviceLayer& layer);
 
 }  // namespace moe_ascend

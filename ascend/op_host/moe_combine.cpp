@@ -1,24 +1,50 @@
+// MoemeshCombine, and MoeCombine, which takes less.
 #include "moe_op_common.h"
 
 namespace moe_ascend {
 namespace {
 
+enum CombineInput : uint8_t { kTerms, kTermIds, kTermWeights, kAddend };
 enum CombineAttribute : uint8_t { kCombineOutDtype };
 
 void infer_combine_shapes(gert::InferShapeContext* context) {
-  set_output_shape(context, 0, {input_dim(context, 0, 0), input_dim(context, 0, 2)});
+  set_output_shape(context, 0, {input_dim(context, kTerms, 0), input_dim(context, kTerms, 2)});
 }
 
 void infer_combine_types(gert::InferDataTypeContext* context) {
   set_output_type(context, 0, kCombineOutDtype);
 }
 
-void tile_combine(gert::TilingContext* context) {
-  const auto plan =
-      plan_combine(platform_of(context), dims_of(context->GetInputShape(0)),
-                   dims_of(context->GetInputShape(1)), dims_of(context->GetInputShape(2)));
-  require_shape("MoeCombine", "y", dims_of(context->GetOutputShape(0)),
-                {plan.tiling.tokens, plan.tiling.hidden});
+Plan<MoeCombineTilingData> plan_terms(const gert::TilingContext* context) {
+  auto plan = plan_combine(platform_of(context), dims_of(context->GetInputShape(kTerms)));
+  MoeCombineTilingData& t = plan.tiling;
+  require_shape("y", dims_of(context->GetOutputShape(0)), {t.tokens, t.hidden});
+  t.terms_type = element_of(context->GetInputDesc(kTerms));
+  t.y_type = element_of(context->GetOutputDesc(0));
+  return plan;
+}
+
+void tile_moemesh_combine(gert::TilingContext* context) {
+  auto plan = plan_terms(context);
+  MoeCombineTilingData& t = plan.tiling;
+  if (has_input(context, kTermIds, "expert_ids", {t.tokens, t.top_k})) {
+    t.id_words = words_of_id(context->GetOptionalInputDesc(kTermIds));
+  }
+  t.has_weights = has_input(context, kTermWeights, "weights", {t.tokens, t.top_k});
+  t.has_addend = has_input(context, kAddend, "addend", {t.tokens, t.hidden});
+  t.weights_type = Element::kFloat32;
+  t.bad_ids = BadIds::kGiveNan;
+  submit(context, plan);
+}
+
+void tile_moe_combine(gert::TilingContext* context) {
+  auto plan = plan_terms(context);
+  MoeCombineTilingData& t = plan.tiling;
+  require_shape("expert_ids", dims_of(context->GetInputShape(kTermIds)), {t.tokens, t.top_k});
+  require_shape("weights", dims_of(context->GetInputShape(kTermWeights)), {t.tokens, t.top_k});
+  t.id_words = 1;
+  t.has_weights = true;
+  t.weights_type = element_of(context->GetInputDesc(kTermWeights));
   submit(context, plan);
 }
 
@@ -27,20 +53,34 @@ void tile_combine(gert::TilingContext* context) {
 
 namespace ops {
 
+class MoemeshCombine : public OpDef {
+ public:
+  explicit MoemeshCombine(const char* name) : OpDef(name) {
+    using namespace moe_ascend;
+    const Types terms = twice({kF16, kF16, kF16, kBf16, kBf16, kBf16, kF32, kF32, kF32});
+    describe_input(Input("terms"), terms);
+    describe_input(Input("expert_ids"), either_ids(terms), OPTIONAL);
+    describe_input(Input("weights"), all_of(kF32, terms), OPTIONAL);
+    describe_input(Input("addend"), terms, OPTIONAL);
+    describe(Output("y"), twice({kF16, kBf16, kF32, kF16, kBf16, kF32, kF16, kBf16, kF32}));
+    Attr("out_dtype").AttrType(OPTIONAL).Int(kLikeInput);
+    set_steps<infer_combine_shapes, infer_combine_types, tile_moemesh_combine>(*this);
+  }
+};
+
+OP_ADD(MoemeshCombine);
+
 class MoeCombine : public OpDef {
  public:
   explicit MoeCombine(const char* name) : OpDef(name) {
     using namespace moe_ascend;
-    const ge::DataType f16 = ge::DT_FLOAT16, bf16 = ge::DT_BF16, f32 = ge::DT_FLOAT;
-    describe_input(Input("expert_out"), {f16, f16, f32, bf16, bf16, f32, f32});
-    describe_input(Input("expert_ids"), std::vector<ge::DataType>(7, ge::DT_INT32));
-    describe_input(Input("weights"), {f16, f32, f32, bf16, f32, f32, f32});
-    describe(Output("y"), {f16, f16, f16, bf16, bf16, bf16, f32});
+    const Types terms = {kF16, kF16, kF32, kBf16, kBf16, kF32, kF32};
+    describe_input(Input("expert_out"), terms);
+    describe_input(Input("expert_ids"), all_of(kI32, terms));
+    describe_input(Input("weights"), {kF16, kF32, kF32, kBf16, kF32, kF32, kF32});
+    describe(Output("y"), {kF16, kF16, kF16, kBf16, kBf16, kBf16, kF32});
     Attr("out_dtype").AttrType(OPTIONAL).Int(kLikeInput);
-    SetInferShape(guarded<gert::InferShapeContext, infer_combine_shapes>);
-    SetInferDataType(guarded<gert::InferDataTypeContext, infer_combine_types>);
-    AICore().SetTiling(guarded<gert::TilingContext, tile_combine>);
-    AICore().AddConfig("ascend910b");
+    set_steps<infer_combine_shapes, infer_combine_types, tile_moe_combine>(*this);
   }
 };
 

@@ -16,14 +16,36 @@ namespace moe_ascend {
 // The value of a dtype attribute that means "the dtype of the first input".
 constexpr int64_t kLikeInput = -1;
 
+constexpr ge::DataType kF16 = ge::DT_FLOAT16, kBf16 = ge::DT_BF16, kF32 = ge::DT_FLOAT,
+                       kI8 = ge::DT_INT8, kI32 = ge::DT_INT32, kI64 = ge::DT_INT64;
+
 // Entry i of every tensor's list of dtypes together make kernel variant i.
-inline void describe(ops::OpParamDef& tensor, const std::vector<ge::DataType>& types) {
-  const std::vector<ge::Format> formats(types.size(), ge::FORMAT_ND);
-  tensor.ParamType(ops::REQUIRED).DataType(types).Format(formats).UnknownShapeFormat(formats);
+using Types = std::vector<ge::DataType>;
+
+inline Types all_of(ge::DataType type, const Types& like) { return Types(like.size(), type); }
+
+// Variants that take either kind of ids come twice: with int32, then with int64.
+inline Types twice(Types types) {
+  const Types once = types;
+  types.insert(types.end(), once.begin(), once.end());
+  return types;
 }
 
-inline void describe_input(ops::OpParamDef& tensor, const std::vector<ge::DataType>& types) {
-  describe(tensor, types);
+inline Types either_ids(const Types& doubled) {
+  Types types(doubled.size() / 2, kI32);
+  types.resize(doubled.size(), kI64);
+  return types;
+}
+
+inline void describe(ops::OpParamDef& tensor, const Types& types,
+                     ops::Option presence = ops::REQUIRED) {
+  const std::vector<ge::Format> formats(types.size(), ge::FORMAT_ND);
+  tensor.ParamType(presence).DataType(types).Format(formats).UnknownShapeFormat(formats);
+}
+
+inline void describe_input(ops::OpParamDef& tensor, const Types& types,
+                           ops::Option presence = ops::REQUIRED) {
+  describe(tensor, types, presence);
   tensor.AutoContiguous();
 }
 
@@ -35,6 +57,23 @@ T attribute(const Context* context, size_t index) {
   return *value;
 }
 
+template <typename Enum>
+Enum choice(const gert::TilingContext* context, size_t index, const char* name, Enum last) {
+  return static_cast<Enum>(
+      in_range(name, attribute<int64_t>(context, index), 0, static_cast<int64_t>(last)));
+}
+
+inline Element element_of(const gert::CompileTimeTensorDesc* tensor) {
+  if (tensor == nullptr) throw std::invalid_argument("a tensor is missing");
+  const ge::DataType type = tensor->GetDataType();
+  if (type == kI8) return Element::kInt8;
+  return type == kF16 ? Element::kFloat16 : type == kBf16 ? Element::kBfloat16 : Element::kFloat32;
+}
+
+inline int32_t words_of_id(const gert::CompileTimeTensorDesc* ids) {
+  return ids == nullptr ? 0 : ids->GetDataType() == kI64 ? 2 : 1;
+}
+
 inline Shape dims_of(const gert::Shape* shape) {
   if (shape == nullptr) throw std::invalid_argument("a tensor is missing");
   Shape dims(shape->GetDimNum());
@@ -44,6 +83,15 @@ inline Shape dims_of(const gert::Shape* shape) {
 
 inline Shape dims_of(const gert::StorageShape* shape) {
   return dims_of(shape == nullptr ? nullptr : &shape->GetStorageShape());
+}
+
+// Whether an optional input is given, which must then have this shape. Such inputs come last, so
+// that leaving one out moves no required one.
+inline bool has_input(const gert::TilingContext* context, size_t index, const char* name,
+                      const Shape& expected) {
+  const gert::StorageShape* shape = context->GetOptionalInputShape(index);
+  if (shape != nullptr) require_shape(name, dims_of(shape), expected);
+  return shape != nullptr;
 }
 
 // While a graph is compiled a dimension may be unknown (-1), and so may the rank ([-2]).
@@ -102,9 +150,18 @@ ge::graphStatus guarded(Context* context) {
     step(context);
     return ge::GRAPH_SUCCESS;
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "moemesh: %s\n", error.what());
+    std::fprintf(stderr, "moemesh: %s: %s\n", context->GetNodeType(), error.what());
     return ge::GRAPH_FAILED;
   }
+}
+
+template <void (*infer_shapes)(gert::InferShapeContext*),
+          void (*infer_types)(gert::InferDataTypeContext*), void (*tile)(gert::TilingContext*)>
+void set_steps(ops::OpDef& op) {
+  op.SetInferShape(guarded<gert::InferShapeContext, infer_shapes>);
+  op.SetInferDataType(guarded<gert::InferDataTypeContext, infer_types>);
+  op.AICore().SetTiling(guarded<gert::TilingContext, tile>);
+  op.AICore().AddConfig("ascend910b");
 }
 
 }  // namespace moe_ascend

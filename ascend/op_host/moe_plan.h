@@ -1,5 +1,4 @@
-// Argument checks and tiling for the three operators. Plain C++11 with no call into the toolkit:
-// the operator package and the emulator run the same code.
+// Argument checks and tiling for the kernels. Plain C++11 with no call into the toolkit.
 #pragma once
 
 #include <cstdint>
@@ -7,17 +6,13 @@
 #include <vector>
 
 #include "../op_kernel/moe_tiling_data.h"
+#include "moe_layout.h"
+#include "moe_options.h"
 
 namespace moe_ascend {
 
-constexpr int64_t kMaxRoutedExperts = 512;
-constexpr int64_t kMaxFfnExperts = 2048;
-constexpr int64_t kMaxRowLength = 65535;         // the Cube's row pitch is a 16-bit field
-constexpr int64_t kMaxSlots = int64_t(1) << 24;  // keeps every index of the kernels in 32 bits
-
-using Shape = std::vector<int64_t>;
-
-// Core counts, and the bytes of each core's buffers as the platform reports them.
+// Core counts, and the bytes of each core's buffers as the platform reports them, which is without
+// the 256 bytes that a mixed kernel loses of UB and of L1.
 struct Platform {
   int32_t cube_cores;
   int32_t vector_cores;
@@ -35,41 +30,37 @@ struct Plan {
   uint64_t workspace_bytes;  // without the system's share
 };
 
-enum class Score : uint8_t { kSoftmax = 0, kSigmoid = 1 };
-
-struct RoutingOptions {
-  int64_t top_k = 2;
-  Score score = Score::kSoftmax;
-  bool renormalize = true;
-  float scale = 1.0f;
-  float epsilon = 0.0f;         // added to the sum that renormalising divides by
-  bool transpose_gate = false;  // w_gate is [E, H]
+struct Experts {
+  Matrices gate, up, down;
+  bool gated;
+  Element type;
 };
 
-enum class Schedule : uint8_t {
-  kBlocks,
-  kTaskPerExpert,  // with 16-token tiles: the baseline that the emulator compares against
-};
-
-// Each of these throws std::invalid_argument, naming the operator and the argument at fault.
+// Each of these throws std::invalid_argument, naming the argument at fault. They leave the other
+// dtypes and the optional inputs for the operator to fill in.
 Plan<MoeRoutingTilingData> plan_routing(const Platform& platform, const Shape& x,
                                         const Shape& w_gate, const RoutingOptions& options);
 
 Plan<MoeExpertFfnTilingData> plan_expert_ffn(const Platform& platform, const Shape& x,
-                                             const Shape& expert_ids, const Shape& weights,
-                                             const Shape& expert_weights, bool weight_input,
-                                             Schedule schedule = Schedule::kBlocks);
+                                             const Shape& expert_ids, const Experts& experts,
+                                             const FfnOptions& options);
 
-Plan<MoeCombineTilingData> plan_combine(const Platform& platform, const Shape& expert_out,
-                                        const Shape& expert_ids, const Shape& weights);
+Plan<MoeCombineTilingData> plan_combine(const Platform& platform, const Shape& terms);
 
-void require_shape(const char* op, const char* name, const Shape& shape, const Shape& expected);
+Plan<MoeMatmulTilingData> plan_matmul(const Platform& platform, const Shape& x, const Shape& w,
+                                      bool transpose_w);
 
-// Tiling for one core that computes [m, n] blocks from 16-bit operands, looping along k.
-TCubeTiling make_cube_tiling(const Platform& platform, int32_t m, int32_t n, int32_t k);
+void require_rank(const char* name, const Shape& shape, size_t rank);
+void require_shape(const char* name, const Shape& shape, const Shape& expected);
+int32_t in_range(const char* name, int64_t value, int64_t low, int64_t high);
+
+// Tiling for one core that computes [m, n] blocks, looping along k. An operand has 1 or 2 bytes.
+TCubeTiling make_cube_tiling(const Platform& platform, int32_t m, int32_t n, int32_t k,
+                             int64_t operand_bytes = 2);
 
 // Throws unless MatmulImpl with CFG_MDL can run this tiling on the platform.
-void validate_cube_tiling(const Platform& platform, const TCubeTiling& tiling);
+void validate_cube_tiling(const Platform& platform, const TCubeTiling& tiling,
+                          int64_t operand_bytes = 2);
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 inline int64_t align_up(int64_t a, int64_t b) { return divide_up(a, b) * b; }

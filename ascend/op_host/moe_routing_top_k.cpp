@@ -1,8 +1,10 @@
+// MoemeshRoute, and MoeRoutingTopK, which takes less.
 #include "moe_op_common.h"
 
 namespace moe_ascend {
 namespace {
 
+enum RoutingInput : uint8_t { kLogitBias = 2, kSelectBias };
 enum RoutingAttribute : uint8_t {
   kTopK,
   kScore,
@@ -10,7 +12,10 @@ enum RoutingAttribute : uint8_t {
   kScale,
   kEpsilon,
   kTransposeGate,
-  kWeightsDtype
+  kWeightsDtype,  // MoeRoutingTopK's last
+  kGroups = kWeightsDtype,
+  kTopGroups,
+  kGroupScore
 };
 
 void infer_routing_shapes(gert::InferShapeContext* context) {
@@ -19,30 +24,56 @@ void infer_routing_shapes(gert::InferShapeContext* context) {
   set_output_shape(context, 1, chosen);
 }
 
-void infer_routing_types(gert::InferDataTypeContext* context) {
-  context->SetOutputDataType(0, ge::DT_INT32);
+void infer_route_types(gert::InferDataTypeContext* context) {
+  context->SetOutputDataType(0, kI32);
+  context->SetOutputDataType(1, kF32);
+}
+
+void infer_top_k_types(gert::InferDataTypeContext* context) {
+  context->SetOutputDataType(0, kI32);
   set_output_type(context, 1, kWeightsDtype);
 }
 
-void tile_routing(gert::TilingContext* context) {
-  const auto score = attribute<int64_t>(context, kScore);
-  if (score != 0 && score != 1) {
-    throw std::invalid_argument("MoeRoutingTopK: score must be 0 (softmax) or 1 (sigmoid), got " +
-                                std::to_string(score));
-  }
-  RoutingOptions options;
+// Adds the attributes that both operators have to `options`.
+Plan<MoeRoutingTilingData> plan_choice(const gert::TilingContext* context, RoutingOptions options) {
   options.top_k = attribute<int64_t>(context, kTopK);
-  options.score = static_cast<Score>(score);
+  options.score = choice(context, kScore, "score", Score::kSqrtSoftplus);
   options.renormalize = attribute<bool>(context, kRenormalize);
   options.scale = attribute<float>(context, kScale);
   options.epsilon = attribute<float>(context, kEpsilon);
   options.transpose_gate = attribute<bool>(context, kTransposeGate);
-  const auto plan = plan_routing(platform_of(context), dims_of(context->GetInputShape(0)),
-                                 dims_of(context->GetInputShape(1)), options);
+  auto plan = plan_routing(platform_of(context), dims_of(context->GetInputShape(0)),
+                           dims_of(context->GetInputShape(1)), options);
   const Shape chosen = {plan.tiling.tokens, plan.tiling.top_k};
-  require_shape("MoeRoutingTopK", "expert_ids", dims_of(context->GetOutputShape(0)), chosen);
-  require_shape("MoeRoutingTopK", "weights", dims_of(context->GetOutputShape(1)), chosen);
+  require_shape("expert_ids", dims_of(context->GetOutputShape(0)), chosen);
+  require_shape("weights", dims_of(context->GetOutputShape(1)), chosen);
+  plan.tiling.weights_type = element_of(context->GetOutputDesc(1));
+  return plan;
+}
+
+void tile_route(gert::TilingContext* context) {
+  RoutingOptions options;
+  options.groups = attribute<int64_t>(context, kGroups);
+  options.top_groups = attribute<int64_t>(context, kTopGroups);
+  options.group_score = choice(context, kGroupScore, "group_score", GroupScore::kMax);
+  auto plan = plan_choice(context, options);
+  MoeRoutingTilingData& t = plan.tiling;
+  t.has_logit_bias = has_input(context, kLogitBias, "logit_bias", {t.experts});
+  t.has_select_bias = has_input(context, kSelectBias, "select_bias", {t.experts});
   submit(context, plan);
+}
+
+void tile_top_k(gert::TilingContext* context) {
+  submit(context, plan_choice(context, RoutingOptions()));
+}
+
+void describe_choice(ops::OpDef& op) {
+  op.Attr("top_k").AttrType(ops::OPTIONAL).Int(2);
+  op.Attr("score").AttrType(ops::OPTIONAL).Int(0);
+  op.Attr("renormalize").AttrType(ops::OPTIONAL).Bool(true);
+  op.Attr("scale").AttrType(ops::OPTIONAL).Float(1.0f);
+  op.Attr("epsilon").AttrType(ops::OPTIONAL).Float(0.0f);
+  op.Attr("transpose_gate").AttrType(ops::OPTIONAL).Bool(false);
 }
 
 }  // namespace
@@ -50,26 +81,38 @@ void tile_routing(gert::TilingContext* context) {
 
 namespace ops {
 
+class MoemeshRoute : public OpDef {
+ public:
+  explicit MoemeshRoute(const char* name) : OpDef(name) {
+    using namespace moe_ascend;
+    describe_input(Input("x"), {kF16, kBf16});
+    describe_input(Input("w_gate"), {kF16, kBf16});
+    describe_input(Input("logit_bias"), {kF32, kF32}, OPTIONAL);
+    describe_input(Input("select_bias"), {kF32, kF32}, OPTIONAL);
+    describe(Output("expert_ids"), {kI32, kI32});
+    describe(Output("weights"), {kF32, kF32});
+    describe_choice(*this);
+    Attr("groups").AttrType(OPTIONAL).Int(1);
+    Attr("top_groups").AttrType(OPTIONAL).Int(1);
+    Attr("group_score").AttrType(OPTIONAL).Int(0);
+    set_steps<infer_routing_shapes, infer_route_types, tile_route>(*this);
+  }
+};
+
+OP_ADD(MoemeshRoute);
+
 class MoeRoutingTopK : public OpDef {
  public:
   explicit MoeRoutingTopK(const char* name) : OpDef(name) {
     using namespace moe_ascend;
-    const ge::DataType f16 = ge::DT_FLOAT16, bf16 = ge::DT_BF16, f32 = ge::DT_FLOAT;
-    describe_input(Input("x"), {f16, f16, bf16, bf16});
-    describe_input(Input("w_gate"), {f16, f16, bf16, bf16});
-    describe(Output("expert_ids"), std::vector<ge::DataType>(4, ge::DT_INT32));
-    describe(Output("weights"), {f16, f32, bf16, f32});
-    Attr("top_k").AttrType(OPTIONAL).Int(2);
-    Attr("score").AttrType(OPTIONAL).Int(0);
-    Attr("renormalize").AttrType(OPTIONAL).Bool(true);
-    Attr("scale").AttrType(OPTIONAL).Float(1.0f);
-    Attr("epsilon").AttrType(OPTIONAL).Float(0.0f);
-    Attr("transpose_gate").AttrType(OPTIONAL).Bool(false);
+    const Types x = {kF16, kF16, kBf16, kBf16};
+    describe_input(Input("x"), x);
+    describe_input(Input("w_gate"), x);
+    describe(Output("expert_ids"), all_of(kI32, x));
+    describe(Output("weights"), {kF16, kF32, kBf16, kF32});
+    describe_choice(*this);
     Attr("weights_dtype").AttrType(OPTIONAL).Int(kLikeInput);
-    SetInferShape(guarded<gert::InferShapeContext, infer_routing_shapes>);
-    SetInferDataType(guarded<gert::InferDataTypeContext, infer_routing_types>);
-    AICore().SetTiling(guarded<gert::TilingContext, tile_routing>);
-    AICore().AddConfig("ascend910b");
+    set_steps<infer_routing_shapes, infer_top_k_types, tile_top_k>(*this);
   }
 };
 

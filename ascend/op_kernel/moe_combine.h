@@ -1,31 +1,34 @@
-// MoeCombine: y[t] = sum of weights[t, k] * expert_out[t, k], in float and in the order of k.
+// y[t] = addend[t] + the sum of weights[t, k] * terms[t, k], in float and in the order of k. With
+// one term and no weights, it adds two arrays or converts one.
 #pragma once
 
-#include "moe_common.h"
+#include "moe_arrays.h"
 
 namespace moe_ascend {
 
 struct CombineArguments {
-  GM_ADDR expert_out;
+  GM_ADDR terms;
   GM_ADDR expert_ids;
   GM_ADDR weights;
+  GM_ADDR addend;
   GM_ADDR y;
 };
 
-template <typename In, typename Weight, typename Out>
 class Combiner {
  public:
   __aicore__ inline Combiner(const CombineArguments& arguments, const MoeCombineTilingData& tiling,
                              TPipe& pipe)
       : tiling_(tiling),
-        expert_out_(global_tensor<In>(arguments.expert_out)),
-        expert_ids_(global_tensor<int32_t>(arguments.expert_ids)),
-        weights_(global_tensor<Weight>(arguments.weights)),
-        y_(global_tensor<Out>(arguments.y)) {
-    pipe.InitBuffer(row_in_, kDoubleBuffer, tiling.tile_columns * kSizeOf<In>);
-    pipe.InitBuffer(sum_out_, kDoubleBuffer, tiling.tile_columns * kSizeOf<Out>);
-    pipe.InitBuffer(term_, tiling.tile_columns * kSizeOf<float>);
-    pipe.InitBuffer(sum_, tiling.tile_columns * kSizeOf<float>);
+        terms_(arguments.terms, tiling.terms_type),
+        expert_ids_(arguments.expert_ids, tiling.id_words),
+        weights_(arguments.weights, tiling.weights_type),
+        addend_(arguments.addend, tiling.terms_type),
+        y_(arguments.y, tiling.y_type) {
+    const int32_t bytes = tiling.tile_columns * kSizeOf<float>;
+    pipe.InitBuffer(row_in_, kDoubleBuffer, bytes);
+    pipe.InitBuffer(sum_out_, kDoubleBuffer, bytes);
+    pipe.InitBuffer(term_, bytes);
+    pipe.InitBuffer(sum_, bytes);
   }
 
   __aicore__ inline void run() {
@@ -41,41 +44,64 @@ class Combiner {
  private:
   __aicore__ inline void combine(int32_t token, int32_t column, int32_t count) {
     const LocalTensor<float> sum = sum_.Get<float>();
-    const LocalTensor<float> term = term_.Get<float>();
-    Duplicate(sum, 0.0f, count);
+    const bool has_ids = tiling_.id_words != 0;
+    // Adding to -0 changes no bit of a converted value. A token without experts gets +0.
+    Duplicate(sum, has_ids ? 0.0f : -0.0f, count);
     PipeBarrier<PIPE_V>();
     for (int32_t slot = token * tiling_.top_k; slot < (token + 1) * tiling_.top_k; ++slot) {
       // A skipped slot is not read: it may hold anything.
-      if (expert_ids_.GetValue(slot) < 0) continue;
-      LocalTensor<In> row = row_in_.AllocTensor<In>();
-      load(row, expert_out_[row_start(slot, tiling_.hidden) + column], count);
-      row_in_.EnQue(row);
-      row = row_in_.DeQue<In>();
-      widen(term, row, count);
-      row_in_.FreeTensor(row);
-      PipeBarrier<PIPE_V>();
-      Axpy(sum, term, scalar_to_float(weights_.GetValue(slot)), count);
-      PipeBarrier<PIPE_V>();
+      const int32_t id = has_ids ? expert_ids_.value(slot) : 0;
+      if (id >= 0) {
+        add_term(terms_, row_start(slot, tiling_.hidden) + column,
+                 tiling_.has_weights ? weights_.value(slot) : 1.0f, count);
+      } else if (id != -1 && tiling_.bad_ids == BadIds::kGiveNan) {
+        Duplicate(sum_.Get<int32_t>(), kNanBits, count);
+        PipeBarrier<PIPE_V>();
+      }
     }
+    const int64_t first = row_start(token, tiling_.hidden) + column;
+    if (tiling_.has_addend) add_term(addend_, first, 1.0f, count);
 
-    LocalTensor<Out> result = sum_out_.AllocTensor<Out>();
-    narrow(result, sum, count);
+    LocalTensor<float> result = sum_out_.AllocTensor<float>();
+    y_.narrow(result, sum, count);
     sum_out_.EnQue(result);
-    result = sum_out_.DeQue<Out>();
-    store(y_[row_start(token, tiling_.hidden) + column], result, count);
+    result = sum_out_.DeQue<float>();
+    y_.store_row(first, result, 0, count);
     sum_out_.FreeTensor(result);
     PipeBarrier<PIPE_V>();
   }
 
+  __aicore__ inline void add_term(const FloatArray& array, int64_t first, float weight,
+                                  int32_t count) {
+    LocalTensor<float> row = row_in_.AllocTensor<float>();
+    array.load_tile(row, {1, count, tiling_.tile_columns}, first, count);
+    row_in_.EnQue(row);
+    row = row_in_.DeQue<float>();
+    array.widen(term_.Get<float>(), row, count);
+    row_in_.FreeTensor(row);
+    PipeBarrier<PIPE_V>();
+    Axpy(sum_.Get<float>(), term_.Get<float>(), weight, count);
+    PipeBarrier<PIPE_V>();
+  }
+
   const MoeCombineTilingData& tiling_;
-  GlobalTensor<In> expert_out_;
-  GlobalTensor<int32_t> expert_ids_;
-  GlobalTensor<Weight> weights_;
-  GlobalTensor<Out> y_;
+  FloatArray terms_;
+  IdArray expert_ids_;
+  FloatArray weights_;
+  FloatArray addend_;
+  FloatArray y_;
   TQue<TPosition::VECIN, 1> row_in_;
   TQue<TPosition::VECOUT, 1> sum_out_;
   TBuf<TPosition::VECCALC> term_;
   TBuf<TPosition::VECCALC> sum_;
 };
+
+__aicore__ inline void run_combine(const CombineArguments& arguments,
+                                   const MoeCombineTilingData& tiling) {
+  keep_infinities();
+  TPipe pipe;
+  Combiner combiner(arguments, tiling, pipe);
+  combiner.run();
+}
 
 }  // namespace moe_ascend

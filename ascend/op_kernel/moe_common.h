@@ -1,4 +1,4 @@
-// Small pieces shared by the three kernels. A "tile" is a row-major matrix in UB whose rows start
+// Small pieces shared by the kernels. A "tile" is a row-major matrix in UB whose rows start
 // on 32-byte boundaries, `pitch` elements apart.
 #pragma once
 
@@ -22,6 +22,7 @@ constexpr int32_t kBlockFloats = 8;
 constexpr int32_t kRepeatFloats = 64;
 constexpr int32_t kFractal = 16;
 constexpr uint8_t kDoubleBuffer = 2;
+constexpr int32_t kNanBits = -1;  // in every floating-point type
 
 template <typename T>
 constexpr int32_t kSizeOf = static_cast<int32_t>(sizeof(T));
@@ -33,6 +34,15 @@ __aicore__ inline int32_t round_up(int32_t a, int32_t b) { return ceil_div(a, b)
 // Offsets in GM can pass 2^31 elements.
 __aicore__ inline int64_t row_start(int32_t row, int32_t pitch) {
   return static_cast<int64_t>(row) * pitch;
+}
+
+// Overflow then gives IEEE's infinities, where it would saturate.
+__aicore__ inline void keep_infinities() {
+#if defined(ASC_DEVKIT_MAJOR) && ASC_DEVKIT_MAJOR >= 9
+  SetSaturationFlag<SaturationMode::FLOAT>(false);
+#else
+  AscendCUtils::SetOverflow(1);  // CANN 8 has no public function for the same control bit
+#endif
 }
 
 __aicore__ inline int32_t core_index() { return static_cast<int32_t>(GetBlockIdx()); }
@@ -63,10 +73,6 @@ __aicore__ inline GlobalTensor<T> global_tensor(GM_ADDR address) {
   tensor.SetGlobalBuffer(reinterpret_cast<__gm__ T*>(address));
   return tensor;
 }
-
-__aicore__ inline float scalar_to_float(float value) { return value; }
-__aicore__ inline float scalar_to_float(half value) { return static_cast<float>(value); }
-__aicore__ inline float scalar_to_float(bfloat16_t value) { return ToFloat(value); }
 
 struct Rows {
   int32_t count;
@@ -110,26 +116,6 @@ __aicore__ inline void store(const GlobalTensor<T>& target, const LocalTensor<T>
   DataCopyPad(target, source, DataCopyExtParams(1, count * kSizeOf<T>, 0, 0, 0));
 }
 
-template <typename T>
-__aicore__ inline void widen(const LocalTensor<float>& target, const LocalTensor<T>& source,
-                             int32_t count) {
-  if constexpr (IsSameType<T, float>::value) {
-    Muls(target, source, 1.0f, count);
-  } else {
-    Cast(target, source, RoundMode::CAST_NONE, count);
-  }
-}
-
-template <typename T>
-__aicore__ inline void narrow(const LocalTensor<T>& target, const LocalTensor<float>& source,
-                              int32_t count) {
-  if constexpr (IsSameType<T, float>::value) {
-    Muls(target, source, 1.0f, count);
-  } else {
-    Cast(target, source, RoundMode::CAST_RINT, count);
-  }
-}
-
 // The row operations below take a tile in strips of 64 columns, one repeat for each row.
 __aicore__ inline uint8_t repeat_stride(const Rows& rows) {
   return static_cast<uint8_t>(rows.pitch / kBlockFloats);
@@ -168,30 +154,53 @@ __aicore__ inline void spread(const LocalTensor<float>& blocks, const LocalTenso
        BrcbRepeatParams(1, kBlockFloats));
 }
 
-enum class Apply : uint8_t { kSubtract, kDivide };
+enum class Apply : uint8_t { kAdd, kSubtract, kMultiply, kDivide };
 
-// Subtracts block r of `blocks` from row r, or divides the row by it.
+// With a block stride of 0, row r meets block r of `operand`; with 1, column c meets its value c.
 template <Apply kind>
-__aicore__ inline void apply_rows(const LocalTensor<float>& tile, const Rows& rows,
-                                  const LocalTensor<float>& blocks) {
+__aicore__ inline void apply_strips(const LocalTensor<float>& tile, const Rows& rows,
+                                    const LocalTensor<float>& operand, uint8_t block_stride) {
   const uint8_t stride = repeat_stride(rows);
   const auto repeats = static_cast<uint8_t>(rows.count);
-  const BinaryRepeatParams params(1, 1, 0, stride, stride, 1);
+  const BinaryRepeatParams params(1, 1, block_stride, stride, stride, block_stride == 0 ? 1 : 0);
   for (int32_t column = 0; column < rows.columns; column += kRepeatFloats) {
     const uint64_t lanes = lesser(kRepeatFloats, rows.columns - column);
-    if constexpr (kind == Apply::kSubtract) {
-      Sub(tile[column], tile[column], blocks, lanes, repeats, params);
+    const LocalTensor<float> strip = tile[column];
+    const LocalTensor<float> other = operand[column * block_stride];
+    if constexpr (kind == Apply::kAdd) {
+      Add(strip, strip, other, lanes, repeats, params);
+    } else if constexpr (kind == Apply::kSubtract) {
+      Sub(strip, strip, other, lanes, repeats, params);
+    } else if constexpr (kind == Apply::kMultiply) {
+      Mul(strip, strip, other, lanes, repeats, params);
     } else {
-      Div(tile[column], tile[column], blocks, lanes, repeats, params);
+      Div(strip, strip, other, lanes, repeats, params);
     }
   }
 }
 
-// result = 1 + exp(-values), the denominator of sigmoid and SiLU. It overflows to infinity, which
-// gives both their right limit.
+template <Apply kind>
+__aicore__ inline void apply_rows(const LocalTensor<float>& tile, const Rows& rows,
+                                  const LocalTensor<float>& blocks) {
+  apply_strips<kind>(tile, rows, blocks, 0);
+}
+
+template <Apply kind>
+__aicore__ inline void apply_columns(const LocalTensor<float>& tile, const Rows& rows,
+                                     const LocalTensor<float>& values) {
+  apply_strips<kind>(tile, rows, values, 1);
+}
+
+// GatherMask's patterns.
+constexpr uint8_t kEvenElements = 1;
+constexpr uint8_t kOddElements = 2;
+
+// result = 1 + exp(-slope * values), the denominator of sigmoid and SiLU. It overflows to infinity,
+// which gives both their right limit.
 __aicore__ inline void logistic_denominator(const LocalTensor<float>& result,
-                                            const LocalTensor<float>& values, int32_t count) {
-  Muls(result, values, -1.0f, count);
+                                            const LocalTensor<float>& values, float slope,
+                                            int32_t count) {
+  Muls(result, values, -slope, count);
   PipeBarrier<PIPE_V>();
   Exp(result, result, count);
   PipeBarrier<PIPE_V>();

@@ -7,29 +7,77 @@
 
 namespace moe_ascend {
 
-// Float results from 16-bit operands in GM. With may_transpose, B can be stored [N, K].
+template <typename T>
+struct SumOf {
+  using Type = float;
+};
+
+template <>
+struct SumOf<int8_t> {
+  using Type = int32_t;
+};
+
+// An operand in GM whose rows, as they are stored, start `pitch` elements apart.
+template <typename T>
+struct Matrix {
+  GlobalTensor<T> first;
+  int32_t pitch;
+};
+
+struct ProductSize {
+  int32_t rows;
+  int32_t columns;
+  int32_t depth;
+};
+
+// With may_transpose, B can be stored [N, K]; for int8 it then must be. Multipliers share L1 and
+// L0, so one must finish before the next starts.
 template <typename T, bool may_transpose>
-using CubeMatmul = MatmulImpl<MatmulType<TPosition::GM, CubeFormat::ND, T>,
-                              MatmulType<TPosition::GM, CubeFormat::ND, T, may_transpose>,
-                              MatmulType<TPosition::GM, CubeFormat::ND, float>,
-                              MatmulType<TPosition::GM, CubeFormat::ND, float>, CFG_MDL>;
+class Multiplier {
+ public:
+  using Sum = typename SumOf<T>::Type;
+
+  __aicore__ inline Multiplier(const TCubeTiling& tiling, TPipe& pipe) {
+    matmul_.SetSubBlockIdx(0);
+    matmul_.Init(&tiling, &pipe);
+  }
+
+  __aicore__ inline void multiply(const Matrix<Sum>& c, const Matrix<T>& a, const Matrix<T>& b,
+                                  const ProductSize& size, bool transposed = may_transpose) {
+    matmul_.SetOrgShape(size.rows, transposed ? size.columns : b.pitch, a.pitch,
+                        transposed ? b.pitch : size.depth, c.pitch);
+    matmul_.SetSingleShape(size.rows, size.columns, size.depth);
+    matmul_.SetTensorA(a.first, false);
+    matmul_.SetTensorB(b.first, transposed);
+    matmul_.template IterateAll<false>(c.first, 0);
+  }
+
+  __aicore__ inline void finish() { matmul_.End(); }
+
+ private:
+  MatmulImpl<MatmulType<TPosition::GM, CubeFormat::ND, T>,
+             MatmulType<TPosition::GM, CubeFormat::ND, T, may_transpose>,
+             MatmulType<TPosition::GM, CubeFormat::ND, Sum>,
+             MatmulType<TPosition::GM, CubeFormat::ND, Sum>, CFG_MDL>
+      matmul_;
+};
 
 // No path leads from L0C to UB, so each Cube core writes its tiles to a few slots in GM, which
 // stay in L2, and its two vector cores read them from there. All three visit the same slots in the
 // same order, and a vector core with no rows in a tile must still take and release it.
 class TileRing {
  public:
-  __aicore__ inline void init(GM_ADDR rings, int32_t slot_floats) {
-    slot_floats_ = slot_floats;
-    slots_ = global_tensor<float>(rings)[row_start(group_index() * kRingSlots, slot_floats)];
-  }
+  __aicore__ inline TileRing(GM_ADDR rings, int32_t slot_values)
+      : slot_bytes_(slot_values * kSizeOf<float>),
+        slots_(rings + row_start(group_index() * kRingSlots, slot_bytes_)) {}
 
   // The Cube core's side.
-  __aicore__ inline GlobalTensor<float> acquire() {
+  template <typename Sum>
+  __aicore__ inline GlobalTensor<Sum> acquire() {
     if (turn_ >= kRingSlots) {
       CrossCoreWaitFlag(kSlotFree);
     }
-    return current();
+    return global_tensor<Sum>(current());
   }
 
   __aicore__ inline void publish() {
@@ -47,7 +95,7 @@ class TileRing {
   // The vector cores' side.
   __aicore__ inline GlobalTensor<float> take() {
     CrossCoreWaitFlag(kSlotFull);
-    return current();
+    return global_tensor<float>(current());
   }
 
   __aicore__ inline void release() {
@@ -61,12 +109,12 @@ class TileRing {
   static constexpr uint16_t kSlotFull = 8;
   static constexpr uint16_t kSlotFree = 9;
 
-  __aicore__ inline GlobalTensor<float> current() const {
-    return slots_[row_start(turn_ % kRingSlots, slot_floats_)];
+  __aicore__ inline GM_ADDR current() const {
+    return slots_ + row_start(turn_ % kRingSlots, slot_bytes_);
   }
 
-  GlobalTensor<float> slots_;
-  int32_t slot_floats_ = 0;
+  int32_t slot_bytes_;
+  GM_ADDR slots_;
   int32_t turn_ = 0;
 };
 

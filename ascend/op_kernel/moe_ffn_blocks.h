@@ -1,23 +1,27 @@
-// The memory of MoeExpertFfn, and the order in which its matmuls are dealt to the cores.
+// The memory of the FFN, and the order in which its matmuls are dealt to the cores.
 #pragma once
 
 #include "moe_common.h"
 
 namespace moe_ascend {
 
+struct ProjectionArguments {
+  GM_ADDR matrices;
+  GM_ADDR row_scales;
+  GM_ADDR bias;
+  GM_ADDR scale;
+};
+
 struct FfnArguments {
   GM_ADDR x;
   GM_ADDR expert_ids;
   GM_ADDR weights;
-  GM_ADDR expert_weights;
+  ProjectionArguments gate;
+  ProjectionArguments up;
+  ProjectionArguments down;
   GM_ADDR expert_out;
   GM_ADDR workspace;
 };
-
-// A ring slot holds the gate tile and then the up tile, or one tile of the down projection.
-__aicore__ inline int32_t ring_tile_floats(const MoeExpertFfnTilingData& tiling) {
-  return tiling.tile_rows * kMaxBlockColumns;
-}
 
 struct Block {
   int32_t expert;
@@ -38,19 +42,15 @@ class BlockWalk {
       : tiling_(tiling),
         offsets_(global_tensor<int32_t>(arguments.workspace + tiling.offsets_at)),
         columns_(columns),
-        tile_columns_(tiling.task_per_expert != 0 ? kMaxBlockColumns : best_tile_columns()),
-        next_(tiling.task_per_expert != 0 ? 0 : group_index()) {}
-
-  __aicore__ inline int32_t tile_columns() const { return tile_columns_; }
-  __aicore__ inline int32_t column_tiles() const { return ceil_div(columns_, tile_columns_); }
-  __aicore__ inline int32_t total_rows() const { return offsets_.GetValue(tiling_.experts); }
+        tile_columns_(tiling.task_per_expert ? kMaxBlockColumns : best_tile_columns()),
+        next_(tiling.task_per_expert ? 0 : group_index()) {}
 
   __aicore__ inline bool next(Block& block) {
     // What is left over from one expert carries into the next, so no core idles between them.
     while (next_ >= expert_blocks_) {
       next_ -= expert_blocks_;
       if (++expert_ >= tiling_.experts) return false;
-      const bool skip = tiling_.task_per_expert != 0 && expert_ % block_count() != group_index();
+      const bool skip = tiling_.task_per_expert && expert_ % block_count() != group_index();
       expert_blocks_ = skip ? 0 : row_tiles(expert_) * column_tiles();
     }
     // Row tiles vary fastest: cores that need the same weights run together and share them in L2.
@@ -64,11 +64,13 @@ class BlockWalk {
     block.column = next_ / tiles * tile_columns_;
     block.columns = lesser(tile_columns_, columns_ - block.column);
     block.only_reader = tiles == 1;
-    next_ += tiling_.task_per_expert != 0 ? 1 : block_count();
+    next_ += tiling_.task_per_expert ? 1 : block_count();
     return true;
   }
 
  private:
+  __aicore__ inline int32_t column_tiles() const { return ceil_div(columns_, tile_columns_); }
+
   __aicore__ inline int32_t rows_of(int32_t expert) const {
     return offsets_.GetValue(expert + 1) - offsets_.GetValue(expert);
   }

@@ -1,4 +1,4 @@
-// The Cube cores' part of MoeExpertFfn: the three projections, block by block, into the ring.
+// The Cube cores' part of the FFN: the three projections, block by block, into the ring.
 #pragma once
 
 #include "moe_cube.h"
@@ -10,70 +10,86 @@ template <typename T>
 class FfnProjections {
  public:
   __aicore__ inline FfnProjections(const FfnArguments& arguments,
-                                   const MoeExpertFfnTilingData& tiling, TPipe& pipe)
-      : arguments_(arguments), tiling_(tiling) {
-    ring_.init(arguments.workspace, 2 * ring_tile_floats(tiling));
-    // The two matmuls share L1 and L0, so the first must End before the second starts.
-    gate_up_.SetSubBlockIdx(0);
-    gate_up_.Init(&tiling.gate_up, &pipe);
-    down_.SetSubBlockIdx(0);
-    down_.Init(&tiling.down, &pipe);
-  }
+                                   const MoeExpertFfnTilingData& tiling, TileRing& ring,
+                                   TPipe& pipe)
+      : arguments_(arguments), tiling_(tiling), ring_(ring), pipe_(pipe) {}
 
   __aicore__ inline void project_gate_and_up() {
-    const int32_t hidden = tiling_.hidden;
-    const GlobalTensor<T> sorted_x = global_tensor<T>(arguments_.workspace + tiling_.sorted_x_at);
-    BlockWalk walk(arguments_, tiling_, tiling_.width);
-    for (Block block{}; walk.next(block);) {
-      const GlobalTensor<float> slot = ring_.acquire();
-      for (int32_t matrix = kGate; matrix <= kUp; ++matrix) {
-        gate_up_.SetOrgShape(block.rows, tiling_.width, hidden, hidden, kMaxBlockColumns);
-        gate_up_.SetSingleShape(block.rows, block.columns, hidden);
-        gate_up_.SetTensorA(sorted_x[row_start(block.row, hidden)], false);
-        gate_up_.SetTensorB(weights_of(block, matrix, row_start(block.column, hidden)), true);
-        gate_up_.template IterateAll<false>(slot[row_start(matrix, ring_tile_floats(tiling_))], 0);
-      }
-      ring_.publish();
+    if (tiling_.up.order == Order::kByRow) {
+      project_gate_and_up<true>();
+    } else {
+      project_gate_and_up<false>();
     }
-    gate_up_.End();
   }
 
   __aicore__ inline void project_down() {
-    const int32_t width = tiling_.width;
-    const GlobalTensor<T> activations =
-        global_tensor<T>(arguments_.workspace + tiling_.activations_at);
-    BlockWalk walk(arguments_, tiling_, tiling_.hidden);
-    for (Block block{}; walk.next(block);) {
-      down_.SetOrgShape(block.rows, tiling_.hidden, width, width, kMaxBlockColumns);
-      down_.SetSingleShape(block.rows, block.columns, width);
-      down_.SetTensorA(activations[row_start(block.row, width)], false);
-      down_.SetTensorB(weights_of(block, kDown, block.column), false);
-      down_.template IterateAll<false>(ring_.acquire(), 0);
-      ring_.publish();
+    if (tiling_.down.order == Order::kByRow) {
+      project_down<true>();
+    } else {
+      project_down<false>();
     }
-    down_.End();
-    ring_.drain();
   }
 
  private:
-  static constexpr int32_t kGate = 0;
-  static constexpr int32_t kUp = 1;
-  static constexpr int32_t kDown = 2;
+  using Sum = typename SumOf<T>::Type;
+
+  // Of interleaved matrices, the two products take the first and the second half of the block's
+  // mixed columns, and leave them side by side. The vector cores part them.
+  template <bool by_row>
+  __aicore__ inline void project_gate_and_up() {
+    Multiplier<T, by_row> multiplier(tiling_.first_cube, pipe_);
+    const bool interleaved = tiling_.up.order == Order::kInterleaved;
+    BlockWalk walk(arguments_, tiling_, tiling_.width);
+    for (Block block{}; walk.next(block);) {
+      const GlobalTensor<Sum> slot = ring_.acquire<Sum>();
+      const Matrix<T> x = rows_of(block, tiling_.sorted_x_at, tiling_.hidden);
+      const ProductSize size{block.rows, block.columns, tiling_.hidden};
+      const int32_t gate_column = interleaved ? 2 * block.column : block.column;
+      const int32_t up_column = interleaved ? gate_column + block.columns - 1 : block.column;
+      if (tiling_.gated) {
+        multiplier.multiply({slot, kSlotColumns}, x,
+                            weights_of(block, arguments_.gate, tiling_.gate, gate_column), size);
+      }
+      multiplier.multiply({slot[interleaved ? block.columns : kMaxBlockColumns], kSlotColumns}, x,
+                          weights_of(block, arguments_.up, tiling_.up, up_column), size);
+      ring_.publish();
+    }
+    multiplier.finish();
+  }
+
+  template <bool by_row>
+  __aicore__ inline void project_down() {
+    Multiplier<T, by_row> multiplier(tiling_.second_cube, pipe_);
+    BlockWalk walk(arguments_, tiling_, tiling_.hidden);
+    for (Block block{}; walk.next(block);) {
+      multiplier.multiply({ring_.acquire<Sum>(), kSlotColumns},
+                          rows_of(block, tiling_.activations_at, tiling_.width),
+                          weights_of(block, arguments_.down, tiling_.down, block.column),
+                          {block.rows, block.columns, tiling_.width});
+      ring_.publish();
+    }
+    multiplier.finish();
+  }
+
+  __aicore__ inline Matrix<T> rows_of(const Block& block, uint64_t array_at, int32_t pitch) const {
+    return {global_tensor<T>(arguments_.workspace + array_at)[row_start(block.row, pitch)], pitch};
+  }
 
   // Weights that are read once bypass L2, where they would evict the activations and the ring.
-  __aicore__ inline GlobalTensor<T> weights_of(const Block& block, int32_t matrix,
-                                               int64_t offset) const {
-    const int64_t start = (3 * block.expert + matrix) * row_start(tiling_.width, tiling_.hidden);
-    GlobalTensor<T> weights = global_tensor<T>(arguments_.expert_weights)[start + offset];
+  __aicore__ inline static Matrix<T> weights_of(const Block& block,
+                                                const ProjectionArguments& arguments,
+                                                const ProjectionTiling& tiling, int32_t column) {
+    const int64_t first = tiling.start + block.expert * tiling.expert_stride +
+                          row_start(column, tiling.order == Order::kByRow ? tiling.pitch : 1);
+    GlobalTensor<T> weights = global_tensor<T>(arguments.matrices)[first];
     if (block.only_reader) weights.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);
-    return weights;
+    return {weights, tiling.pitch};
   }
 
   const FfnArguments& arguments_;
   const MoeExpertFfnTilingData& tiling_;
-  TileRing ring_;
-  CubeMatmul<T, true> gate_up_;
-  CubeMatmul<T, false> down_;
+  TileRing& ring_;
+  TPipe& pipe_;
 };
 
 }  // namespace moe_ascend

@@ -1,30 +1,31 @@
-// The first phase of MoeExpertFfn: a stable counting sort of the slots by expert, shared among the
+// The first phase of the FFN: a stable counting sort of the slots by expert, shared among the
 // vector cores. It leaves each expert's tokens as adjacent rows, ready to be a matmul's operand.
 #pragma once
 
+#include "moe_arrays.h"
 #include "moe_ffn_blocks.h"
 
 namespace moe_ascend {
 
-template <typename T, typename Out>
 class TokenGrouper {
  public:
-  __aicore__ inline TokenGrouper(const FfnArguments& arguments,
+  // `tokens` are in the type of the matrices.
+  __aicore__ inline TokenGrouper(const FfnArguments& arguments, GM_ADDR tokens,
                                  const MoeExpertFfnTilingData& tiling, TPipe& pipe)
       : tiling_(tiling),
-        x_(global_tensor<T>(arguments.x)),
-        expert_ids_(global_tensor<int32_t>(arguments.expert_ids)),
-        expert_out_(global_tensor<Out>(arguments.expert_out)),
+        tokens_(global_tensor<uint8_t>(tokens)),
+        expert_ids_(arguments.expert_ids, tiling.id_words),
+        expert_out_(arguments.expert_out, tiling.out_type),
         counts_(global_tensor<int32_t>(arguments.workspace + tiling.counts_at)),
         offsets_(global_tensor<int32_t>(arguments.workspace + tiling.offsets_at)),
         row_slots_(global_tensor<int32_t>(arguments.workspace + tiling.row_slots_at)),
-        sorted_x_(global_tensor<T>(arguments.workspace + tiling.sorted_x_at)) {
+        sorted_x_(global_tensor<uint8_t>(arguments.workspace + tiling.sorted_x_at)) {
     pipe.InitBuffer(totals_, tiling.count_pitch * kSizeOf<int32_t>);
     pipe.InitBuffer(cursors_, tiling.count_pitch * kSizeOf<int32_t>);
-    pipe.InitBuffer(slot_numbers_, kGroupSlots * kBlockBytes);
-    pipe.InitBuffer(zeros_, kGroupCopyElements * kSizeOf<float>);
-    pipe.InitBuffer(counts_in_, kDoubleBuffer, kGroupCountElements * kSizeOf<int32_t>);
-    pipe.InitBuffer(copy_, kDoubleBuffer, kGroupCopyElements * kSizeOf<T>);
+    pipe.InitBuffer(slot_numbers_, kSlotsAtOnce * kBlockBytes);
+    pipe.InitBuffer(fillers_, 2 * kFillElements * kSizeOf<float>);
+    pipe.InitBuffer(counts_in_, kDoubleBuffer, kCountElements * kSizeOf<int32_t>);
+    pipe.InitBuffer(copy_, kDoubleBuffer, kCopyBytes);
   }
 
   __aicore__ inline void run() {
@@ -37,15 +38,20 @@ class TokenGrouper {
 
     add_up_counts();
     find_first_rows();
-    Duplicate(zeros_.Get<int32_t>(), 0, kGroupCopyElements);
+    Duplicate(fillers_.Get<int32_t>(), 0, kFillElements);
+    Duplicate(fillers_.Get<int32_t>()[kFillElements], kNanBits, kFillElements);
     MOE_FENCE(V_MTE3);
-    for (int32_t slot = own.begin; slot < own.end; slot += kGroupSlots) {
-      place({slot, lesser(slot + kGroupSlots, own.end)});
+    for (int32_t slot = own.begin; slot < own.end; slot += kSlotsAtOnce) {
+      place({slot, lesser(slot + kSlotsAtOnce, own.end)});
     }
   }
 
  private:
-  // A kernel cannot raise an error, so every id outside the experts skips its slot as -1 does.
+  static constexpr int32_t kSlotsAtOnce = 256;
+  static constexpr int32_t kCopyBytes = 16384;
+  static constexpr int32_t kCountElements = 4096;
+  static constexpr int32_t kFillElements = 2048;
+
   __aicore__ inline bool is_expert(int32_t id) const { return id >= 0 && id < tiling_.experts; }
 
   __aicore__ inline void count(const Span& slots) {
@@ -53,7 +59,7 @@ class TokenGrouper {
     Duplicate(counts, 0, tiling_.count_pitch);
     MOE_FENCE(V_S);
     for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
-      const int32_t id = expert_ids_.GetValue(slot);
+      const int32_t id = expert_ids_.value(slot);
       if (is_expert(id)) counts.SetValue(id, counts.GetValue(id) + 1);
     }
     MOE_FENCE(S_MTE3);
@@ -63,7 +69,7 @@ class TokenGrouper {
   // totals_ = the slots of each expert; cursors_ = those of them that earlier cores hold.
   __aicore__ inline void add_up_counts() {
     const int32_t pitch = tiling_.count_pitch;
-    const int32_t cores_per_load = kGroupCountElements / pitch;
+    const int32_t cores_per_load = kCountElements / pitch;
     const LocalTensor<int32_t> totals = totals_.Get<int32_t>();
     Duplicate(totals, 0, pitch);
     PipeBarrier<PIPE_V>();
@@ -114,9 +120,9 @@ class TokenGrouper {
 
     const LocalTensor<int32_t> cursors = cursors_.Get<int32_t>();
     for (int32_t slot = slots.begin; slot < slots.end; ++slot) {
-      const int32_t id = expert_ids_.GetValue(slot);
+      const int32_t id = expert_ids_.value(slot);
       if (!is_expert(id)) {
-        clear_output(slot);
+        fill_output(slot, id != -1 && tiling_.bad_ids == BadIds::kGiveNan);
         continue;
       }
       const int32_t row = cursors.GetValue(id);
@@ -128,38 +134,40 @@ class TokenGrouper {
   }
 
   __aicore__ inline void copy_token(int32_t row, int32_t token) {
-    for (int32_t column = 0; column < tiling_.hidden; column += kGroupCopyElements) {
-      const int32_t count = lesser(kGroupCopyElements, tiling_.hidden - column);
-      LocalTensor<T> values = copy_.AllocTensor<T>();
-      load(values, x_[row_start(token, tiling_.hidden) + column], count);
+    const int32_t bytes = tiling_.hidden * (tiling_.matrix_type == Element::kInt8 ? 1 : 2);
+    for (int32_t done = 0; done < bytes; done += kCopyBytes) {
+      const int32_t count = lesser(kCopyBytes, bytes - done);
+      LocalTensor<uint8_t> values = copy_.AllocTensor<uint8_t>();
+      load(values, tokens_[row_start(token, bytes) + done], count);
       copy_.EnQue(values);
-      values = copy_.DeQue<T>();
-      store(sorted_x_[row_start(row, tiling_.hidden) + column], values, count);
+      values = copy_.DeQue<uint8_t>();
+      store(sorted_x_[row_start(row, bytes) + done], values, count);
       copy_.FreeTensor(values);
     }
   }
 
-  __aicore__ inline void clear_output(int32_t slot) {
-    for (int32_t column = 0; column < tiling_.hidden; column += kGroupCopyElements) {
-      store(expert_out_[row_start(slot, tiling_.hidden) + column], zeros_.Get<Out>(),
-            lesser(kGroupCopyElements, tiling_.hidden - column));
+  __aicore__ inline void fill_output(int32_t slot, bool with_nan) {
+    const LocalTensor<float> filler = fillers_.Get<float>()[with_nan ? kFillElements : 0];
+    for (int32_t column = 0; column < tiling_.hidden; column += kFillElements) {
+      expert_out_.store_row(row_start(slot, tiling_.hidden) + column, filler, 0,
+                            lesser(kFillElements, tiling_.hidden - column));
     }
   }
 
   const MoeExpertFfnTilingData& tiling_;
-  GlobalTensor<T> x_;
-  GlobalTensor<int32_t> expert_ids_;
-  GlobalTensor<Out> expert_out_;
+  GlobalTensor<uint8_t> tokens_;
+  IdArray expert_ids_;
+  FloatArray expert_out_;
   GlobalTensor<int32_t> counts_;
   GlobalTensor<int32_t> offsets_;
   GlobalTensor<int32_t> row_slots_;
-  GlobalTensor<T> sorted_x_;
+  GlobalTensor<uint8_t> sorted_x_;
   TQue<TPosition::VECIN, 1> counts_in_;
   TQueBind<TPosition::VECIN, TPosition::VECOUT, 1> copy_;
   TBuf<TPosition::VECCALC> totals_;
   TBuf<TPosition::VECCALC> cursors_;
   TBuf<TPosition::VECCALC> slot_numbers_;
-  TBuf<TPosition::VECCALC> zeros_;
+  TBuf<TPosition::VECCALC> fillers_;  // zeros, then NaNs
 };
 
 }  // namespace moe_ascend

@@ -1,237 +1,309 @@
-// The vector cores' part of MoeExpertFfn: SwiGLU after stage A, and the scatter after stage B.
-//
-// SwiGLU can pass float16's 65504 although the result fits. A row's maximum is not known until all
-// its tiles are done, so each tile is first divided by a power of two of its own, almost always 1.
-// Between the stages the rare rows with other scales are levelled to their largest, and stage B
-// multiplies it back. bfloat16 has float's range and needs none of this.
+// The vector cores' end of the FFN's ring: the activation after stage A, and the scatter after
+// stage B.
 #pragma once
 
+#include "moe_arrays.h"
 #include "moe_cube.h"
 #include "moe_ffn_blocks.h"
 
 namespace moe_ascend {
 
-template <typename T, typename Weight, typename Out>
-class FfnEpilogues {
+// The rows of a block that are in UB together.
+struct Step {
+  int32_t expert;
+  int32_t row;  // in the order sorted by expert
+  int32_t column;
+  Rows rows;
+};
+
+// Calls stage.take(the rows in the ring, their Step) for this core's share of a stage.
+template <typename Stage>
+__aicore__ inline void take_steps(Stage& stage, TileRing& ring, BlockWalk walk, int32_t step_rows) {
+  for (Block block{}; walk.next(block);) {
+    const GlobalTensor<float> slot = ring.take();
+    const Span own = own_half(block.rows);
+    for (int32_t row = own.begin; row < own.end; row += step_rows) {
+      // A pitch of whole fractals keeps the rows aligned after they are narrowed to 16 bits.
+      const Rows rows{lesser(step_rows, own.end - row), block.columns,
+                      round_up(block.columns, kFractal)};
+      stage.take(slot[row_start(row, kSlotColumns)],
+                 Step{block.expert, block.row + row, block.column, rows});
+    }
+    ring.release();
+  }
+}
+
+// Turns the Cube's sums into a projection's values: all its scales, then its bias.
+class Finisher {
  public:
-  static constexpr bool kScaled = IsSameType<T, half>::value;
+  // Room for a block's row scales and its bias.
+  static constexpr int32_t kVectorFloats = 2 * kMaxBlockColumns;
 
-  __aicore__ inline FfnEpilogues(const FfnArguments& arguments,
-                                 const MoeExpertFfnTilingData& tiling, TPipe& pipe)
-      : arguments_(arguments),
-        tiling_(tiling),
-        weights_(global_tensor<Weight>(arguments.weights)),
-        expert_out_(global_tensor<Out>(arguments.expert_out)),
-        row_slots_(global_tensor<int32_t>(arguments.workspace + tiling.row_slots_at)),
-        activations_(global_tensor<T>(arguments.workspace + tiling.activations_at)),
-        tile_scales_(global_tensor<float>(arguments.workspace + tiling.tile_scales_at)),
-        row_scales_(global_tensor<float>(arguments.workspace + tiling.row_scales_at)) {
-    ring_.init(arguments.workspace, 2 * ring_tile_floats(tiling));
-    pipe.InitBuffer(tiles_in_, kDoubleBuffer, 2 * step_floats() * kSizeOf<float>);
-    pipe.InitBuffer(tile_out_, kDoubleBuffer, step_floats() * kSizeOf<Out>);
-    pipe.InitBuffer(scales_out_, kDoubleBuffer, tiling.step_rows * kBlockBytes);
-    pipe.InitBuffer(scratch_, step_floats() * kSizeOf<float>);
-    pipe.InitBuffer(per_row_, tiling.step_rows * kSizeOf<float>);
-  }
+  __aicore__ inline Finisher(const ProjectionArguments& arguments, const ProjectionTiling& tiling,
+                             Element matrix_type)
+      : tiling_(tiling),
+        quantized_(matrix_type == Element::kInt8),
+        row_scales_(global_tensor<float>(arguments.row_scales)),
+        bias_(global_tensor<float>(arguments.bias)),
+        scale_(global_tensor<float>(arguments.scale)) {}
 
-  __aicore__ inline void activate() {
-    BlockWalk walk(arguments_, tiling_, tiling_.width);
-    for (Block block{}; walk.next(block);) {
-      const GlobalTensor<float> slot = ring_.take();
-      const Span own = own_half(block.rows);
-      for (int32_t row = own.begin; row < own.end; row += tiling_.step_rows) {
-        activate_rows(slot[row_start(row, kMaxBlockColumns)], step_of(block, row, own.end),
-                      block.row + row, block.column, block.column / walk.tile_columns());
-      }
-      ring_.release();
+  __aicore__ inline void load_vectors(const LocalTensor<float>& vectors, const Step& step) const {
+    if (quantized_) {
+      load(vectors, row_scales_[step.expert * tiling_.row_scales_stride + step.column],
+           step.rows.columns);
+    }
+    if (tiling_.has_bias) {
+      load(vectors[kMaxBlockColumns], bias_[step.expert * tiling_.bias_stride + step.column],
+           step.rows.columns);
     }
   }
 
-  __aicore__ inline void level_scales() {
-    const BlockWalk walk(arguments_, tiling_, tiling_.width);
-    const int32_t pitch = round_up(walk.column_tiles(), kBlockFloats);
-    const int32_t step = lesser(tiling_.step_rows, 2 * step_floats() / pitch);
-    const int32_t total = walk.total_rows();
-    const LocalTensor<float> largest = per_row_.Get<float>();
-    for (int32_t first = core_index() * step; first < total; first += 2 * block_count() * step) {
-      const Rows rows{lesser(step, total - first), walk.column_tiles(), pitch};
-      LocalTensor<float> scales = tiles_in_.AllocTensor<float>();
-      load_rows(scales, rows, tile_scales_[row_start(first, tiling_.scale_pitch)],
-                tiling_.scale_pitch);
-      tiles_in_.EnQue(scales);
-      scales = tiles_in_.DeQue<float>();
-      reduce_rows<Reduce::kMax>(largest, scales, rows);
-      tiles_in_.FreeTensor(scales);
-      MOE_FENCE(V_MTE3);
-      store(row_scales_[first], largest, rows.count);
-      MOE_FENCE(MTE3_S);
+  // stage.input_scale(row) is what a row of the other operand stands to be multiplied by.
+  template <typename Stage>
+  __aicore__ inline void finish(const LocalTensor<float>& tile, const LocalTensor<float>& vectors,
+                                const Step& step, const Stage& stage) const {
+    const Rows& rows = step.rows;
+    if (quantized_) {
+      Cast(tile, tile.ReinterpretCast<int32_t>(), RoundMode::CAST_RINT, rows.count * rows.pitch);
+      PipeBarrier<PIPE_V>();
+      apply_columns<Apply::kMultiply>(tile, rows, vectors);
+      PipeBarrier<PIPE_V>();
+    }
+    if (tiling_.has_scale || stage.scales_input()) {
+      const float scale = tiling_.has_scale ? scale_.GetValue(step.expert) : 1.0f;
       for (int32_t i = 0; i < rows.count; ++i) {
-        const float scale = largest.GetValue(i);
-        if (scale > 1.0f) level_row(walk, first + i, scale);
+        Muls(tile[i * rows.pitch], tile[i * rows.pitch], scale * stage.input_scale(step.row + i),
+             rows.columns);
       }
-      MOE_FENCE(S_V);
+      PipeBarrier<PIPE_V>();
     }
-  }
-
-  __aicore__ inline void scatter() {
-    BlockWalk walk(arguments_, tiling_, tiling_.hidden);
-    for (Block block{}; walk.next(block);) {
-      const GlobalTensor<float> slot = ring_.take();
-      const Span own = own_half(block.rows);
-      for (int32_t row = own.begin; row < own.end; row += tiling_.step_rows) {
-        scatter_rows(slot[row_start(row, kMaxBlockColumns)], step_of(block, row, own.end),
-                     block.row + row, block.column);
-      }
-      ring_.release();
+    if (tiling_.has_bias) {
+      apply_columns<Apply::kAdd>(tile, rows, vectors[kMaxBlockColumns]);
+      PipeBarrier<PIPE_V>();
     }
   }
 
  private:
-  __aicore__ inline int32_t step_floats() const { return tiling_.step_rows * kMaxBlockColumns; }
+  const ProjectionTiling& tiling_;
+  bool quantized_;
+  GlobalTensor<float> row_scales_;
+  GlobalTensor<float> bias_;
+  GlobalTensor<float> scale_;
+};
 
-  // A pitch of whole fractals keeps the rows aligned after they are narrowed to 16 bits.
-  __aicore__ inline Rows step_of(const Block& block, int32_t row, int32_t end) const {
-    return {lesser(tiling_.step_rows, end - row), block.columns, round_up(block.columns, kFractal)};
+class Activator {
+ public:
+  __aicore__ inline Activator(const FfnArguments& arguments, const MoeExpertFfnTilingData& tiling,
+                              TPipe& pipe)
+      : arguments_(arguments),
+        tiling_(tiling),
+        tile_floats_(tiling.step_rows * kMaxBlockColumns),
+        gate_(arguments.gate, tiling.gate, tiling.matrix_type),
+        up_(arguments.up, tiling.up, tiling.matrix_type),
+        weights_(arguments.weights, tiling.weights_type),
+        row_slots_(global_tensor<int32_t>(arguments.workspace + tiling.row_slots_at)),
+        token_scales_(global_tensor<float>(arguments.workspace + tiling.token_scales_at)),
+        results_(tiling.matrix_type == Element::kBfloat16
+                     ? FloatArray(arguments.workspace + tiling.activations_at, Element::kBfloat16)
+                     : FloatArray(arguments.workspace + tiling.unscaled_at, Element::kFloat32)) {
+    pipe.InitBuffer(sums_in_, kDoubleBuffer,
+                    2 * (tile_floats_ + Finisher::kVectorFloats) * kSizeOf<float>);
+    pipe.InitBuffer(tile_out_, kDoubleBuffer, tile_floats_ * kSizeOf<float>);
+    pipe.InitBuffer(spare_, 2 * tile_floats_ * kSizeOf<float>);
   }
 
-  __aicore__ inline void activate_rows(const GlobalTensor<float>& source, const Rows& rows,
-                                       int32_t first_row, int32_t column, int32_t tile) {
-    const int32_t count = rows.count * rows.pitch;
-    LocalTensor<float> gate = tiles_in_.AllocTensor<float>();
-    load_rows(gate, rows, source, kMaxBlockColumns);
-    load_rows(gate[step_floats()], rows, source[ring_tile_floats(tiling_)], kMaxBlockColumns);
-    tiles_in_.EnQue(gate);
-    gate = tiles_in_.DeQue<float>();
-    const LocalTensor<float> up = gate[step_floats()];
+  __aicore__ inline void run(TileRing& ring) {
+    take_steps(*this, ring, BlockWalk(arguments_, tiling_, tiling_.width), tiling_.step_rows);
+  }
 
-    if (tiling_.weight_input != 0) {
-      // The projections are linear, so weighting their float results equals weighting x.
-      for (int32_t i = 0; i < rows.count; ++i) {
-        const float weight = scalar_to_float(weights_.GetValue(row_slots_.GetValue(first_row + i)));
-        Muls(gate[i * rows.pitch], gate[i * rows.pitch], weight, rows.columns);
-        Muls(up[i * rows.pitch], up[i * rows.pitch], weight, rows.columns);
+  __aicore__ inline void take(const GlobalTensor<float>& source, const Step& step) {
+    const int32_t count = step.rows.count * step.rows.pitch;
+    LocalTensor<float> sums = fetch(source, step);
+    const bool interleaved = tiling_.up.order == Order::kInterleaved;
+    const LocalTensor<float> gate = interleaved ? spare_.Get<float>() : sums;
+    const LocalTensor<float> up = gate[tile_floats_];
+    const LocalTensor<float> scratch = interleaved ? sums : spare_.Get<float>();
+    if (interleaved) part_columns(gate, up, sums, count);
+
+    const LocalTensor<float> vectors = sums[2 * tile_floats_];
+    up_.finish(up, vectors, step, *this);
+    if (tiling_.gated) gate_.finish(gate, vectors[Finisher::kVectorFloats], step, *this);
+    limit(gate, up, count);
+    activate(tiling_.gated ? gate : up, scratch, count);
+    if (tiling_.gated) {
+      Mul(up, gate, up, count);
+      PipeBarrier<PIPE_V>();
+    }
+
+    LocalTensor<float> result = tile_out_.AllocTensor<float>();
+    results_.narrow(result, up, count);
+    sums_in_.FreeTensor(sums);
+    tile_out_.EnQue(result);
+    result = tile_out_.DeQue<float>();
+    results_.store_tile(row_start(step.row, tiling_.width) + step.column, tiling_.width, result,
+                        step.rows);
+    tile_out_.FreeTensor(result);
+    PipeBarrier<PIPE_V>();
+  }
+
+  __aicore__ inline bool scales_input() const { return tiling_.weight_input || is_quantized(); }
+
+  // The projections are linear, so weighting their float results equals weighting x.
+  __aicore__ inline float input_scale(int32_t row) const {
+    const int32_t slot = row_slots_.GetValue(row);
+    return (is_quantized() ? token_scales_.GetValue(slot / tiling_.top_k) : 1.0f) *
+           (tiling_.weight_input ? weights_.value(slot) : 1.0f);
+  }
+
+ private:
+  __aicore__ inline bool is_quantized() const { return tiling_.matrix_type == Element::kInt8; }
+
+  // Returns the tiles of gate and up, and behind them the vectors of up and gate.
+  __aicore__ inline LocalTensor<float> fetch(const GlobalTensor<float>& source, const Step& step) {
+    const Rows& rows = step.rows;
+    const LocalTensor<float> sums = sums_in_.AllocTensor<float>();
+    if (tiling_.up.order == Order::kInterleaved) {
+      load_rows(sums, {rows.count, 2 * rows.columns, 2 * rows.pitch}, source, kSlotColumns);
+    } else {
+      if (tiling_.gated) load_rows(sums, rows, source, kSlotColumns);
+      load_rows(sums[tile_floats_], rows, source[kMaxBlockColumns], kSlotColumns);
+    }
+    up_.load_vectors(sums[2 * tile_floats_], step);
+    if (tiling_.gated) gate_.load_vectors(sums[2 * tile_floats_ + Finisher::kVectorFloats], step);
+    sums_in_.EnQue(sums);
+    return sums_in_.DeQue<float>();
+  }
+
+  __aicore__ inline static void part_columns(const LocalTensor<float>& even,
+                                             const LocalTensor<float>& odd,
+                                             const LocalTensor<float>& mixed, int32_t pairs) {
+    const GatherMaskParams params(1, static_cast<uint16_t>(ceil_div(2 * pairs, kRepeatFloats)),
+                                  kRepeatFloats / kBlockFloats, 0);
+    uint64_t kept = 0;
+    GatherMask(even, mixed, kEvenElements, false, 0, params, kept);
+    GatherMask(odd, mixed, kOddElements, false, 0, params, kept);
+    PipeBarrier<PIPE_V>();
+  }
+
+  __aicore__ inline void limit(const LocalTensor<float>& gate, const LocalTensor<float>& up,
+                               int32_t count) const {
+    if (tiling_.clamp != 0.0f) {
+      if (tiling_.gated) Mins(gate, gate, tiling_.clamp, count);
+      Mins(up, up, tiling_.clamp, count);
+      PipeBarrier<PIPE_V>();
+      Maxs(up, up, -tiling_.clamp, count);
+      PipeBarrier<PIPE_V>();
+    }
+    if (tiling_.up_offset != 0.0f) {
+      Adds(up, up, tiling_.up_offset, count);
+      PipeBarrier<PIPE_V>();
+    }
+  }
+
+  __aicore__ inline void activate(const LocalTensor<float>& z, const LocalTensor<float>& scratch,
+                                  int32_t count) const {
+    if (tiling_.activation == Activation::kRelu2) {
+      Maxs(z, z, 0.0f, count);
+      PipeBarrier<PIPE_V>();
+      Mul(z, z, z, count);
+    } else {
+      if (tiling_.activation == Activation::kSilu) {
+        logistic_denominator(scratch, z, tiling_.alpha, count);
+      } else {
+        gelu_denominator(scratch, z, count);
       }
       PipeBarrier<PIPE_V>();
+      Div(z, z, scratch, count);
     }
-    logistic_denominator(scratch_.Get<float>(), gate, count);
     PipeBarrier<PIPE_V>();
-    Div(gate, gate, scratch_.Get<float>(), count);
-    PipeBarrier<PIPE_V>();
-    Mul(gate, gate, up, count);
-    PipeBarrier<PIPE_V>();
-    if constexpr (kScaled) {
-      scale_into_range(gate, rows, tile_scales_[row_start(first_row, tiling_.scale_pitch) + tile]);
-    }
-
-    LocalTensor<T> result = tile_out_.AllocTensor<T>();
-    narrow(result, gate, count);
-    tiles_in_.FreeTensor(gate);
-    tile_out_.EnQue(result);
-    result = tile_out_.DeQue<T>();
-    store_rows(activations_[row_start(first_row, tiling_.width) + column], tiling_.width, result,
-               rows);
-    tile_out_.FreeTensor(result);
   }
 
-  // Divides each row by the least power of two that brings it under 2^15, and records that.
-  __aicore__ inline void scale_into_range(const LocalTensor<float>& tile, const Rows& rows,
-                                          const GlobalTensor<float>& record) {
-    constexpr float kTopBinade = 16384.0f;
-    constexpr uint32_t kMantissaBits = 23;
-    const LocalTensor<float> scale = per_row_.Get<float>();
-    const LocalTensor<uint32_t> scale_bits = per_row_.Get<uint32_t>();
-    Abs(scratch_.Get<float>(), tile, rows.count * rows.pitch);
+  // (1 + tanh(t)) / 2 is the sigmoid of 2t.
+  __aicore__ inline static void gelu_denominator(const LocalTensor<float>& result,
+                                                 const LocalTensor<float>& z, int32_t count) {
+    constexpr float kCubic = 0.044715f;
+    constexpr float kTwiceRootOfTwoOverPi = 1.5957691216f;
+    Mul(result, z, z, count);
     PipeBarrier<PIPE_V>();
-    reduce_rows<Reduce::kMax>(scale, scratch_.Get<float>(), rows);
+    Adds(result, result, 1.0f / kCubic, count);
     PipeBarrier<PIPE_V>();
-    Maxs(scale, scale, kTopBinade, rows.count);
+    Mul(result, result, z, count);
     PipeBarrier<PIPE_V>();
-    ShiftRight(scale_bits, scale_bits, kMantissaBits, rows.count);
-    PipeBarrier<PIPE_V>();
-    ShiftLeft(scale_bits, scale_bits, kMantissaBits, rows.count);
-    PipeBarrier<PIPE_V>();
-    Muls(scale, scale, 1.0f / kTopBinade, rows.count);
-    PipeBarrier<PIPE_V>();
-
-    LocalTensor<float> blocks = scales_out_.AllocTensor<float>();
-    spread(blocks, scale, rows.count);
-    PipeBarrier<PIPE_V>();
-    apply_rows<Apply::kDivide>(tile, rows, blocks);
-    PipeBarrier<PIPE_V>();
-    scales_out_.EnQue(blocks);
-    blocks = scales_out_.DeQue<float>();
-    store_rows(record, tiling_.scale_pitch, blocks, Rows{rows.count, 1, kBlockFloats});
-    scales_out_.FreeTensor(blocks);
-  }
-
-  __aicore__ inline void level_row(const BlockWalk& walk, int32_t row, float row_scale) {
-    const LocalTensor<float> wide = scratch_.Get<float>();
-    for (int32_t tile = 0; tile < walk.column_tiles(); ++tile) {
-      const float scale = tile_scales_.GetValue(row_start(row, tiling_.scale_pitch) + tile);
-      const int32_t column = tile * walk.tile_columns();
-      const int32_t count = lesser(walk.tile_columns(), tiling_.width - column);
-      const GlobalTensor<T> place = activations_[row_start(row, tiling_.width) + column];
-      LocalTensor<T> values = tiles_in_.AllocTensor<T>();
-      load(values, place, count);
-      tiles_in_.EnQue(values);
-      values = tiles_in_.DeQue<T>();
-      widen(wide, values, count);
-      tiles_in_.FreeTensor(values);
-      PipeBarrier<PIPE_V>();
-      Muls(wide, wide, scale / row_scale, count);
-      PipeBarrier<PIPE_V>();
-
-      LocalTensor<T> result = tile_out_.AllocTensor<T>();
-      narrow(result, wide, count);
-      tile_out_.EnQue(result);
-      result = tile_out_.DeQue<T>();
-      store(place, result, count);
-      tile_out_.FreeTensor(result);
-      PipeBarrier<PIPE_V>();
-    }
-  }
-
-  __aicore__ inline void scatter_rows(const GlobalTensor<float>& source, const Rows& rows,
-                                      int32_t first_row, int32_t column) {
-    LocalTensor<float> tile = tiles_in_.AllocTensor<float>();
-    load_rows(tile, rows, source, kMaxBlockColumns);
-    tiles_in_.EnQue(tile);
-    tile = tiles_in_.DeQue<float>();
-    if constexpr (kScaled) {
-      for (int32_t i = 0; i < rows.count; ++i) {
-        const float scale = row_scales_.GetValue(first_row + i);
-        if (scale > 1.0f) Muls(tile[i * rows.pitch], tile[i * rows.pitch], scale, rows.columns);
-      }
-      PipeBarrier<PIPE_V>();
-    }
-
-    LocalTensor<Out> result = tile_out_.AllocTensor<Out>();
-    narrow(result, tile, rows.count * rows.pitch);
-    tiles_in_.FreeTensor(tile);
-    tile_out_.EnQue(result);
-    result = tile_out_.DeQue<Out>();
-    for (int32_t i = 0; i < rows.count; ++i) {
-      const int32_t slot = row_slots_.GetValue(first_row + i);
-      store(expert_out_[row_start(slot, tiling_.hidden) + column], result[i * rows.pitch],
-            rows.columns);
-    }
-    tile_out_.FreeTensor(result);
+    logistic_denominator(result, result, kCubic * kTwiceRootOfTwoOverPi, count);
   }
 
   const FfnArguments& arguments_;
   const MoeExpertFfnTilingData& tiling_;
-  GlobalTensor<Weight> weights_;
-  GlobalTensor<Out> expert_out_;
+  int32_t tile_floats_;
+  Finisher gate_;
+  Finisher up_;
+  FloatArray weights_;
   GlobalTensor<int32_t> row_slots_;
-  GlobalTensor<T> activations_;
-  GlobalTensor<float> tile_scales_;
-  GlobalTensor<float> row_scales_;
-  TileRing ring_;
-  TQue<TPosition::VECIN, 1> tiles_in_;
+  GlobalTensor<float> token_scales_;
+  FloatArray results_;
+  TQue<TPosition::VECIN, 1> sums_in_;
   TQue<TPosition::VECOUT, 1> tile_out_;
-  TQue<TPosition::VECOUT, 1> scales_out_;
-  TBuf<TPosition::VECCALC> scratch_;
-  TBuf<TPosition::VECCALC> per_row_;
+  TBuf<TPosition::VECCALC> spare_;
+};
+
+class Scatterer {
+ public:
+  __aicore__ inline Scatterer(const FfnArguments& arguments, const MoeExpertFfnTilingData& tiling,
+                              TPipe& pipe)
+      : arguments_(arguments),
+        tiling_(tiling),
+        tile_floats_(tiling.step_rows * kMaxBlockColumns),
+        down_(arguments.down, tiling.down, tiling.matrix_type),
+        expert_out_(arguments.expert_out, tiling.out_type),
+        row_slots_(global_tensor<int32_t>(arguments.workspace + tiling.row_slots_at)),
+        row_scales_(global_tensor<float>(arguments.workspace + tiling.row_scales_at)) {
+    pipe.InitBuffer(sums_in_, kDoubleBuffer,
+                    (tile_floats_ + Finisher::kVectorFloats) * kSizeOf<float>);
+    pipe.InitBuffer(tile_out_, kDoubleBuffer, tile_floats_ * kSizeOf<float>);
+  }
+
+  __aicore__ inline void run(TileRing& ring) {
+    take_steps(*this, ring, BlockWalk(arguments_, tiling_, tiling_.hidden), tiling_.step_rows);
+  }
+
+  __aicore__ inline void take(const GlobalTensor<float>& source, const Step& step) {
+    const Rows& rows = step.rows;
+    LocalTensor<float> sums = sums_in_.AllocTensor<float>();
+    load_rows(sums, rows, source, kSlotColumns);
+    down_.load_vectors(sums[tile_floats_], step);
+    sums_in_.EnQue(sums);
+    sums = sums_in_.DeQue<float>();
+    down_.finish(sums, sums[tile_floats_], step, *this);
+
+    LocalTensor<float> result = tile_out_.AllocTensor<float>();
+    expert_out_.narrow(result, sums, rows.count * rows.pitch);
+    sums_in_.FreeTensor(sums);
+    tile_out_.EnQue(result);
+    result = tile_out_.DeQue<float>();
+    for (int32_t i = 0; i < rows.count; ++i) {
+      const int32_t slot = row_slots_.GetValue(step.row + i);
+      expert_out_.store_row(row_start(slot, tiling_.hidden) + step.column, result, i * rows.pitch,
+                            rows.columns);
+    }
+    tile_out_.FreeTensor(result);
+  }
+
+  __aicore__ inline bool scales_input() const { return tiling_.matrix_type != Element::kBfloat16; }
+
+  __aicore__ inline float input_scale(int32_t row) const {
+    return scales_input() ? row_scales_.GetValue(row) : 1.0f;
+  }
+
+ private:
+  const FfnArguments& arguments_;
+  const MoeExpertFfnTilingData& tiling_;
+  int32_t tile_floats_;
+  Finisher down_;
+  FloatArray expert_out_;
+  GlobalTensor<int32_t> row_slots_;
+  GlobalTensor<float> row_scales_;
+  TQue<TPosition::VECIN, 1> sums_in_;
+  TQue<TPosition::VECOUT, 1> tile_out_;
 };
 
 }  // namespace moe_ascend

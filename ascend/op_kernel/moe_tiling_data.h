@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernel_tiling/kernel_tiling.h"
+#include "moe_enums.h"
 
 namespace moe_ascend {
 
@@ -11,67 +12,115 @@ namespace moe_ascend {
 constexpr int32_t kRingSlots = 4;
 
 // Sorted records that routing keeps from every run, and so the largest top_k.
-constexpr int32_t kMaxTopK = 16;
+constexpr int32_t kMaxTopK = 32;
 
-// Bounds on the width of an FFN block. 256 columns of 128 rows fill L0C; under 64, a row of the
-// down matrix is too short a transfer.
+// Bounds on the width of an FFN block. 256 columns of 128 rows fill L0C; under 64, a row of a
+// matrix that is stored by column is too short a transfer.
 constexpr int32_t kMaxBlockColumns = 256;
 constexpr int32_t kMinBlockColumns = 64;
+// A row of the FFN's ring holds a block of gate and one of up.
+constexpr int32_t kSlotColumns = 2 * kMaxBlockColumns;
 
-// Sizes of the buffers that group tokens by expert.
-constexpr int32_t kGroupSlots = 256;
-constexpr int32_t kGroupCopyElements = 8192;
-constexpr int32_t kGroupCountElements = 4096;
+// Strides count elements.
+struct ProjectionTiling {
+  int64_t start;
+  int64_t expert_stride;
+  int64_t row_scales_stride;
+  int64_t bias_stride;
+  int32_t pitch;
+  Order order;
+  bool has_bias;
+  bool has_scale;
+};
 
 }  // namespace moe_ascend
 
-struct MoeRoutingTilingData {
+// The device copies these in words of 8 bytes.
+
+struct alignas(8) MoeRoutingTilingData {
   TCubeTiling cube;
   int32_t tokens;
   int32_t hidden;
   int32_t experts;
   int32_t top_k;
+  int32_t groups;
+  int32_t top_groups;
   int32_t tile_rows;  // tokens in one matmul
   int32_t step_rows;  // tokens in UB at a time
   int32_t pitch;      // experts, rounded up to whole vector repeats
-  int32_t sigmoid;
-  int32_t renormalize;
-  int32_t transpose_gate;
   float scale;
   float epsilon;
+  moe_ascend::Score score;
+  moe_ascend::GroupScore group_score;
+  moe_ascend::Element weights_type;
+  bool renormalize;
+  bool transpose_gate;
+  bool has_logit_bias;
+  bool has_select_bias;
 };
 
-struct MoeExpertFfnTilingData {
-  TCubeTiling gate_up;
-  TCubeTiling down;
+struct alignas(8) MoeExpertFfnTilingData {
+  TCubeTiling first_cube;  // gate and up
+  TCubeTiling second_cube;
+  moe_ascend::ProjectionTiling gate;
+  moe_ascend::ProjectionTiling up;
+  moe_ascend::ProjectionTiling down;
   // Byte offsets into the workspace, which starts with the rings. A "row" is a place in the order
-  // sorted by expert; a "slot" is a place in expert_ids.
-  uint64_t counts_at;       // int32 [group_cores, count_pitch]: slots by core and expert
-  uint64_t offsets_at;      // int32 [count_pitch]: each expert's first row
-  uint64_t row_slots_at;    // int32 [rows]
-  uint64_t sorted_x_at;     // T [rows, hidden]
-  uint64_t activations_at;  // T [rows, width]
-  uint64_t tile_scales_at;  // float [rows, scale_pitch], float16 only
-  uint64_t row_scales_at;   // float [rows], float16 only
+  // sorted by expert; a "slot" is a place in expert_ids. T is the type of the matrices.
+  uint64_t counts_at;        // int32 [group_cores, count_pitch]: slots by core and expert
+  uint64_t offsets_at;       // int32 [count_pitch]: each expert's first row
+  uint64_t row_slots_at;     // int32 [rows]
+  uint64_t tokens_at;        // T [tokens, hidden], for int8
+  uint64_t token_scales_at;  // float [tokens], for int8
+  uint64_t sorted_x_at;      // T [rows, hidden]
+  uint64_t unscaled_at;      // float [rows, width], for float16 and int8
+  uint64_t row_scales_at;    // float [rows], for float16 and int8
+  uint64_t activations_at;   // T [rows, width]
   int32_t slots;
   int32_t top_k;
   int32_t hidden;
   int32_t width;
   int32_t experts;
-  int32_t weight_input;
+  int32_t id_words;  // 2 for int64
   int32_t group_cores;
   int32_t slots_per_core;
   int32_t count_pitch;
-  int32_t scale_pitch;
   int32_t tile_rows;
   int32_t step_rows;
-  int32_t task_per_expert;  // the baseline schedule, kept to measure against
-  int32_t reserved;         // fills the last 8-byte word, which the device copies whole
+  float alpha;
+  float clamp;  // 0 for none
+  float up_offset;
+  moe_ascend::Activation activation;
+  moe_ascend::BadIds bad_ids;
+  moe_ascend::Element matrix_type;
+  moe_ascend::Element x_type;
+  moe_ascend::Element weights_type;
+  moe_ascend::Element out_type;
+  bool gated;
+  bool weight_input;
+  bool task_per_expert;  // the baseline schedule, which only the emulator sets, to measure against
 };
 
-struct MoeCombineTilingData {
+struct alignas(8) MoeCombineTilingData {
   int32_t tokens;
   int32_t top_k;
   int32_t hidden;
   int32_t tile_columns;
+  int32_t id_words;  // 0 without ids
+  moe_ascend::BadIds bad_ids;
+  moe_ascend::Element terms_type;
+  moe_ascend::Element weights_type;
+  moe_ascend::Element y_type;
+  bool has_weights;
+  bool has_addend;
+};
+
+struct alignas(8) MoeMatmulTilingData {
+  TCubeTiling cube;
+  int32_t rows;
+  int32_t columns;
+  int32_t depth;
+  int32_t tile_rows;
+  int32_t tile_columns;
+  bool transpose_w;
 };

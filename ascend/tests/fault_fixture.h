@@ -22,7 +22,9 @@ struct Scene {
   TPipe& pipe;
   GlobalTensor<float> input;      // kFloats zeros
   GlobalTensor<half> halves;      // the same bytes
+  GlobalTensor<int8_t> codes;     // the same bytes
   GlobalTensor<float> workspace;  // kFloats, unwritten
+  GlobalTensor<int32_t> sums;     // the same bytes
 
   template <typename T = float>
   LocalTensor<T> fresh(int32_t count = 64) const {
@@ -51,7 +53,8 @@ inline void run_scene(TaskType type, void (*kernel)(const Scene&), bool faulty) 
     TPipe pipe;
     auto* address = reinterpret_cast<GM_ADDR>(input.data());
     kernel({faulty, pipe, global_tensor<float>(address), global_tensor<half>(address),
-            global_tensor<float>(GetUserWorkspace(workspace))});
+            global_tensor<int8_t>(address), global_tensor<float>(GetUserWorkspace(workspace)),
+            global_tensor<int32_t>(GetUserWorkspace(workspace))});
   };
   run(ascend_sim::find_soc("910B1"), launch);
 }

@@ -4,6 +4,13 @@
 namespace ascend_test {
 namespace {
 
+template <typename T, bool may_transpose = false>
+using Matmul =
+    MatmulImpl<MatmulType<TPosition::GM, CubeFormat::ND, T>,
+               MatmulType<TPosition::GM, CubeFormat::ND, T, may_transpose>,
+               MatmulType<TPosition::GM, CubeFormat::ND, typename SumOf<T>::Type>,
+               MatmulType<TPosition::GM, CubeFormat::ND, typename SumOf<T>::Type>, CFG_MDL>;
+
 bool is_vector_core(int64_t index) { return ASCEND_IS_AIV && GetBlockIdx() == index; }
 
 TCubeTiling small_tiling() {
@@ -11,8 +18,8 @@ TCubeTiling small_tiling() {
 }
 
 // Writes 16 x 16 floats to the start of the workspace.
-template <typename Matmul>
-void multiply(const Scene& s, Matmul& matmul, bool transposed = false, int pitch = 32) {
+template <typename T>
+void multiply(const Scene& s, T& matmul, bool transposed = false, int pitch = 32) {
   matmul.SetOrgShape(16, 16, pitch, 32, 16);
   matmul.SetSingleShape(16, 16, 32);
   matmul.SetTensorA(s.halves, false);
@@ -24,10 +31,21 @@ void multiply_once(const Scene& s, const TCubeTiling& tiling, bool transposed = 
                    int pitch = 32) {
   if ASCEND_IS_AIV
     return;
-  CubeMatmul<half, false> matmul;
+  Matmul<half> matmul;
   matmul.Init(&tiling, &s.pipe);
   multiply(s, matmul, transposed, pitch);
   matmul.End();
+}
+
+void multiply_int8(const Scene& s, int32_t base_n, bool transposed) {
+  if ASCEND_IS_AIV
+    return;
+  TCubeTiling tiling = make_cube_tiling(ascend_sim::find_soc("910B1").platform, 16, 16, 32, 1);
+  tiling.baseN = base_n;
+  Multiplier<int8_t, true> multiplier(tiling, s.pipe);
+  const Matrix<int8_t> codes{s.codes, 32};
+  multiplier.multiply({s.sums, 16}, codes, codes, {16, 16, 32}, transposed);
+  multiplier.finish();
 }
 
 }  // namespace
@@ -137,7 +155,7 @@ MIXED_FAULT(ub_on_a_cube_core, kWrongCore, "no UB") {
 
 MIXED_FAULT(matmul_on_a_vector_core, kWrongCore, "Cube core") {
   const TCubeTiling tiling = small_tiling();
-  CubeMatmul<half, false> matmul;
+  Matmul<half> matmul;
   if (s.faulty || ASCEND_IS_AIC) matmul.Init(&tiling, &s.pipe);
 }
 
@@ -193,6 +211,14 @@ MIXED_FAULT(transpose_without_is_trans, kMatmul, "isTrans") {
   multiply_once(s, small_tiling(), s.faulty);
 }
 
+MIXED_FAULT(int8_block_is_not_whole_fractals, kMatmul, "multiple of 32") {
+  multiply_int8(s, s.faulty ? 16 : 32, true);
+}
+
+MIXED_FAULT(int8_is_not_transposed_as_declared, kMatmul, "just as isTrans") {
+  multiply_int8(s, 32, !s.faulty);
+}
+
 MIXED_FAULT(row_pitch_passes_16_bits, kParameter, "row pitch") {
   multiply_once(s, small_tiling(), false, s.faulty ? 65536 : 64);
 }
@@ -201,8 +227,8 @@ MIXED_FAULT(two_matmuls_without_end, kMatmul, "another matmul") {
   if ASCEND_IS_AIV
     return;
   const TCubeTiling tiling = small_tiling();
-  CubeMatmul<half, false> first;
-  CubeMatmul<half, false> second;
+  Matmul<half> first;
+  Matmul<half> second;
   first.Init(&tiling, &s.pipe);
   second.Init(&tiling, &s.pipe);
   multiply(s, first);

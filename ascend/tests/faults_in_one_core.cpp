@@ -100,7 +100,29 @@ VECTOR_FAULT(half_to_bfloat16, kDtype, "float32") {
   if (s.faulty) Cast(s.fresh<bfloat16_t>(), s.zeros<half>(), RoundMode::CAST_RINT, 8);
 }
 
+VECTOR_FAULT(float_to_int8, kDtype, "float16 to int8") {
+  Cast(s.fresh<int8_t>(), s.zeros<half>(), RoundMode::CAST_RINT, 8);
+  if (s.faulty) Cast(s.fresh<int8_t>(), s.zeros(), RoundMode::CAST_RINT, 8);
+}
+
 // --- Bounds and overlap
+
+VECTOR_FAULT(gather_past_its_source, kBounds, "UB buffer") {
+  Gather(s.fresh(), s.zeros(), s.zeros<uint32_t>(), s.faulty ? 256 : 252, 8);
+}
+
+VECTOR_FAULT(gather_between_elements, kAlignment, "multiple of 4") {
+  Gather(s.fresh(), s.zeros(), s.zeros<uint32_t>(), s.faulty ? 2 : 4, 8);
+}
+
+TEST(output_shares_memory_with_an_input) {
+  std::array<float, 16> values{};
+  ascend_sim::Launch launch;
+  launch.entry = [](GM_ADDR, GM_ADDR) { KERNEL_TASK_TYPE_DEFAULT(KERNEL_TYPE_AIV_ONLY); };
+  launch.tensors = {{"x", values.data(), 36, false}, {"y", values.data() + 8, 32, true}};
+  expect_fault(Rule::kOverlap, "y shares memory with x",
+               [&] { run(ascend_sim::find_soc("910B1"), launch); });
+}
 
 VECTOR_FAULT(past_the_ub_buffer, kBounds, "UB buffer") {
   Exp(s.fresh(128), s.zeros(64), s.faulty ? 65 : 64);

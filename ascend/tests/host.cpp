@@ -14,29 +14,80 @@ void plan_routing_of(const Shape& x, const Shape& w_gate, int64_t top_k) {
   plan_routing(platform(), x, w_gate, options);
 }
 
+Experts experts_by_row(int64_t count, int64_t width, int64_t hidden) {
+  const Matrices up{count, width, hidden, width * hidden, hidden, 1};
+  return {up, up, {count, hidden, width, width * hidden, width, 1}, true, Element::kFloat16};
+}
+
 }  // namespace
 
 TEST(wrong_shapes_are_named) {
-  expect_rejection("MoeRoutingTopK: x must have 2 dimensions, got [8]", [] {
-    plan_routing_of({8}, {8, 4}, 2);
-  });
+  expect_rejection("x must have 2 dimensions, got [8]", [] { plan_routing_of({8}, {8, 4}, 2); });
   expect_rejection("w_gate must be [8, 4], got [9, 4]", [] { plan_routing_of({1, 8}, {9, 4}, 2); });
   expect_rejection("top_k must be 1 to 4, got 5", [] { plan_routing_of({1, 8}, {8, 4}, 5); });
-  expect_rejection("top_k must be 1 to 16, got 17", [] { plan_routing_of({1, 8}, {8, 64}, 17); });
-  expect_rejection("1 to 512, got 513", [] { plan_routing_of({1, 8}, {8, 513}, 2); });
+  expect_rejection("top_k must be 1 to 32, got 33", [] { plan_routing_of({1, 8}, {8, 64}, 33); });
+  expect_rejection("1 to 1024, got 1025", [] { plan_routing_of({1, 8}, {8, 1025}, 2); });
   expect_rejection("1 to 65535, got 65536", [] { plan_routing_of({1, 65536}, {65536, 4}, 2); });
-  expect_rejection("MoeExpertFfn: expert_weights must be [4, 9, 8], got [4, 10, 8]", [] {
-    plan_expert_ffn(platform(), {1, 8}, {1, 2}, {1, 2}, {4, 10, 8}, false);
-  });
   expect_rejection("expert_ids must be [1, 2], got [3, 2]", [] {
-    plan_expert_ffn(platform(), {1, 8}, {3, 2}, {3, 2}, {4, 9, 8}, false);
+    plan_expert_ffn(platform(), {1, 8}, {3, 2}, experts_by_row(4, 3, 8), {});
   });
-  expect_rejection("MoeCombine: weights must be [1, 2], got [1, 3]", [] {
-    plan_combine(platform(), {1, 2, 8}, {1, 2}, {1, 3});
+  expect_rejection("down must lie by row or by column", [] {
+    Experts experts = experts_by_row(4, 3, 8);
+    experts.down.in_stride = 2;
+    plan_expert_ffn(platform(), {1, 8}, {1, 2}, experts, {});
   });
   expect_rejection("tokens times experts per token", [] {
-    plan_combine(platform(), {1 << 20, 1 << 20, 8}, {1 << 20, 1 << 20}, {1 << 20, 1 << 20});
+    plan_combine(platform(), {1 << 20, 1 << 20, 8});
   });
+}
+
+// Each call has one fault, after which a kernel would read past an array or misread it.
+TEST(definitions_refuse_arrays_that_do_not_fit) {
+  const auto array = [](Type type, const Shape& shape) { return Array{nullptr, type, shape}; };
+  const auto is_accepted = [](const Call& call) {
+    try {
+      spell_out(call, [](const char* op, const auto&... arguments) {
+        ascend_sim::prepare(soc_with(1), op, {ascend_sim::Argument(arguments)...});
+      });
+    } catch (const std::invalid_argument&) {
+      return false;
+    }
+    return true;
+  };
+  const Array x = array(Type::kFloat16, {1, 8});
+  const Array ids = array(Type::kInt32, {1, 2});
+  const Array terms = array(Type::kFloat16, {1, 2, 8});
+  const ProjectionArrays<> square{array(Type::kFloat16, {256}), {}, {}, {}, {64, 8, 1, 8, 8}};
+  const FfnCall<> right{x, ids, {}, square, square, square, 4, 8, {}, terms};
+  CHECK(is_accepted(right));
+  const std::function<void(FfnCall<>&)> faults[] = {
+      [](FfnCall<>& c) { c.down.matrices.shape = {255}; },
+      [](FfnCall<>& c) { c.gate.strides[kExpertStride] = 65; },
+      [&](FfnCall<>& c) { c.up.bias = array(Type::kFloat32, {31}); },
+      [&](FfnCall<>& c) { c.up.scale = array(Type::kFloat32, {3}); },
+      [&](FfnCall<>& c) { c.up.row_scales = array(Type::kFloat32, {32}); },
+      [&](FfnCall<>& c) {
+        c.input_weights = array(Type::kFloat32, {1, 1});
+      },
+      [](FfnCall<>& c) {
+        c.gate.matrices.type = c.up.matrices.type = c.down.matrices.type = Type::kInt8;
+      },
+      [](FfnCall<>& c) { c.options.clamp = NAN; },
+      [](FfnCall<>& c) {
+        c.expert_out.shape = {1, 2, 7};
+      }};
+  for (const auto& fault : faults) {
+    FfnCall<> wrong = right;
+    fault(wrong);
+    CHECK(!is_accepted(wrong));
+  }
+  const Array weights = array(Type::kFloat16, {1, 2});
+  for (const int64_t rows : {9, 10}) {
+    const Array stack = array(Type::kFloat16, {4, rows, 8});
+    CHECK(is_accepted(MoeExpertFfnCall{x, ids, weights, stack, false, terms}) == (rows == 9));
+  }
+  CHECK(is_accepted(MoeCombineCall{terms, ids, weights, x}));
+  CHECK(!is_accepted(MoeCombineCall{terms, ids, array(Type::kFloat16, {1, 3}), x}));
 }
 
 TEST(wrong_dtypes_are_named) {
@@ -81,9 +132,9 @@ TEST(tiling_follows_the_platform) {
     }
   }
   Platform tiny = platform();
-  tiny.ub = 32768;
+  tiny.ub = 16384;
   expect_rejection("too small", [&] {
-    plan_expert_ffn(tiny, {1, 8}, {1, 1}, {1, 1}, {1, 3, 8}, false);
+    plan_expert_ffn(tiny, {1, 8}, {1, 1}, experts_by_row(1, 1, 8), {});
   });
 }
 
@@ -103,14 +154,6 @@ TEST(float16_is_decoded_and_rounded_as_ieee_says) {
   CHECK(decode_float16(0xfc00) == -INFINITY && std::isnan(decode_float16(encode_float16(NAN))));
   CHECK(encode_bfloat16(1 + 0x1p-8f) == 0x3f80 && encode_bfloat16(1 + 0x3p-8f) == 0x3f82);
   CHECK(std::isnan(decode_bfloat16(encode_bfloat16(float_from(0x7fffffff)))));
-}
-
-TEST(accuracy_check_can_fail) {
-  CHECK(measure_accuracy({1, -1}, {1, -1}).passes());
-  CHECK(!measure_accuracy({1, -1.06}, {1, -1}).passes());
-  CHECK(!measure_accuracy({1, NAN}, {1, -1}).passes());
-  const Problem problem = make_problem({1, 8, 1, 4, 2}, Type::kFloat16);
-  CHECK(count_misrouted(problem, {1, 1}) == 1 && count_misrouted(problem, {0, 4}) == 1);
 }
 
 }  // namespace ascend_test

@@ -59,28 +59,53 @@ struct Probe {
   }
 };
 
-std::vector<Probe> make_probes() {
-  std::vector<Probe> probes;
+void add_routing_probes(std::vector<Probe>& probes) {
   for (const Dimensions& size :
        {Dimensions{70, 8, 1, 4, 2}, {70, 8, 1, 300, 2}, {1100, 8, 1, 4, 2}}) {
-    for (int options = 0; options < 4; ++options) {
-      Problem problem = make_problem(size, Type::kFloat16);
-      problem.routing.score = options < 2 ? Score::kSoftmax : Score::kSigmoid;
+    for (int options = 0; options < 6; ++options) {
+      Problem problem = problem_held(Holding::kApart, size, Type::kFloat16);
+      problem.routing.score = static_cast<Score>(options / 2);
       problem.routing.renormalize = options % 2 == 0;
       probes.push_back({problem, &DeviceLayer::route});
     }
   }
-  probes.push_back({make_problem({9, 8, 8, 4, 2}, Type::kFloat16), &DeviceLayer::combine});
-  for (const Type type : {Type::kFloat16, Type::kBfloat16}) {
+  for (const GroupScore group_score : {GroupScore::kTop2, GroupScore::kMax}) {
+    Problem problem = problem_like("deepseek", {70, 8, 1, 16, 2}, Type::kFloat16);
+    problem.routing.group_score = group_score;
+    problem.logit_bias = problem.select_bias;
+    probes.push_back({problem, &DeviceLayer::route});
+  }
+}
+
+void add_ffn_probes(std::vector<Probe>& probes) {
+  for (const Type type : kMatrixTypes) {
+    for (const auto activation : {Activation::kSilu, Activation::kGeluTanh, Activation::kRelu2}) {
+      const char* style = activation == Activation::kSilu ? "gpt-oss" : "deepseek";
+      Problem problem = problem_like(style, {6, 8, 80, 2, 2}, type);
+      problem.ffn.activation = activation;
+      problem.gated = type != Type::kBfloat16;
+      if (!problem.gated) hold(problem, Holding::kApart);
+      probes.push_back({problem, &DeviceLayer::expert_ffn});
+    }
     for (const Dimensions& size : {Dimensions{6, 300, 300, 6, 2}, {560, 8, 8, 3, 2}}) {
       Problem problem = make_problem(size, type);
       problem.weight_input = size.tokens == 6;
-      scale(problem, problem.x, 0, 2 * size.hidden, 1024);  // two tokens overflow float16
       probes.push_back({problem, &DeviceLayer::expert_ffn});
     }
   }
+  probes.push_back({make_problem({1, 8, 2100, 1, 1}, Type::kFloat16), &DeviceLayer::expert_ffn});
+  probes.push_back(
+      {problem_like("gpt-oss", {120, 8, 8, 1, 1}, Type::kBfloat16), &DeviceLayer::expert_ffn});
+}
+
+std::vector<Probe> make_probes() {
+  std::vector<Probe> probes;
+  add_routing_probes(probes);
+  add_ffn_probes(probes);
+  probes.push_back({make_problem({9, 8, 8, 4, 2}, Type::kFloat16), &DeviceLayer::combine});
   for (const auto op : {&DeviceLayer::expert_ffn, &DeviceLayer::combine}) {
-    probes.push_back({make_problem({2, 8, 8, 2, 2}, Type::kFloat16), op, {-1, -1, 0, 1}});
+    probes.push_back(
+        {problem_held(Holding::kApart, {2, 8, 8, 2, 2}, Type::kFloat16), op, {-1, -2, 0, 1}});
   }
   for (Probe& probe : probes) probe.syncs = probe.run({});
   return probes;

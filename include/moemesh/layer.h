@@ -53,6 +53,9 @@ class MOEMESH_API MoeLayer {
   /// whole batch and the same on every rank; a DistTensor gives one in the same placements.
   Tensor operator()(const Tensor& x) const;
 
+  /// The same into `out`, as the ops' _out functions do it. x is [T, H], and there is no mesh.
+  void forward_out(const Tensor& out, const Tensor& x) const;
+
   /// Each token's ids and weights, [..., K].
   [[nodiscard]] std::pair<Tensor, Tensor> route(const Tensor& x) const;
 

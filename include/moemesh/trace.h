@@ -38,6 +38,7 @@ struct TraceEvent {
   int64_t thread = 0;  ///< The operating system's number for it.
   /// Of an op that takes ids and experts: the slots of this rank's tokens that chose each expert.
   std::vector<int64_t> expert_tokens;
+  int64_t host_copy_bytes = 0;  ///< Between a device and the host, either way.
 };
 
 namespace tracing {

@@ -54,6 +54,7 @@ nb::dict as_dict(const TraceEvent& event) {
   entry["start"] = event.start;
   entry["seconds"] = event.seconds;
   entry["expert_tokens"] = event.expert_tokens;
+  entry["host_copy_bytes"] = event.host_copy_bytes;
   return entry;
 }
 

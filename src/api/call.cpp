@@ -20,6 +20,10 @@ std::vector<int64_t> tokens_of_each_expert(const Tensor& ids, int64_t experts) {
   return counts;
 }
 
+bool reaches_host(Device device) {
+  return device == Device{} || device_memory(device.backend).reaches_host();
+}
+
 }  // namespace
 
 Call::Call(std::string_view op, std::span<const Tensor* const> inputs, std::span<const Out> outs)
@@ -33,7 +37,7 @@ Call::Call(std::string_view op, std::span<const Tensor* const> inputs, std::span
     if (device_ == Device{}) device_ = input->device();
     if (input->storage().is_packed()) key_.layout = Layout::Packed;
     if (distributed_ == nullptr && input->is_distributed()) distributed_ = input;
-    has_separate_scales_ |= format_of(input->dtype()).kind == FormatKind::ScalesApart;
+    has_separate_scales_ |= stays_on_cpu(input->dtype());
   }
   key_.backend = device_.backend;
   all_on_cpu_ = device_ == Device{};
@@ -53,6 +57,7 @@ std::string Call::obstacle(bool has_kernel) const {
 }
 
 void Call::fall_back(std::string reason) {
+  if (!reaches_host(device_)) fail("a queued call cannot fall back to the CPU: {}", reason);
   device_ = {};
   key_.backend = Backend::Cpu;
   if (TraceEvent* event = tracing::current_event()) {
@@ -133,7 +138,11 @@ void Call::finish(Outputs& outputs) {
   }
   if (TraceEvent* event = tracing::current_event()) {
     event->backend = device_.backend;
-    if (ids_ != nullptr) event->expert_tokens = tokens_of_each_expert(*ids_, stack_->size(0));
+    if (ids_ != nullptr && reaches_host(device_)) {
+      const int64_t own_copies = event->host_copy_bytes;  // An untraced call makes only these.
+      event->expert_tokens = tokens_of_each_expert(*ids_, stack_->size(0));
+      event->host_copy_bytes = own_copies;
+    }
   }
   trace_.commit();
 }

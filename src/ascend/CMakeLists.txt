@@ -1,22 +1,22 @@
 set(operators ${PROJECT_SOURCE_DIR}/ascend)
 
-# The kernels with their emulator and their tiling.
-file(GLOB emulator CONFIGURE_DEPENDS ${operators}/emulator/*.cpp)
+# The kernels with their definitions, their tiling and their emulator.
+file(GLOB emulator CONFIGURE_DEPENDS ${operators}/emulator/*.cpp ${operators}/op_host/*.cpp)
 list(REMOVE_ITEM emulator ${operators}/emulator/main.cpp)
-moemesh_add_room(ascend_emulator ${emulator}
-  ${operators}/op_host/moe_plan.cpp ${operators}/op_host/moe_cube_tiling.cpp)
+moemesh_add_room(ascend_emulator ${emulator})
 target_include_directories(moemesh_ascend_emulator PRIVATE ${operators} ${operators}/emulator/include)
 
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
+list(FILTER sources EXCLUDE REGEX "/card.cpp$")
 moemesh_add_room(ascend ${sources})
 target_include_directories(moemesh_ascend PRIVATE ${operators} ${operators}/emulator/include)
 
 include(${operators}/cmake/find_cann.cmake)
 if(TARGET moe_cann)
   message(STATUS "Device 'ascend': with CANN at ${CANN_ROOT}")
-  target_sources(moemesh_ascend PRIVATE ${operators}/aclnn/acl_device.cpp)
-  target_compile_definitions(moemesh_ascend PRIVATE MOEMESH_WITH_CANN)
-  target_link_libraries(moemesh_ascend PUBLIC moe_cann)
+  moemesh_add_room(ascend_card card.cpp ${operators}/aclnn/acl_device.cpp)
+  target_include_directories(moemesh_ascend_card PRIVATE ${operators})
+  target_link_libraries(moemesh_ascend_card PUBLIC moe_cann)
 elseif(ASCEND_CANN_PACKAGE_PATH)
   message(FATAL_ERROR "${CANN_MISSING}")
 else()

@@ -1,27 +1,20 @@
 #include "ascend/devices.h"
 
 #include <cstdlib>
-#include <map>
-#include <mutex>
-#include <utility>
 
+#include "ascend/kernels.h"
+#include "ascend/stream_scope.h"
+#include "ascend/weight_layout.h"
 #include "core/check.h"
 #include "core/context.h"
 #include "core/memory.h"
 #include "core/start_thread.h"
+#include "core/tracing.h"
 #include "emulator/sim_device.h"
-#include "moemesh/ascend.h"
 #include "moemesh/runtime.h"
 
-#ifdef MOEMESH_WITH_CANN
-#include "aclnn/acl_device.h"
-#endif
-
-namespace moemesh {
-namespace ascend {
+namespace moemesh::ascend {
 namespace {
-
-thread_local moe_ascend::Stream thread_stream = nullptr;
 
 ascend_sim::Soc emulated_soc() {
   const char* name = std::getenv("MOEMESH_ASCEND_SOC");
@@ -32,18 +25,7 @@ ascend_sim::Soc emulated_soc() {
   }
 }
 
-/// A card stays open until the process ends, since tensors may be released during exit.
-std::shared_ptr<moe_ascend::Device> open_device([[maybe_unused]] Device device) {
-#ifdef MOEMESH_WITH_CANN
-  if (device.backend == Backend::Ascend) {
-    static std::mutex mutex;
-    static auto& cards = *new std::map<int, std::shared_ptr<moe_ascend::AclDevice>>();
-    const std::lock_guard lock(mutex);
-    auto& card = cards[device.index];
-    if (!card) card = std::make_shared<moe_ascend::AclDevice>(device.index);
-    return card;
-  }
-#endif
+std::shared_ptr<moe_ascend::Device> open_emulator(int /*index*/) {
   ascend_sim::LaunchOptions options;
   options.threads = num_threads();
   options.check_interrupt = check_interrupt;
@@ -66,69 +48,93 @@ auto translating_errors(Action action) {
 
 class AscendMemory final : public DeviceMemory {
  public:
-  explicit AscendMemory(Backend backend) : backend_(backend) {}
+  AscendMemory(Backend backend, OpenDevice open) : backend_(backend), open_(open) {}
+
+  [[nodiscard]] std::shared_ptr<moe_ascend::Device> open(int index) const { return open_(index); }
 
   std::shared_ptr<std::byte> allocate(int index, int64_t bytes) override {
+    auto borrowed = borrow_workspace({backend_, index}, bytes);
+    if (is_queued()) return borrowed;
     return translating_errors([&] {
-      const auto device = open_device({backend_, index});
+      const auto device = open(index);
       return std::shared_ptr<std::byte>(
           static_cast<std::byte*>(device->allocate(static_cast<size_t>(bytes))),
-          [device](std::byte* data) { device->release(data); });
+          [device, borrowed](std::byte* data) { device->release(data); });
     });
   }
 
   void upload(int index, std::byte* target, const std::byte* host, int64_t bytes) override {
-    run_on({backend_, index}, [&](moe_ascend::Device& device, moe_ascend::Stream stream) {
-      device.upload(target, host, static_cast<size_t>(bytes), stream);
-    });
+    cross_to_host(bytes);
+    transfer(index, &moe_ascend::Device::upload, target, host, bytes);
   }
 
   void download(int index, std::byte* host, const std::byte* source, int64_t bytes) override {
-    run_on({backend_, index}, [&](moe_ascend::Device& device, moe_ascend::Stream stream) {
-      device.download(host, source, static_cast<size_t>(bytes), stream);
+    cross_to_host(bytes);
+    transfer(index, &moe_ascend::Device::download, host, source, bytes);
+  }
+
+  void copy(int index, std::byte* target, const std::byte* source, int64_t bytes) override {
+    transfer(index, &moe_ascend::Device::copy, target, source, bytes);
+  }
+
+  [[nodiscard]] bool reaches_host() const override { return !is_queued(); }
+
+ private:
+  static void cross_to_host(int64_t bytes) {
+    if (is_queued()) {
+      fail(
+          "a queued call cannot copy {} bytes through the host; its inputs must lie on the "
+          "device, in a form that docs/ascend.md lists as read in place",
+          bytes);
+    }
+    if (TraceEvent* event = tracing::current_event()) event->host_copy_bytes += bytes;
+  }
+
+  template <class Method>
+  void transfer(int index, Method method, std::byte* to, const std::byte* from, int64_t bytes) {
+    run_on({backend_, index}, [&](Queue& queue) {
+      (queue.operators().*method)(to, from, static_cast<size_t>(bytes), current_stream());
     });
   }
 
- private:
   Backend backend_;
+  OpenDevice open_;
 };
 
-[[maybe_unused]] const bool kMemoryRegistered = [] {
-  for (const Backend backend : backends()) {
-    register_device_memory(backend, *new AscendMemory(backend));
-  }
-  return true;
-}();
+[[maybe_unused]] const bool kEmulatorRegistered =
+    (register_backend(Backend::AscendSim, open_emulator), true);
 
 }  // namespace
 
-std::vector<Backend> backends() {
-#ifdef MOEMESH_WITH_CANN
-  return {Backend::AscendSim, Backend::Ascend};
-#else
-  return {Backend::AscendSim};
-#endif
+void register_backend(Backend backend, OpenDevice open) {
+  register_device_memory(backend, *new AscendMemory(backend, open));
+  register_ops(backend);
+  register_placing(backend);
 }
 
-void run_on(Device device, const Work& work) {
-  translating_errors([&] {
-    const auto opened = open_device(device);
-    // After a failure too: the caller is about to free what the queued work uses.
-    try {
-      work(*opened, thread_stream);
-    } catch (...) {
-      opened->synchronize(thread_stream);
-      throw;
-    }
-    opened->synchronize(thread_stream);
+void Queue::launch(const moe_ascend::Call& call) const {
+  std::shared_ptr<std::byte> workspace;
+  operators_.launch(call, current_stream(), [&](size_t bytes) {
+    workspace = borrow_workspace(device_, static_cast<int64_t>(bytes));
+    return workspace.get();
   });
 }
 
-}  // namespace ascend
+void run_on(Device device, const std::function<void(Queue&)>& work) {
+  translating_errors([&] {
+    const auto opened =
+        static_cast<AscendMemory&>(device_memory(device.backend)).open(device.index);
+    Queue queue(device, *opened);
+    if (is_queued()) return work(queue);
+    // After a failure too: the caller is about to free what the queued work uses.
+    try {
+      work(queue);
+    } catch (...) {
+      opened->synchronize(current_stream());
+      throw;
+    }
+    opened->synchronize(current_stream());
+  });
+}
 
-AscendStreamScope::AscendStreamScope(void* stream)
-    : previous_(std::exchange(ascend::thread_stream, stream)) {}
-
-AscendStreamScope::~AscendStreamScope() { ascend::thread_stream = previous_; }
-
-}  // namespace moemesh
+}  // namespace moemesh::ascend

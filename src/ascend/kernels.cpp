@@ -1,149 +1,202 @@
-// The library's MoE ops, made of the three Ascend operators. A card and the emulator share them.
+// The library's ops, made of the Ascend operators. A card and the emulator share them.
+#include "ascend/kernels.h"
+
 #include <algorithm>
 
-#include "ascend/devices.h"
 #include "ascend/operands.h"
 #include "ascend/support.h"
 #include "ascend/weight_layout.h"
+#include "core/formats.h"
 #include "core/memory.h"
 #include "core/registry.h"
 
 namespace moemesh::ascend {
 namespace {
 
-using Operators = moe_ascend::Device;
-using moe_ascend::Stream;
+using moe_ascend::Array;
+using moe_ascend::CombineCall;
 
 /// Bounds the scratch memory, and still gives each of 128 experts a full tile of rows.
 constexpr int64_t kSlotsPerLaunch = 16384;
 
-Tensor filled(const Shape& shape, float value) {
-  return Tensor::view(&value, {}, DType::Float32).broadcast_to(shape).clone();
+/// The operators number their choices as the library does.
+template <class To, class From>
+constexpr To same_choice(From choice) {
+  return static_cast<To>(choice);
 }
+static_assert(same_choice<Score>(moe_ascend::Score::kSqrtSoftplus) == Score::SqrtSoftplus);
+static_assert(same_choice<GroupScore>(moe_ascend::GroupScore::kMax) == GroupScore::Max);
+static_assert(same_choice<Activation>(moe_ascend::Activation::kRelu2) == Activation::Relu2);
 
 /// An operator takes no empty operand, and an empty sum is zero.
 bool finish_if_empty(const Tensor& output, const Tensor& ids, const Tensor& summed) {
   if (output.numel() == 0) return true;
   if (ids.numel() > 0 && summed.numel() > 0) return false;
-  overwrite(output, filled(output.shape(), 0));
+  overwrite(output, Tensor::zeros(output.dims(), output.dtype()));
   return true;
 }
 
-/// MoeExpertFfn on some of the tokens at a time.
+/// The FFN on some of the tokens at a time.
 class FfnLaunches {
  public:
-  FfnLaunches(const Tensor& x, Tensor ids, const Tensor& gate, const Tensor& up, const Tensor& down)
-      : x_(dense_tokens(x, up.dtype())),
-        ids_(std::move(ids)),
-        expert_weights_(fused_experts({gate, up, down})) {}
+  FfnLaunches(Queue& queue, const Tensor& x, const Tensor& ids, const ExpertWeights& experts,
+              const ExpertOptions& options)
+      : queue_(queue),
+        x_(is_float(experts.up.dtype()) ? dense_tokens(queue, x, experts.up.dtype())
+                                        : dense(queue, x, x.dtype())),
+        ids_(dense(queue, ids, ids.dtype())) {
+    const auto [gate, up, down] = readable_in_place(queue, experts);
+    call_.gate = projection(queue, gate, options.gate_bias, options.gate_scale);
+    call_.up = projection(queue, up, options.up_bias, options.up_scale);
+    call_.down = projection(queue, down, options.down_bias, options.down_scale);
+    call_.experts = up.size(0);
+    call_.width = up.size(1);
+    call_.options = {same_choice<moe_ascend::Activation>(options.activation), options.alpha,
+                     options.clamp.value_or(0), options.up_offset};
+  }
 
+  [[nodiscard]] DType token_dtype() const { return x_.dtype(); }
   [[nodiscard]] int64_t tokens_per_launch() const {
     return std::clamp<int64_t>(kSlotsPerLaunch / ids_.size(1), 1, ids_.size(0));
   }
 
-  /// Calls launch(operators, stream, call, rows), where rows(t) is the launch's part of t.
-  template <class Launch>
-  void for_each(const Tensor& weights, Launch launch) const {
-    run_on(x_.device(), [&](Operators& operators, Stream stream) {
-      for (int64_t begin = 0; begin < x_.size(0); begin += tokens_per_launch()) {
-        const int64_t end = std::min(begin + tokens_per_launch(), x_.size(0));
-        const auto rows = [&](const Tensor& all) { return array_of(all.slice(0, begin, end)); };
-        launch(
-            operators, stream,
-            moe_ascend::FfnCall{rows(x_), rows(ids_), rows(weights), array_of(expert_weights_), {}},
-            rows);
-      }
-    });
+  /// Moves on to the next tokens, if there are any.
+  bool advance() {
+    begin_ = end_;
+    end_ = std::min(begin_ + tokens_per_launch(), x_.size(0));
+    return begin_ < end_;
+  }
+
+  [[nodiscard]] int64_t tokens() const { return end_ - begin_; }
+  [[nodiscard]] Array ids() const { return rows(ids_); }
+  [[nodiscard]] Array rows(const Tensor& all) const {
+    return all.defined() ? array_of(all.slice(0, begin_, end_)) : Array();
+  }
+
+  void launch(const Array& input_weights, const Array& expert_out) {
+    call_.x = rows(x_);
+    call_.expert_ids = ids();
+    call_.input_weights = input_weights;
+    call_.expert_out = expert_out;
+    queue_.launch(call_);
   }
 
  private:
+  Queue& queue_;
   Tensor x_;
   Tensor ids_;
-  Tensor expert_weights_;
+  moe_ascend::FfnCall<> call_{};
+  int64_t begin_ = 0;
+  int64_t end_ = 0;
 };
 
 void run_routing(const Tensor& x, const Tensor& router, int64_t top_k,
                  const RoutingOptions& options, const Tensor& ids, const Tensor& weights) {
   if (ids.numel() == 0) return;
-  // The transpose of an [H, E] array is used in place too.
-  const bool by_column = !router.is_list() && router.swap_dims(0, 1).is_contiguous();
-  const Tensor w_gate = dense(by_column ? router.swap_dims(0, 1) : router, router.dtype());
-  const Tensor tokens = dense_tokens(x, router.dtype());
-  const moe_ascend::RoutingOptions attributes{.top_k = top_k,
-                                              .score = options.score == Score::Sigmoid
-                                                           ? moe_ascend::Score::kSigmoid
-                                                           : moe_ascend::Score::kSoftmax,
-                                              .renormalize = options.renormalize,
-                                              .scale = options.scale,
-                                              .epsilon = options.renormalize_epsilon,
-                                              .transpose_gate = !by_column};
-  run_on(x.device(), [&](Operators& operators, Stream stream) {
-    operators.route(
-        {array_of(tokens), array_of(w_gate), array_of(ids), array_of(weights), attributes}, stream);
+  run_on(x.device(), [&](Queue& queue) {
+    const auto [w_gate, by_row] = dense_either_way(queue, router);
+    queue.launch(moe_ascend::RouteCall<>{
+        array_of(dense_tokens(queue, x, router.dtype())),
+        w_gate,
+        array_of(dense(queue, options.logit_bias, DType::Float32)),
+        array_of(dense(queue, options.select_bias, DType::Float32)),
+        {.top_k = top_k,
+         .score = same_choice<moe_ascend::Score>(options.score),
+         .renormalize = options.renormalize,
+         .scale = options.scale,
+         .epsilon = options.renormalize_epsilon,
+         .transpose_gate = by_row,
+         .groups = options.groups,
+         .top_groups = options.top_groups,
+         .group_score = same_choice<moe_ascend::GroupScore>(options.group_score)},
+        array_of(ids),
+        array_of(weights)});
   });
 }
 
 void run_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, const Tensor& up,
-             const Tensor& down, const ExpertOptions& /*options*/, const Tensor& expert_out) {
-  const Tensor slots = checked_ids(ids, up.size(0));
+             const Tensor& down, const ExpertOptions& options, const Tensor& expert_out) {
+  check_ids(ids, up.size(0));
   if (finish_if_empty(expert_out, ids, up)) return;
-  const bool in_place = expert_out.dtype() == up.dtype() || expert_out.dtype() == DType::Float32;
-  const Tensor result =
-      in_place ? expert_out : Tensor::empty(expert_out.shape(), DType::Float32, x.device());
-  const Tensor unread_weights = Tensor::empty(ids.shape(), DType::Float32, x.device());
-  FfnLaunches(x, slots, gate, up, down)
-      .for_each(unread_weights,
-                [&](Operators& operators, Stream stream, moe_ascend::FfnCall call, auto rows) {
-                  call.expert_out = rows(result);
-                  operators.expert_ffn(call, stream);
-                });
-  if (!in_place) overwrite(expert_out, result);
+  run_on(x.device(), [&](Queue& queue) {
+    FfnLaunches launches(queue, x, ids, {gate, up, down}, options);
+    const DType wanted = expert_out.dtype();
+    const bool in_place = wanted == launches.token_dtype() || wanted == DType::Float32;
+    const Tensor result = in_place ? expert_out : queue.scratch(expert_out.dims(), DType::Float32);
+    while (launches.advance()) launches.launch({}, launches.rows(result));
+    if (!in_place) convert(queue, expert_out, result);
+  });
 }
 
 void run_combine(const Tensor& expert_out, const Tensor& ids, const Tensor& weights,
                  const Tensor& y) {
-  const Tensor slots = checked_ids(ids, INT64_MAX);
+  check_ids(ids, INT64_MAX);
   if (finish_if_empty(y, ids, expert_out)) return;
-  const Tensor terms = dense(expert_out, y.dtype());
-  const Tensor factors = dense(weights, weights.dtype() == y.dtype() ? y.dtype() : DType::Float32);
-  run_on(y.device(), [&](Operators& operators, Stream stream) {
-    operators.combine({array_of(terms), array_of(slots), array_of(factors), array_of(y)}, stream);
+  run_on(y.device(), [&](Queue& queue) {
+    queue.launch(CombineCall<>{array_of(dense(queue, expert_out, expert_out.dtype())),
+                               array_of(dense(queue, ids, ids.dtype())),
+                               array_of(dense(queue, weights, DType::Float32)),
+                               {},
+                               array_of(y)});
   });
 }
 
 void run_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate,
-                 const Tensor& up, const Tensor& down, const ExpertOptions& /*options*/,
+                 const Tensor& up, const Tensor& down, const ExpertOptions& options,
                  bool weight_input, const Tensor& y) {
-  const Tensor slots = checked_ids(ids, up.size(0));
+  check_ids(ids, up.size(0));
   if (finish_if_empty(y, ids, up)) return;
-  const FfnLaunches launches(x, slots, gate, up, down);
-  const Tensor factors = dense(weights, DType::Float32);
-  const Tensor output_factors = weight_input ? filled(ids.shape(), 1).to(x.device()) : factors;
-  // In float32, since an expert's output may overflow float16 where the weighted sum does not.
-  const Tensor terms = Tensor::empty({launches.tokens_per_launch(), ids.size(1), x.size(1)},
-                                     DType::Float32, x.device());
-  launches.for_each(factors, [&](Operators& operators, Stream stream, moe_ascend::FfnCall call,
-                                 auto rows) {
-    call.expert_out = array_of(terms.slice(0, 0, call.x.shape[0]));
-    call.weight_input = weight_input;
-    operators.expert_ffn(call, stream);
-    operators.combine({call.expert_out, call.expert_ids, rows(output_factors), rows(y)}, stream);
+  run_on(x.device(), [&](Queue& queue) {
+    FfnLaunches launches(queue, x, ids, {gate, up, down}, options);
+    const Tensor factors = dense(queue, weights, DType::Float32);
+    // In float32, since an expert's output may overflow float16 where the weighted sum does not.
+    const Tensor room =
+        queue.scratch({launches.tokens_per_launch(), ids.size(1), x.size(1)}, DType::Float32);
+    while (launches.advance()) {
+      const Array terms = array_of(room.slice(0, 0, launches.tokens()));
+      const Array own = launches.rows(factors);
+      launches.launch(weight_input ? own : Array(), terms);
+      queue.launch(
+          CombineCall<>{terms, launches.ids(), weight_input ? Array() : own, {}, launches.rows(y)});
+    }
   });
 }
 
-[[maybe_unused]] const bool kKernelsRegistered = [] {
-  for (const Backend backend : backends()) {
-    const RegisterKernel<kernel::MoeRoutingTopk> routing(
-        {.backend = backend, .run = run_routing, .decline = decline_routing});
-    const RegisterKernel<kernel::MoeExpertFfn> ffn(
-        {.backend = backend, .run = run_ffn, .decline = decline_ffn});
-    const RegisterKernel<kernel::MoeCombine> combine(
-        {.backend = backend, .run = run_combine, .decline = decline_combine});
-    const RegisterKernel<kernel::MoeExperts> experts(
-        {.backend = backend, .run = run_experts, .decline = decline_experts});
-  }
-  return true;
-}();
+void run_matmul(const Tensor& x, const Tensor& y, bool /*transpose_x*/, bool transpose_y,
+                const Tensor& out) {
+  if (out.numel() == 0) return;
+  run_on(x.device(), [&](Queue& queue) {
+    const auto [w, as_given] = dense_either_way(queue, y);
+    const bool in_place = out.dtype() == DType::Float32;
+    const Tensor sums = in_place ? out : queue.scratch(out.dims(), DType::Float32);
+    queue.launch(moe_ascend::MatmulCall{array_of(dense_tokens(queue, x, y.dtype())), w,
+                                        as_given == transpose_y, array_of(sums)});
+    if (!in_place) convert(queue, out, sums);
+  });
+}
+
+void run_add(const Tensor& x, const Tensor& y, const Tensor& out) {
+  if (out.numel() == 0) return;
+  run_on(out.device(), [&](Queue& queue) {
+    const DType dtype = x.dtype() == y.dtype() ? x.dtype() : DType::Float32;
+    convert(queue, out, dense(queue, x, dtype), dense(queue, y, dtype));
+  });
+}
+
+template <class Type>
+void register_op(Backend backend, typename Type::Run run, typename Type::Decline decline) {
+  const RegisterKernel<Type> registration({.backend = backend, .run = run, .decline = decline});
+}
 
 }  // namespace
+
+void register_ops(Backend backend) {
+  register_op<kernel::MoeRoutingTopk>(backend, run_routing, decline_routing);
+  register_op<kernel::MoeExpertFfn>(backend, run_ffn, decline_ffn);
+  register_op<kernel::MoeCombine>(backend, run_combine, decline_combine);
+  register_op<kernel::MoeExperts>(backend, run_experts, decline_experts);
+  register_op<kernel::Matmul>(backend, run_matmul, decline_matmul);
+  register_op<kernel::Add>(backend, run_add, decline_add);
+}
+
 }  // namespace moemesh::ascend

@@ -1,10 +1,13 @@
 #include "ascend/support.h"
 
+#include <algorithm>
 #include <initializer_list>
 
 #include "ascend/operands.h"
+#include "ascend/weight_layout.h"
 #include "core/check.h"
 #include "moemesh/runtime.h"
+#include "op_host/moe_plan.h"
 
 namespace moemesh::ascend {
 namespace {
@@ -44,48 +47,43 @@ std::string dtype_obstacle(const Tensor& x, DType weights) {
   return overflows(x, weights) ? "x does not fit float16, the dtype of the weights" : "";
 }
 
+std::string int8_obstacle(const Tensor& gate, const Tensor& up, const Tensor& down) {
+  if ((gate.defined() && !is_int8_by_row(gate)) || !is_int8_by_row(up) || !is_int8_by_row(down)) {
+    return "no Ascend kernel for int8 weights without one float scale for each row";
+  }
+  return exact_activations() ? "exact activations forbid rounding x to int8" : "";
+}
+
 }  // namespace
 
 std::string decline_routing(const Tensor& x, const Tensor& router, int64_t top_k,
-                            const RoutingOptions& options) {
-  const std::string reason =
-      first_obstacle({{"score sqrt_softplus", options.score == Score::SqrtSoftplus},
-                      {"logit_bias", options.logit_bias.defined()},
-                      {"select_bias", options.select_bias.defined()},
-                      {"groups", options.top_groups < options.groups},
-                      {"H = 0", x.size(1) == 0}},
-                     {{"top_k", top_k, moe_ascend::kMaxTopK},
-                      {"E", router.size(0), moe_ascend::kMaxRoutedExperts},
-                      {"H", x.size(1), moe_ascend::kMaxRowLength},
-                      {"T", x.size(0), moe_ascend::kMaxSlots}});
+                            const RoutingOptions& /*options*/) {
+  const std::string reason = first_obstacle({{"H = 0", x.size(1) == 0}},
+                                            {{"top_k", top_k, moe_ascend::kMaxTopK},
+                                             {"E", router.size(0), moe_ascend::kMaxRoutedExperts},
+                                             {"H", x.size(1), moe_ascend::kMaxRowLength},
+                                             {"T", x.size(0), moe_ascend::kMaxSlots}});
   return reason.empty() ? dtype_obstacle(x, router.dtype()) : reason;
 }
 
 std::string decline_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, const Tensor& up,
                         const Tensor& down, const ExpertOptions& options) {
-  const std::string reason = first_obstacle(
-      {{"experts without a gate", !gate.defined()},
-       {"an activation other than silu", options.activation != Activation::Silu},
-       {"alpha", options.alpha != 1},
-       {"clamp", options.clamp.has_value()},
-       {"up_offset", options.up_offset != 0},
-       {"gate_bias", options.gate_bias.defined()},
-       {"up_bias", options.up_bias.defined()},
-       {"down_bias", options.down_bias.defined()},
-       {"gate_scale", options.gate_scale.defined()},
-       {"up_scale", options.up_scale.defined()},
-       {"down_scale", options.down_scale.defined()},
-       {"weights of mixed dtypes", gate.dtype() != up.dtype() || down.dtype() != up.dtype()}},
-      {{"E", up.size(0), moe_ascend::kMaxFfnExperts},
-       {"I", up.size(1), moe_ascend::kMaxRowLength},
-       {"H", up.size(2), moe_ascend::kMaxRowLength},
-       {"K", ids.size(1), moe_ascend::kMaxSlots}});
-  return reason.empty() ? dtype_obstacle(x, up.dtype()) : reason;
+  const std::string reason =
+      first_obstacle({{"weights of mixed dtypes", (gate.defined() && gate.dtype() != up.dtype()) ||
+                                                      down.dtype() != up.dtype()},
+                      {"down_bias with I = 0", up.size(1) == 0 && options.down_bias.defined()}},
+                     {{"E", up.size(0), moe_ascend::kMaxFfnExperts},
+                      {"I", up.size(1), moe_ascend::kMaxRowLength},
+                      {"H", up.size(2), moe_ascend::kMaxRowLength},
+                      {"K", ids.size(1), moe_ascend::kMaxSlots}});
+  if (!reason.empty()) return reason;
+  return up.dtype() == DType::INT8_SCALED ? int8_obstacle(gate, up, down)
+                                          : dtype_obstacle(x, up.dtype());
 }
 
 std::string decline_combine(const Tensor& expert_out, const Tensor& ids,
                             const Tensor& /*weights*/) {
-  return first_obstacle({}, {{"H", expert_out.size(2), moe_ascend::kMaxRowLength},
+  return first_obstacle({}, {{"H", expert_out.size(2), moe_ascend::kMaxCombineColumns},
                              {"T * K", ids.numel(), moe_ascend::kMaxSlots}});
 }
 
@@ -93,6 +91,20 @@ std::string decline_experts(const Tensor& x, const Tensor& ids, const Tensor& /*
                             const Tensor& gate, const Tensor& up, const Tensor& down,
                             const ExpertOptions& options, bool /*weight_input*/) {
   return decline_ffn(x, ids, gate, up, down, options);
+}
+
+std::string decline_matmul(const Tensor& x, const Tensor& y, bool transpose_x,
+                           bool /*transpose_y*/) {
+  if (x.ndim() != 2 || y.ndim() != 2) return "the Ascend kernel multiplies two matrices only";
+  const std::string reason =
+      first_obstacle({{"transpose_x", transpose_x}, {"an empty y", y.numel() == 0}},
+                     {{"the sides of y", std::max(y.size(0), y.size(1)), moe_ascend::kMaxRowLength},
+                      {"the rows of x", x.size(0), moe_ascend::kMaxSlots}});
+  return reason.empty() ? dtype_obstacle(x, y.dtype()) : reason;
+}
+
+std::string decline_add(const Tensor& x, const Tensor& y) {
+  return first_obstacle({{"broadcasting", x.dims() != y.dims()}}, {});
 }
 
 }  // namespace moemesh::ascend

@@ -21,4 +21,8 @@ std::string decline_experts(const Tensor& x, const Tensor& ids, const Tensor& we
                             const Tensor& gate, const Tensor& up, const Tensor& down,
                             const ExpertOptions& options, bool weight_input);
 
+std::string decline_matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y);
+
+std::string decline_add(const Tensor& x, const Tensor& y);
+
 }  // namespace moemesh::ascend

@@ -2,21 +2,58 @@
 
 #include <algorithm>
 
-#include "ascend/devices.h"
 #include "ascend/operands.h"
 #include "core/check.h"
+#include "core/formats.h"
 #include "core/memory.h"
+#include "core/views.h"
 #include "core/weight_kernels.h"
+#include "moemesh/runtime.h"
+#include "op_host/moe_layout.h"
 
 namespace moemesh::ascend {
 namespace {
 
-bool is_same_view(const Tensor& a, const Tensor& b) {
-  if (a.is_list() || a.bytes() != b.bytes()) return false;
-  for (int dim = 0; dim < a.ndim(); ++dim) {
-    if (a.size(dim) > 1 && a.stride(dim) != b.stride(dim)) return false;
+using moe_ascend::Order;
+
+int64_t element_stride(const Tensor& tensor, int dim) {
+  return tensor.size(dim) == 1 ? 0 : tensor.stride(dim) / tensor.storage().cell_bytes();
+}
+
+moe_ascend::Matrices matrices_in(const Tensor& stack) {
+  return {stack.size(0),
+          stack.size(1),
+          stack.size(2),
+          element_stride(stack, 0),
+          element_stride(stack, 1),
+          element_stride(stack, 2)};
+}
+
+bool is_readable(const Tensor& alone) {
+  return has_plain_strides(alone) && order_of(matrices_in(alone)) != Order::kUnreadable;
+}
+
+bool are_readable(const Tensor& gate, const Tensor& up) {
+  if (!gate.defined()) return is_readable(up);
+  if (!has_plain_strides(gate) || !has_plain_strides(up)) return false;
+  const Order order = order_of(matrices_in(gate), matrices_in(up));
+  if (order != Order::kInterleaved) return order != Order::kUnreadable;
+  return up.bytes() == gate.bytes() + gate.storage().cell_bytes();
+}
+
+/// The flat run of memory from a view's first element to its last.
+Tensor span_of(const Tensor& view) {
+  return Tensor::view(view.bytes(), {spanned_bytes(view).second / view.storage().cell_bytes()},
+                      view.dtype(), {}, view.owner(), view.device());
+}
+
+/// The span of [E, n] as float32, and the distance between its rows.
+std::pair<moe_ascend::Array, int64_t> float_rows(Queue& queue, Tensor rows) {
+  if (!rows.defined()) return {};
+  if (!has_plain_strides(rows) || (rows.size(1) > 1 && element_stride(rows, 1) != 1)) {
+    rows = dense(queue, rows, DType::Float32);
   }
-  return true;
+  return {array_of(dense(queue, span_of(rows), DType::Float32)), element_stride(rows, 0)};
 }
 
 Tensor floats_on_host(const Tensor& weight) {
@@ -24,34 +61,50 @@ Tensor floats_on_host(const Tensor& weight) {
   return host.storage().is_plain() ? host : dequantize(host);
 }
 
-/// Views of one [E, 3I, H] array, or of [E, 2I, H] without a gate.
-ExpertWeights split(const Tensor& fused, bool has_gate) {
-  if (has_gate) return split_expert_weights(fused);
-  const int64_t width = fused.size(1) / 2;
-  return {{}, fused.slice(1, 0, width), fused.slice(1, width, 2 * width).swap_dims(1, 2)};
-}
-
-/// Fills such an array an expert at a time. `on_staged` sees each one's rows before they go.
+/// A row-major copy on `device`, made an expert at a time. `on_staged` sees each before it goes.
+/// int8 keeps its codes, and gets a float32 scale for each row.
 template <class OnStaged>
-Tensor fuse(const ExpertWeights& source, DType dtype, Device device, OnStaged on_staged) {
-  const Dims& up = source.up.dims();
-  const bool has_gate = source.gate.defined();
-  Tensor fused = Tensor::empty({up[0], (has_gate ? 3 : 2) * up[1], up[2]}, dtype, device);
-  const Tensor staged = Tensor::empty({1, fused.size(1), fused.size(2)}, dtype);
-  const ExpertWeights stage = split(staged, has_gate);
-  for (int64_t expert = 0; expert < fused.size(0); ++expert) {
-    for (const auto matrix : {&ExpertWeights::gate, &ExpertWeights::up, &ExpertWeights::down}) {
-      if (!(source.*matrix).defined()) continue;
-      (stage.*matrix).select(0, 0).copy_from(floats_on_host((source.*matrix).select(0, expert)));
+Tensor copy_experts(const Tensor& source, DType dtype, Device device, OnStaged on_staged) {
+  const int64_t rows = source.size(1);
+  const Tensor copy = Tensor::empty(source.dims(), dtype, device);
+  const Tensor staged = Tensor::empty({rows, source.size(2)}, dtype);
+  const Tensor scales =
+      Tensor::empty({source.size(0), rows, std::min<int64_t>(source.size(2), 1)}, DType::Float32);
+  for (int64_t expert = 0; expert < source.size(0) && source.numel() > 0; ++expert) {
+    const Tensor matrix = source.select(0, expert).to(Device{});
+    if (is_float(dtype)) {
+      staged.copy_from(floats_on_host(matrix));
+    } else {
+      staged.copy_from(without_scales(unpack(matrix)));
+      scales.select(0, expert).copy_from(matrix.scales().broadcast_to({rows, 1}));
     }
-    on_staged(expert, staged);
-    overwrite(fused.slice(0, expert, expert + 1), staged);
+    on_staged(source.select(0, expert), staged);
+    overwrite(copy.select(0, expert), staged);
   }
-  return fused;
+  if (is_float(dtype)) return copy;
+  return copy.with_scales(scales.to(device), {1, source.scale_block().cols});
 }
 
-/// The Cube multiplies 16-bit floats.
-DType dtype_on_device(DType stored) {
+bool is_int8_with_whole_rows(const Tensor& weight) {
+  const Storage& storage = weight.storage();
+  return storage.dtype == DType::INT8_SCALED && storage.scale_block.cols >= weight.size(-1) &&
+         is_float(storage.scale_dtype.value_or(DType::UInt8));
+}
+
+/// W8A8: every matrix is int8, with a scale for each row or for all of them.
+bool stays_int8(const ExpertWeights& experts) {
+  const auto fits = [](const Tensor& matrix) {
+    const int64_t rows = matrix.scale_block().rows;
+    return is_int8_with_whole_rows(matrix) && (rows == 1 || rows >= matrix.size(1));
+  };
+  return !exact_activations() && fits(experts.up) && fits(experts.down) &&
+         (!experts.gate.defined() || fits(experts.gate));
+}
+
+/// The Cube multiplies 16-bit floats, and one dtype for the layer spares converting its tokens.
+/// int8 experts take any, so beside them a matrix decides for itself.
+DType dtype_on_device(const Tensor& matrix, const ExpertWeights& routed) {
+  const DType stored = (stays_int8(routed) ? matrix : routed.up).dtype();
   return stored == DType::BFloat16 ? DType::BFloat16 : DType::Float16;
 }
 
@@ -63,44 +116,58 @@ void require_finite_float16(const Tensor& staged) {
   }
 }
 
-void place_experts(ExpertWeights& experts, DType stored, Device device,
+void place_experts(ExpertWeights& experts, const ExpertWeights& routed, Device device,
                    const kernel::OnRead& on_read) {
-  const auto check_and_report = [&](int64_t expert, const Tensor& staged) {
+  const auto check_and_report = [&](const Tensor& source, const Tensor& staged) {
     if (staged.dtype() == DType::Float16) require_finite_float16(staged);
-    for (const Tensor* matrix : {&experts.gate, &experts.up, &experts.down}) {
-      if (matrix->defined()) on_read(matrix->select(0, expert));
-    }
+    on_read(source);
   };
-  experts = split(fuse(experts, dtype_on_device(stored), device, check_and_report),
-                  experts.gate.defined());
-}
-
-void place_matrix(Tensor& matrix, DType stored, Device device) {
-  matrix = floats_on_host(matrix).to(dtype_on_device(stored)).to(device);
-}
-
-[[maybe_unused]] const bool kPlacingRegistered = [] {
-  for (const Backend backend : backends()) {
-    const RegisterKernel<kernel::PlaceExperts> experts({.backend = backend, .run = place_experts});
-    const RegisterKernel<kernel::PlaceMatrix> matrix({.backend = backend, .run = place_matrix});
+  const DType dtype =
+      stays_int8(experts) ? DType::INT8_SCALED : dtype_on_device(experts.up, routed);
+  for (Tensor* matrix : {&experts.gate, &experts.up, &experts.down}) {
+    if (matrix->defined()) *matrix = copy_experts(*matrix, dtype, device, check_and_report);
   }
-  return true;
-}();
+}
+
+void place_matrix(Tensor& matrix, const ExpertWeights& routed, Device device) {
+  matrix = floats_on_host(matrix).to(dtype_on_device(matrix, routed)).to(device);
+}
 
 }  // namespace
 
-Tensor fused_experts(const ExpertWeights& experts) {
-  const auto& [gate, up, down] = experts;
-  if (!gate.is_list() && is_aligned(gate)) {
-    Tensor whole = Tensor::view(gate.bytes(), {up.size(0), 3 * up.size(1), up.size(2)}, up.dtype(),
-                                {}, gate.owner(), up.device());
-    const ExpertWeights parts = split_expert_weights(whole);
-    if (is_same_view(gate, parts.gate) && is_same_view(up, parts.up) &&
-        is_same_view(down, parts.down)) {
-      return whole;
-    }
-  }
-  return fuse(experts, up.dtype(), up.device(), [](int64_t, const Tensor&) {});
+void register_placing(Backend backend) {
+  const RegisterKernel<kernel::PlaceExperts> experts({.backend = backend, .run = place_experts});
+  const RegisterKernel<kernel::PlaceMatrix> matrix({.backend = backend, .run = place_matrix});
+}
+
+bool is_int8_by_row(const Tensor& weight) {
+  return is_int8_with_whole_rows(weight) && weight.scale_block().rows == 1;
+}
+
+ExpertWeights readable_in_place(Queue& queue, const ExpertWeights& experts) {
+  const auto as_readable = [&queue](const Tensor& stack, bool in_place) {
+    if (in_place || !stack.defined()) return stack;
+    return queue.keep(
+        copy_experts(stack, stack.dtype(), stack.device(), [](const Tensor&, const Tensor&) {}));
+  };
+  const bool both = are_readable(experts.gate, experts.up);
+  return {as_readable(experts.gate, both), as_readable(experts.up, both),
+          as_readable(experts.down, is_readable(experts.down))};
+}
+
+moe_ascend::ProjectionArrays<> projection(Queue& queue, const Tensor& matrices, const Tensor& bias,
+                                          const Tensor& scale) {
+  if (!matrices.defined()) return {};
+  const Tensor& sides = matrices.scales();
+  const auto [row_scales, row_scales_stride] =
+      float_rows(queue, sides.defined() ? sides.select(2, 0) : sides);
+  const auto [biases, bias_stride] = float_rows(queue, bias);
+  const moe_ascend::Matrices m = matrices_in(matrices);
+  return {array_of(span_of(matrices)),
+          row_scales,
+          biases,
+          array_of(dense(queue, scale, DType::Float32)),
+          {m.expert_stride, m.out_stride, m.in_stride, row_scales_stride, bias_stride}};
 }
 
 }  // namespace moemesh::ascend

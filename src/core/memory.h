@@ -29,6 +29,9 @@ class DeviceMemory {
   virtual std::shared_ptr<std::byte> allocate(int index, int64_t bytes) = 0;
   virtual void upload(int index, std::byte* device, const std::byte* host, int64_t bytes) = 0;
   virtual void download(int index, std::byte* host, const std::byte* device, int64_t bytes) = 0;
+  virtual void copy(int index, std::byte* target, const std::byte* source, int64_t bytes) = 0;
+  /// False while this thread's calls may not wait for the device, and so cannot upload or download.
+  [[nodiscard]] virtual bool reaches_host() const { return true; }
 };
 
 /// `memory` must live as long as the program.

@@ -204,15 +204,19 @@ Tensor Tensor::to(DType dtype) const {
 Tensor Tensor::to(Device device) const {
   if (defined() && device == device_) return *this;
   require_local("move");
+  if (device_ == Device{} && (storage_.is_packed() || stays_on_cpu(dtype()))) {
+    fail("{} runs on the CPU only and cannot move to {}", describe(*this), device_name(device));
+  }
+  if (storage_.scale_dtype && !is_list()) {
+    return without_scales(*this).to(device).with_scales(scales().to(device), scale_block());
+  }
   if (device_ != Device{}) {
     if (!is_list()) return download_span(*this).to(device);
     std::vector<Tensor> on_host;
-    for (const Tensor& part : parts()) on_host.push_back(download_span(part));
+    for (const Tensor& part : parts()) on_host.push_back(part.to(Device{}));
     return from_list(std::move(on_host)).to(device);
   }
-  if (storage_.is_packed() || format_of(dtype()).kind == FormatKind::ScalesApart) {
-    fail("{} runs on the CPU only and cannot move to {}", describe(*this), device_name(device));
-  }
+  if (storage_.scale_dtype) return clone().to(device);
   Tensor moved = empty(dims_, dtype(), device);
   overwrite(moved, *this);
   return moved;
@@ -222,6 +226,10 @@ void overwrite(const Tensor& target, const Tensor& values) {
   const Device device = target.device();
   if (device == Device{}) return target.copy_from(values.to(Device{}));
   if (target.numel() == 0) return;
+  if (values.device() == device && values.storage() == target.storage() && values.is_contiguous()) {
+    return device_memory(device.backend)
+        .copy(device.index, target.bytes(), values.bytes(), target.nbytes());
+  }
   const Tensor host = values.to(Device{}).to(target.dtype()).contiguous();
   device_memory(device.backend).upload(device.index, target.bytes(), host.bytes(), target.nbytes());
 }

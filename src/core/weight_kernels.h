@@ -26,9 +26,9 @@ struct Dequantize : WeightKernel<const Tensor&, const Tensor&> {};
 struct Quantize : WeightKernel<const Tensor&, const Tensor&> {};
 
 // These replace a layer's weights by copies on a device, in the dtype and the arrangement that its
-// kernels read in place. The DType is the one that the layer's routed experts are stored in.
-struct PlaceExperts : WeightKernel<ExpertWeights&, DType, Device, const OnRead&> {};
-struct PlaceMatrix : WeightKernel<Tensor&, DType, Device> {};
+// kernels read in place. The second argument is the layer's routed experts, as they are stored.
+struct PlaceExperts : WeightKernel<ExpertWeights&, const ExpertWeights&, Device, const OnRead&> {};
+struct PlaceMatrix : WeightKernel<Tensor&, const ExpertWeights&, Device> {};
 
 /// The function of a kernel that `backend` is sure to have.
 template <class Type>

@@ -12,6 +12,7 @@ namespace {
 nlohmann::json details_of(const TraceEvent& event) {
   nlohmann::json details = {{"backend", backend_name(event.backend)}};
   if (event.fallback) details["fallback_reason"] = event.fallback_reason;
+  if (event.host_copy_bytes != 0) details["host_copy_bytes"] = event.host_copy_bytes;
   if (event.replicated) details["replicated"] = true;
   if (!event.expert_tokens.empty()) details["expert_tokens"] = event.expert_tokens;
   for (const auto& [argument, from, to, bytes] : event.reshards) {

@@ -9,10 +9,12 @@ MoeRoutingTopkResult route_to_shared(const LayerSpec& spec, const Tensor& x) {
     return moe_routing_topk(x, spec.shared_router, 1,
                             {.score = Score::Sigmoid, .renormalize = false});
   }
+  // A softmax of one logit is 1. A device computes that, where it would have to wait for an upload.
+  if (spec.router.device() != Device{}) return moe_routing_topk(x, spec.router.slice(0, 0, 1), 1);
   static constexpr float kOne = 1.0F;
   const Shape shape = {x.size(0), 1};
-  return {Tensor::zeros(shape, DType::Int32).to(x.device()),
-          Tensor::view(&kOne, {}, DType::Float32).broadcast_to(shape).clone().to(x.device())};
+  return {Tensor::zeros(shape, DType::Int32),
+          Tensor::view(&kOne, {}, DType::Float32).broadcast_to(shape).clone()};
 }
 
 Tensor shared_expert(const LayerSpec& spec, const Tensor& x) {
@@ -25,10 +27,6 @@ Tensor shared_expert(const LayerSpec& spec, const Tensor& x) {
   return moe_experts(x, ids, weights, spec.shared.gate, spec.shared.up, spec.shared.down, options);
 }
 
-Tensor project(const Tensor& x, const Tensor& weight) {
-  return weight.defined() ? matmul(x, weight, false, true) : x;
-}
-
 }  // namespace
 
 MoeRoutingTopkResult route(const LayerSpec& spec, const Tensor& x) {
@@ -36,17 +34,20 @@ MoeRoutingTopkResult route(const LayerSpec& spec, const Tensor& x) {
 }
 
 Tensor routed_experts(const LayerSpec& spec, const Tensor& x, const Tensor& ids,
-                      const Tensor& weights) {
-  const ExpertWeights& experts = spec.experts;
-  const Tensor y = moe_experts(project(x, spec.latent_in), ids, weights, experts.gate, experts.up,
-                               experts.down, spec.expert_options, spec.weight_input);
-  return project(y, spec.latent_out);
+                      const Tensor& weights, const Tensor& out) {
+  const auto& [gate, up, down] = spec.experts;
+  const bool projects_back = spec.latent_out.defined();
+  const Tensor input = spec.latent_in.defined() ? matmul(x, spec.latent_in, false, true) : x;
+  const Tensor y = moe_experts_out(projects_back ? Tensor() : out, input, ids, weights, gate, up,
+                                   down, spec.expert_options, spec.weight_input);
+  return projects_back ? matmul_out(out, y, spec.latent_out, false, true) : y;
 }
 
-Tensor forward(const LayerSpec& spec, const Tensor& x) {
+Tensor forward(const LayerSpec& spec, const Tensor& x, const Tensor& out) {
   const auto [ids, weights] = route(spec, x);
+  if (!spec.shared.up.defined()) return routed_experts(spec, x, ids, weights, out);
   const Tensor y = routed_experts(spec, x, ids, weights);
-  return spec.shared.up.defined() ? add(y, shared_expert(spec, x)) : y;
+  return add_out(out, y, shared_expert(spec, x));
 }
 
 }  // namespace moemesh::layer

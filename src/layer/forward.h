@@ -7,9 +7,10 @@ namespace moemesh::layer {
 
 MoeRoutingTopkResult route(const LayerSpec& spec, const Tensor& x);
 
+/// These two write to `out`, if there is one.
 Tensor routed_experts(const LayerSpec& spec, const Tensor& x, const Tensor& ids,
-                      const Tensor& weights);
+                      const Tensor& weights, const Tensor& out = {});
 
-Tensor forward(const LayerSpec& spec, const Tensor& x);
+Tensor forward(const LayerSpec& spec, const Tensor& x, const Tensor& out = {});
 
 }  // namespace moemesh::layer

@@ -115,6 +115,14 @@ Tensor MoeLayer::operator()(const Tensor& x) const {
   });
 }
 
+void MoeLayer::forward_out(const Tensor& out, const Tensor& x) const {
+  if (state_->mesh_plan || x.is_distributed()) fail("MoeLayer: a call on a mesh takes no out");
+  if (x.ndim() != 2 || !out.defined()) {
+    fail("MoeLayer: x and out must be [T, H]; got {} and {}", describe(x), describe(out));
+  }
+  layer::forward(spec(), token_rows(spec(), x), out);
+}
+
 std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x) const {
   const auto work = [&] {
     const auto [ids, weights] = layer::route(spec(), token_rows(spec(), x));

@@ -46,7 +46,7 @@ void pack_matrices(LayerSpec& spec, const LoadOptions& options, CopyProgress& pr
 
 void upload_matrices(LayerSpec& spec, Device device, CopyProgress& progress) {
   device_memory(device.backend);  // Says so if this build lacks the device.
-  const DType stored = spec.experts.up.dtype();
+  const ExpertWeights stored = spec.experts;
   for (ExpertWeights* experts : {&spec.experts, &spec.shared}) {
     if (experts->up.defined() && experts->up.device() != device) {
       kernel::on<kernel::PlaceExperts>(device.backend)(*experts, stored, device,

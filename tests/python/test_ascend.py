@@ -16,7 +16,7 @@ TINY = (5, 24, 40, 3, 2)
 
 
 def on_device(case):
-    """The case as a layer holds it: with the experts in one [E, 3I, H] array."""
+    """With the experts in one [E, 3I, H] array."""
     fused = np.concatenate([case.gate, case.up, case.down.swapaxes(1, 2)], axis=1)
     gate, up, down = mm.split_expert_weights(mm.asarray(fused, device=SIM))
     x, ids, weights = (mm.asarray(array, device=SIM) for array in case[:3])
@@ -28,6 +28,14 @@ def without_fallback(op, *arguments, **options):
         result = op(*arguments, **options)
     assert {(event["backend"], event["fallback"]) for event in trace.events} == {(SIM, False)}
     return result
+
+
+def in_place(op, x, ids, *arguments, **options):
+    """Only the ids may go to the host, where a blocking call checks them."""
+    with mm.trace() as trace:
+        result = without_fallback(op, x, ids, *arguments, **options)
+    assert [event["host_copy_bytes"] for event in trace.events] == [ids.nbytes]
+    return result.numpy()
 
 
 def reason_for_fallback(op, *arguments, **options):
@@ -61,6 +69,14 @@ def test_experts_whole_and_in_steps(rng, dtype):
         {"renormalize": False, "scale": 2.5},
         {"score": "sigmoid", "renormalize_epsilon": 0.25},
         {"groups": 2, "top_groups": 2},
+        {
+            "groups": 8,
+            "top_groups": 3,
+            "score": "sigmoid",
+            "select_bias": np.cos(np.arange(40, dtype="f4")),
+        },
+        {"groups": 5, "group_score": "max", "logit_bias": np.sin(np.arange(40, dtype="f2"))},
+        {"score": "sqrt_softplus"},
     ],
 )
 @pytest.mark.parametrize("stored_by_column", [False, True])
@@ -150,42 +166,68 @@ def test_an_id_out_of_range_is_an_error(rng, bad):
         mm.moe_experts(*on_device(case))
 
 
-@pytest.mark.parametrize(
-    ("options", "words"),
-    [
-        ({"activation": "gelu_tanh"}, "activation"),
-        ({"alpha": 1.7}, "alpha"),
-        ({"clamp": 0.5}, "clamp"),
-        ({"up_offset": 1.0}, "up_offset"),
-        ({"gate_bias": np.ones((3, 40), np.float32)}, "gate_bias"),
-        ({"up_bias": np.ones((3, 40), np.float32)}, "up_bias"),
-        ({"down_bias": np.ones((3, 24), np.float32)}, "down_bias"),
-    ],
-)
-def test_expert_options_without_a_kernel_fall_back(rng, options, words):
+@pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "relu2"])
+def test_every_expert_option_on_weights_that_lie_apart(rng, activation, gated):
     case = make_case(rng, TINY, "float16", "float16")
-    y, reason = reason_for_fallback(mm.moe_experts, *on_device(case), **options)
-    assert words in reason
-    assert y.device == SIM
-    assert_close(y.numpy(), reference.experts(*case, **options), "float16")
+    biases = {"up_bias": normal(rng, 3, 40), "down_bias": normal(rng, 3, 24, dtype="float16")}
+    if gated:
+        biases["gate_bias"] = normal(rng, 3, 40, dtype="bfloat16")
+    else:
+        case = case._replace(gate=None)
+    options = {"activation": activation, "alpha": 1.7, "clamp": 1.5, "up_offset": 1.0}
+    placed = [None if array is None else mm.asarray(array, SIM) for array in case]
+    placed_biases = {name: mm.asarray(bias, SIM) for name, bias in biases.items()}
+    y = in_place(mm.moe_experts, *placed, **options, **placed_biases)
+    assert_close(y, reference.experts(*case, **options, **biases), "float16")
+
+
+@pytest.mark.parametrize("x_dtype", list(FLOATS))
+def test_int8_with_the_options_of_gpt_oss(rng, x_dtype):
+    case = make_case(rng, x_dtype=x_dtype)
+    options = {"alpha": 1.702, "clamp": 2.0, "up_offset": 1.0}
+    stored, meant, biases = [], [], {}
+    for name in ("gate", "up", "down"):
+        values = getattr(case, name)
+        scales = np.abs(values).max(2, keepdims=True) / 127
+        codes = np.rint(values / scales).astype(np.int8)
+        weight = mm.from_blocks(codes, "int8", codes.shape, scales, (1, codes.shape[2]))
+        stored.append(mm.asarray(weight, SIM))
+        meant.append(codes * reference.f64(scales))
+        biases[f"{name}_bias"] = normal(rng, *values.shape[:2], deviation=0.3)
+    inputs = [mm.asarray(array, SIM) for array in case[:3]]
+    placed_biases = {name: mm.asarray(bias, SIM) for name, bias in biases.items()}
+    y = in_place(mm.moe_experts, *inputs, *stored, **options, **placed_biases)
+    expected = reference.experts(*case[:3], *meant, **options, **biases)
+    assert np.linalg.norm(reference.f64(y) - expected) < 0.015 * np.linalg.norm(expected)
+    mm.set_exact_activations(True)
+    y, reason = reason_for_fallback(mm.moe_experts, *inputs, *stored, **options, **biases)
+    assert "exact" in reason
+    assert_close(y.numpy(), expected, x_dtype)
+
+
+def test_matmul_and_add(rng):
+    x, w = normal(rng, 5, 24, dtype="bfloat16"), normal(rng, 70, 24, dtype="bfloat16")
+    product = reference.f64(x) @ reference.f64(w).T
+    for y in (
+        without_fallback(mm.matmul, x, mm.asarray(w, SIM), transpose_y=True),
+        without_fallback(mm.matmul, x, mm.asarray(w.T.copy(), SIM)),
+    ):
+        assert_close(y, product, "bfloat16")
+    total = without_fallback(mm.add, mm.asarray(x, SIM), w[:5])
+    np.testing.assert_array_equal(total.numpy(), x + w[:5])
+    assert "broadcasting" in reason_for_fallback(mm.add, mm.asarray(x, SIM), w[0])[1]
 
 
 @pytest.mark.parametrize(
-    ("top_k", "options", "words"),
-    [
-        (2, {"score": "sqrt_softplus"}, "sqrt_softplus"),
-        (2, {"logit_bias": np.ones(20, np.float32)}, "logit_bias"),
-        (2, {"select_bias": np.ones(20, np.float32)}, "select_bias"),
-        (2, {"groups": 2}, "groups"),
-        (17, {}, "top_k up to 16"),
-    ],
+    ("experts", "top_k", "words"), [(40, 33, "top_k up to 32"), (1025, 2, "E up to 1024")]
 )
-def test_routing_options_without_a_kernel_fall_back(rng, top_k, options, words):
-    x, router = normal(rng, 3, 8, dtype="float16"), normal(rng, 20, 8, dtype="float16")
+def test_routing_past_the_limits_falls_back(rng, experts, top_k, words):
+    x, router = normal(rng, 3, 8, dtype="float16"), normal(rng, experts, 8, dtype="float16")
     placed = mm.asarray(router, device=SIM)
-    (ids, _), reason = reason_for_fallback(mm.moe_routing_topk, x, placed, top_k, **options)
+    (ids, _), reason = reason_for_fallback(mm.moe_routing_topk, x, placed, top_k)
     assert words in reason
-    np.testing.assert_array_equal(ids, reference.routing(x, router, top_k, **options)[0])
+    np.testing.assert_array_equal(ids, reference.routing(x, router, top_k)[0])
 
 
 def test_ops_and_weights_without_a_kernel_fall_back(rng):
@@ -194,31 +236,7 @@ def test_ops_and_weights_without_a_kernel_fall_back(rng):
     assert "float32 weights" in reason
     assert_close(y.numpy(), reference.experts(*case))
     halves = on_device(make_case(rng, TINY, "float16", "float16"))
-    assert "gate" in reason_for_fallback(mm.moe_experts, *halves._replace(gate=None))[1]
     assert "no kernel" in reason_for_fallback(mm.silu, halves.x)[1]
-
-
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("family", ["mixtral", "qwen3", "qwen3-unnormalised"])
-def test_layers_run_without_fallback(family, dtype, tmp_path):
-    import copy
-
-    from tiny_families import LAYER, tiny_model, torch
-
-    model, _, x, _ = tiny_model(family)
-    model = copy.deepcopy(model).to(getattr(torch, dtype))
-    model.save_pretrained(tmp_path)
-    # The device holds float32 as float16, so the oracle gets the same values.
-    held = torch.bfloat16 if dtype == "bfloat16" else torch.float16
-    x = torch.tensor(x).to(held).float()
-    with torch.no_grad():
-        expected = model.to(held).float().model.layers[LAYER].mlp(x).numpy()
-
-    layer = mm.MoeLayer.load(tmp_path, layer=LAYER, device=SIM)
-    assert layer.spec.router.device == SIM
-    y = without_fallback(layer, x.numpy())
-    limit = 8e-3 if dtype == "bfloat16" else 1e-3
-    assert np.linalg.norm(y - expected) < limit * np.linalg.norm(expected)
 
 
 @pytest.mark.parametrize(

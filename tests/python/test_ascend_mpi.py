@@ -44,14 +44,18 @@ def check_ops(mesh):
 
 
 def check_layer(mesh, model):
-    x = np.random.default_rng(1).standard_normal((7, 64), np.float32)
-    expected = mm.MoeLayer.load(model, layer=1, device=SIM)(x)
+    whole = mm.MoeLayer.load(model, layer=1, device=SIM)
+    x = np.random.default_rng(1).standard_normal((7, whole.spec.hidden_size), np.float32)
+    expected = whole(x)
     for plan in ("ep", "ep-a2a", "tp"):
         layer = mm.MoeLayer.load(model, layer=1, device=SIM, mesh=mesh, plan=plan)
         with mm.trace() as trace:
             y = layer(x)
         assert_ran_on_the_device(trace)
-        np.testing.assert_allclose(y, expected, atol=1e-5)
+        assert layer.spec.experts[1].dtype == whole.spec.experts[1].dtype
+        # A rank rounds its own slice of the activations, and its own latent sums.
+        bound = 0.015 if model.endswith("int8") else 1e-3 if "latent" in model else 1e-6
+        assert np.linalg.norm(y - expected) < bound * np.linalg.norm(expected), (model, plan)
 
 
 def check_overflow_on_one_rank(mesh):
@@ -79,10 +83,16 @@ def check_overflow_on_one_rank(mesh):
 
 
 def test_two_ranks(tmp_path):
-    from installed import write_example
+    from test_ascend_layers import write_w8a8
     from test_dist_mpi import mpirun
+    from tiny_families import tiny_model
 
-    result = mpirun(2, sys.executable, __file__, write_example(tmp_path) / "MODEL")
+    write_w8a8(tmp_path)
+    names = ["qwen2", "gpt-oss", "nemotron-latent"]
+    for name in names:
+        tiny_model(name)[0].save_pretrained(tmp_path / name)
+    folders = [tmp_path / name for name in (*names, "plain", "int8")]
+    result = mpirun(2, sys.executable, __file__, *folders)
     assert result.stdout.count("checked") == 2
 
 
@@ -90,5 +100,6 @@ if __name__ == "__main__":
     world = mm.ProcessMesh((mm.world_size(),))
     check_ops(world)
     check_overflow_on_one_rank(world)
-    check_layer(world, sys.argv[1])
+    for folder in sys.argv[1:]:
+        check_layer(world, folder)
     print("checked")

@@ -136,6 +136,18 @@ VARIANTS = {
 }
 
 
+def block_of(model):
+    layer = next(m for n, m in model.named_modules() if n.endswith(f"layers.{LAYER}"))
+    parts = [next(child for child in layer.children() if hasattr(child, "experts"))]
+    return parts + ([layer.shared_mlp] if getattr(layer, "shared_mlp", None) else [])
+
+
+@torch.no_grad()
+def block_output(model, x):
+    outputs = [part(x.clone()) for part in block_of(model)]
+    return sum((out[0] if isinstance(out, tuple) else out).reshape(x.shape) for out in outputs)
+
+
 @functools.cache
 def tiny_model(name):
     """The model, its MoE block's parameters, an input, and what the block makes of that."""
@@ -156,17 +168,12 @@ def tiny_model(name):
     has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
     model = auto.from_config(config, experts_implementation="eager").eval()
-    layer = next(m for n, m in model.named_modules() if n.endswith(f"layers.{LAYER}"))
-    parts = [next(child for child in layer.children() if hasattr(child, "experts"))]
-    parts += [layer.shared_mlp] if getattr(layer, "shared_mlp", None) else []
 
     torch.manual_seed(0)
-    state = {key: value for part in parts for key, value in part.state_dict().items()}
+    state = {key: value for part in block_of(model) for key, value in part.state_dict().items()}
     for value in state.values():
         value.normal_(std=0.3)
     # Large enough to reach gpt-oss's clamp.
     x = 2 * torch.randn(2, 16, H)
-    with torch.no_grad():
-        outputs = [part(x.clone()) for part in parts]
-    y = sum((out[0] if isinstance(out, tuple) else out).reshape(x.shape) for out in outputs)
+    y = block_output(model, x)
     return model, {key: value.numpy() for key, value in state.items()}, x.numpy(), y.numpy()

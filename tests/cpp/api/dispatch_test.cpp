@@ -29,6 +29,9 @@ struct MockMemory : DeviceMemory {
   void download(int /*index*/, std::byte* host, const std::byte* device, int64_t bytes) override {
     std::memcpy(host, device, static_cast<size_t>(bytes));
   }
+  void copy(int index, std::byte* target, const std::byte* source, int64_t bytes) override {
+    upload(index, target, source, bytes);
+  }
 };
 
 void mock_routing(const Tensor& x, const Tensor& router, int64_t /*top_k*/,

@@ -3,9 +3,10 @@
 #include <gtest/gtest.h>
 
 #include <cstdlib>
+#include <functional>
 #include <thread>
 
-#include "ascend/weight_layout.h"
+#include "layer/wave.h"
 #include "moemesh/moemesh.h"
 
 namespace moemesh {
@@ -59,17 +60,42 @@ TEST_F(AscendBackend, TakesDevicePointersAndAStream) {
   for (const TraceEvent& event : trace.events()) EXPECT_EQ(event.backend, Backend::AscendSim);
 }
 
-TEST_F(AscendBackend, UsesFusedWeightsInPlace) {
-  const ExpertWeights all_experts = split_expert_weights(fused_);
-  const auto second = [](const Tensor& matrices) { return matrices.slice(0, 1, 2); };
-  EXPECT_EQ(ascend::fused_experts({all_experts.gate, all_experts.up, all_experts.down}).bytes(),
-            fused_.bytes());
-  EXPECT_EQ(ascend::fused_experts(
-                {second(all_experts.gate), second(all_experts.up), second(all_experts.down)})
-                .bytes(),
-            second(fused_).bytes());
-  EXPECT_NE(ascend::fused_experts({all_experts.gate, all_experts.gate, all_experts.down}).bytes(),
-            fused_.bytes());
+TEST_F(AscendBackend, ReadsExpertsInPlaceAsEnginesHoldThem) {
+  const Tensor gate = wave({2, 24, 32}).to(DType::Float16);
+  const Tensor up = wave({3, 24, 32}).slice(0, 1, 3).to(DType::Float16);
+  const Tensor down = wave({2, 32, 24}).to(DType::Float16);
+  const auto routed = moe_routing_topk(x_, router_, 2);
+  const auto run = [&](const Tensor& g, const Tensor& u, const Tensor& d) {
+    return values_of(moe_experts(x_, routed.ids, routed.weights, g, u, d));
+  };
+  const std::vector<float> expected = run(gate, up, down);
+
+  using Half = std::function<Tensor(const Tensor&, int64_t)>;
+  const Half by_rows = [](const Tensor& all, int64_t i) {
+    return all.reshaped({2, 2, 24, 32}).select(1, i);
+  };
+  const Half by_columns = [](const Tensor& all, int64_t i) {
+    return all.reshaped({2, 32, 2, 24}).select(2, i).swap_dims(1, 2);
+  };
+  const Half by_alternate_rows = [](const Tensor& all, int64_t i) {
+    return all.reshaped({2, 24, 2, 32}).select(2, i);
+  };
+  const Half by_alternate_columns = [](const Tensor& all, int64_t i) {
+    return all.reshaped({2, 32, 24, 2}).select(3, i).swap_dims(1, 2);
+  };
+  const Tensor down_by_column = down.swap_dims(1, 2).clone().to(kEmulator).swap_dims(1, 2);
+  for (const Half* half : {&by_rows, &by_columns, &by_alternate_rows, &by_alternate_columns}) {
+    for (const int64_t gate_at : {0, 1}) {
+      const Tensor host = Tensor::empty({2 * gate.numel()}, DType::Float16);
+      (*half)(host, gate_at).copy_from(gate);
+      (*half)(host, 1 - gate_at).copy_from(up);
+      const Tensor held = host.to(kEmulator);
+      const Trace trace;
+      EXPECT_EQ(run((*half)(held, gate_at), (*half)(held, 1 - gate_at), down_by_column), expected);
+      const bool is_readable = half != &by_alternate_columns || gate_at == 0;
+      EXPECT_EQ(trace.events()[0].host_copy_bytes == routed.ids.nbytes(), is_readable);
+    }
+  }
 }
 
 TEST_F(AscendBackend, ServesSeveralThreads) {

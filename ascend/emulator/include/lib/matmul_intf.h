@@ -1,4 +1,4 @@
-// Ascend C's MatmulImpl, for row-major operands in GM and float results.
+// Ascend C's MatmulImpl, for row-major operands in GM, and float or int32 results.
 #pragma once
 
 #include "kernel_operator.h"
@@ -20,7 +20,8 @@ struct MatmulType {
 template <typename A, typename B, typename C, typename Bias, const MatmulConfig& config>
 class MatmulImpl {
   static_assert(std::is_same_v<typename A::T, typename B::T> && !A::isTrans);
-  static_assert(std::is_same_v<typename C::T, float>);
+  using Sum = std::conditional_t<std::is_same_v<typename A::T, int8_t>, int32_t, float>;
+  static_assert(std::is_same_v<typename C::T, Sum> && std::is_same_v<typename Bias::T, Sum>);
 
  public:
   void SetSubBlockIdx(uint8_t /*index*/) {}
@@ -53,7 +54,7 @@ class MatmulImpl {
   }
 
   template <bool sync>
-  void IterateAll(const GlobalTensor<float>& c, uint8_t atomic, ASCEND_SIM_SITE) {
+  void IterateAll(const GlobalTensor<Sum>& c, uint8_t atomic, ASCEND_SIM_SITE) {
     ascend_sim::run_matmul(state_, c.at(), atomic != 0, site);
   }
 

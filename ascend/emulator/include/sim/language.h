@@ -5,6 +5,8 @@
 
 #include "emulator/engine.h"
 
+#define ASC_DEVKIT_MAJOR 9
+
 // A host compiler cannot check these three; lint_kernels.py does.
 #define __aicore__
 #define __gm__
@@ -15,6 +17,7 @@
 #define ASCEND_IS_AIV (!::ascend_sim::on_cube_core())
 
 #define KERNEL_TYPE_AIV_ONLY ::ascend_sim::TaskType::kVectorOnly
+#define KERNEL_TYPE_AIC_ONLY ::ascend_sim::TaskType::kCubeOnly
 #define KERNEL_TYPE_MIX_AIC_1_2 ::ascend_sim::TaskType::kMixed
 #define KERNEL_TASK_TYPE_DEFAULT(type) \
   if (::ascend_sim::announce_task_type(type)) return
@@ -58,6 +61,7 @@ constexpr Type type_of(const bfloat16_t* /*tag*/) { return Type::kBfloat16; }
 constexpr Type type_of(const float* /*tag*/) { return Type::kFloat32; }
 constexpr Type type_of(const int32_t* /*tag*/) { return Type::kInt32; }
 constexpr Type type_of(const uint32_t* /*tag*/) { return Type::kUint32; }
+constexpr Type type_of(const int8_t* /*tag*/) { return Type::kInt8; }
 constexpr Type type_of(const uint8_t* /*tag*/) { return Type::kUint8; }
 
 template <typename T>
@@ -81,9 +85,12 @@ inline int64_t GetSubBlockIdx() { return ascend_sim::sub_core_index(); }
 inline int64_t GetBlockNum() { return ascend_sim::block_dim(); }
 inline GM_ADDR GetUserWorkspace(GM_ADDR workspace) { return ascend_sim::user_workspace(workspace); }
 
-struct AscendCUtils {
-  static void SetOverflow(uint64_t ieee) { ascend_sim::set_ieee_overflow(ieee == 1); }
-};
+enum class SaturationMode : uint8_t { FLOAT };
+
+template <SaturationMode mode>
+void SetSaturationFlag(bool saturates) {
+  ascend_sim::set_ieee_overflow(!saturates);
+}
 
 // The events of a vector core.
 enum class HardEvent : uint8_t {

@@ -81,12 +81,14 @@ struct BinaryRepeatParams {
   }
 
 ASCEND_SIM_UNARY(Exp, kExp)
+ASCEND_SIM_UNARY(Sqrt, kSqrt)
 ASCEND_SIM_UNARY(Abs, kAbs)
 ASCEND_SIM_BINARY(Add, kAdd)
 ASCEND_SIM_BINARY(Sub, kSub)
 ASCEND_SIM_BINARY(Mul, kMul)
 ASCEND_SIM_BINARY(Div, kDiv)
 ASCEND_SIM_BINARY(Max, kMax)
+ASCEND_SIM_BINARY(Min, kMin)
 ASCEND_SIM_WITH_SCALAR(Adds, kAdd)
 ASCEND_SIM_WITH_SCALAR(Muls, kMul)
 ASCEND_SIM_WITH_SCALAR(Maxs, kMax)
@@ -179,6 +181,13 @@ void GatherMask(const LocalTensor<T>& dst, const LocalTensor<T>& src, uint8_t pa
   const int64_t lanes = reduce_mode ? int64_t{mask} : int64_t{256 / sizeof(T)};
   kept = ascend_sim::gather_alternate(dst.at(), {src.at(), p.src0BlockStride, p.src0RepeatStride},
                                       pattern, {false, lanes, p.repeatTimes}, site);
+}
+
+template <typename T>
+void Gather(const LocalTensor<T>& dst, const LocalTensor<T>& src,
+            const LocalTensor<uint32_t>& byte_offsets, uint32_t base_bytes, uint32_t count,
+            ASCEND_SIM_SITE) {
+  ascend_sim::gather(dst.at(), src.at(), byte_offsets.at(), base_bytes, count, site);
 }
 
 template <typename T>
