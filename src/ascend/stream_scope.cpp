@@ -89,10 +89,8 @@ std::shared_ptr<std::byte> borrow_workspace(Device device, int64_t bytes) {
   if (scope == nullptr) return {};
   const Tensor& workspace = scope->workspace;
   const std::pair<int64_t, int64_t> block = scope->arena->take(bytes);
-  const std::shared_ptr<std::byte> held(
-      nullptr, [arena = scope->arena, block, owner = workspace.owner()](std::byte*) {
-        arena->give_back(block.first);
-      });
+  std::shared_ptr<std::byte> held(nullptr, [arena = scope->arena, block, owner = workspace.owner()](
+                                               std::byte*) { arena->give_back(block.first); });
   if (!workspace.defined()) return held;
   if (workspace.device() != device) {
     fail("the workspace is on {}, and the call on {}", device_name(workspace.device()),

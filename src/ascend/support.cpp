@@ -68,7 +68,7 @@ std::string decline_routing(const Tensor& x, const Tensor& router, int64_t top_k
 
 std::string decline_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, const Tensor& up,
                         const Tensor& down, const ExpertOptions& options) {
-  const std::string reason =
+  std::string reason =
       first_obstacle({{"weights of mixed dtypes", (gate.defined() && gate.dtype() != up.dtype()) ||
                                                       down.dtype() != up.dtype()},
                       {"down_bias with I = 0", up.size(1) == 0 && options.down_bias.defined()}},
