@@ -8,7 +8,7 @@
 enums:
   Score: [softmax, sigmoid, sqrt_softplus]
   GroupScore: [top2, max]
-  Activation: [silu, gelu_tanh, relu2]
+  Activation: [silu, gelu_tanh, relu2, capped_silu, situ]
 
 # Each is a struct in C++ and a run of keyword arguments in Python.
 options:
@@ -27,8 +27,11 @@ options:
   ExpertOptions:
     - {name: activation, type: Activation, default: silu,
        doc: "Applied to the gate projection, or to up when there is no gate."}
-    - {name: alpha, type: float, default: 1.0, doc: SiLU is g * sigmoid(alpha * g).}
-    - {name: clamp, type: "float?", doc: "Caps gate from above, and up on both sides."}
+    - {name: alpha, type: float, default: 1.0,
+       doc: SiLU is g * sigmoid(alpha * g). SiTU is alpha * tanh(g / alpha) * sigmoid(g).}
+    - {name: clamp, type: "float?",
+       doc: "Caps gate from above, and up on both sides. capped_silu caps gate after SiLU. situ
+         leaves gate alone, and turns up into clamp * tanh(up / clamp)."}
     - {name: up_offset, type: float, default: 0.0, doc: Added to up after the clamp.}
     - {name: gate_bias, type: "Tensor?", doc: "[E, I]"}
     - {name: up_bias, type: "Tensor?", doc: "[E, I]"}

@@ -121,10 +121,15 @@ struct Noisy {
 double activation_of(const Problem& problem, double gate, double up) {
   const FfnOptions& options = problem.ffn;
   const double limit = options.clamp > 0 ? options.clamp : INFINITY;
-  up = std::clamp(up, -limit, limit) + options.up_offset;
-  const double z = problem.gated ? std::min(gate, limit) : up;
+  const bool is_situ = options.activation == Activation::kSitu;
+  const bool caps_result = options.activation == Activation::kCappedSilu;
+  up = is_situ && options.clamp > 0 ? limit * std::tanh(up / limit) : std::clamp(up, -limit, limit);
+  up += options.up_offset;
+  const double z = !problem.gated ? up : is_situ || caps_result ? gate : std::min(gate, limit);
   double activated = square(std::max(z, 0.0));
   if (options.activation == Activation::kSilu) activated = z / (1 + std::exp(-options.alpha * z));
+  if (caps_result) activated = std::min(z / (1 + std::exp(-options.alpha * z)), limit);
+  if (is_situ) activated = options.alpha * std::tanh(z / options.alpha) / (1 + std::exp(-z));
   if (options.activation == Activation::kGeluTanh) {
     activated = z / 2 * (1 + std::tanh(std::sqrt(2 / M_PI) * (z + 0.044715 * z * z * z)));
   }

@@ -125,7 +125,7 @@ void tile_ffn(gert::TilingContext* context) {
   const gert::StorageShape* gate_span = context->GetOptionalInputShape(kGate);
   const Element type = element_of(context->GetInputDesc(kUp));
   FfnOptions options;
-  options.activation = choice(context, kActivation, "activation", Activation::kRelu2);
+  options.activation = choice(context, kActivation, "activation", Activation::kSitu);
   options.alpha = attribute<float>(context, kAlpha);
   options.clamp = attribute<float>(context, kClamp);
   options.up_offset = attribute<float>(context, kUpOffset);

@@ -157,6 +157,9 @@ Plan<MoeExpertFfnTilingData> plan_expert_ffn(const Platform& platform, const Sha
   t.width = in_range("the expert width", experts.up.out, 1, kMaxRowLength);
   require_shape("expert_ids", expert_ids, {tokens, t.top_k});
   if (!(options.clamp >= 0)) reject("clamp must be above 0, or 0 for none");
+  if (options.activation == Activation::kSitu && !(options.alpha > 0)) {
+    reject("alpha must be above 0 for SiTU");
+  }
   const Order order = experts.gated ? order_of(experts.gate, experts.up) : order_of(experts.up);
   t.up = plan_projection("up", experts.up, order);
   if (experts.gated) t.gate = plan_projection("gate", experts.gate, order);

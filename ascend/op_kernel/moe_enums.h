@@ -11,7 +11,7 @@ enum class Element : uint8_t { kFloat16, kBfloat16, kFloat32, kInt8 };
 // The operators' attributes number these three in this order.
 enum class Score : uint8_t { kSoftmax, kSigmoid, kSqrtSoftplus };
 enum class GroupScore : uint8_t { kTop2, kMax };
-enum class Activation : uint8_t { kSilu, kGeluTanh, kRelu2 };
+enum class Activation : uint8_t { kSilu, kGeluTanh, kRelu2, kCappedSilu, kSitu };
 
 // How a matrix lies in memory: as [out, in], as [in, out], or as [in, out] in alternate columns,
 // gate's first and up's second.

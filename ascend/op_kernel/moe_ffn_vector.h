@@ -4,6 +4,7 @@
 
 #include "moe_arrays.h"
 #include "moe_cube.h"
+#include "moe_ffn_activation.h"
 #include "moe_ffn_blocks.h"
 
 namespace moe_ascend {
@@ -128,12 +129,7 @@ class Activator {
     const LocalTensor<float> vectors = sums[2 * tile_floats_];
     up_.finish(up, vectors, step, *this);
     if (tiling_.gated) gate_.finish(gate, vectors[Finisher::kVectorFloats], step, *this);
-    limit(gate, up, count);
-    activate(tiling_.gated ? gate : up, scratch, count);
-    if (tiling_.gated) {
-      Mul(up, gate, up, count);
-      PipeBarrier<PIPE_V>();
-    }
+    activate(tiling_, {gate, up, scratch, scratch[tile_floats_], count});
 
     LocalTensor<float> result = tile_out_.AllocTensor<float>();
     results_.narrow(result, up, count);
@@ -183,53 +179,6 @@ class Activator {
     GatherMask(even, mixed, kEvenElements, false, 0, params, kept);
     GatherMask(odd, mixed, kOddElements, false, 0, params, kept);
     PipeBarrier<PIPE_V>();
-  }
-
-  __aicore__ inline void limit(const LocalTensor<float>& gate, const LocalTensor<float>& up,
-                               int32_t count) const {
-    if (tiling_.clamp != 0.0f) {
-      if (tiling_.gated) Mins(gate, gate, tiling_.clamp, count);
-      Mins(up, up, tiling_.clamp, count);
-      PipeBarrier<PIPE_V>();
-      Maxs(up, up, -tiling_.clamp, count);
-      PipeBarrier<PIPE_V>();
-    }
-    if (tiling_.up_offset != 0.0f) {
-      Adds(up, up, tiling_.up_offset, count);
-      PipeBarrier<PIPE_V>();
-    }
-  }
-
-  __aicore__ inline void activate(const LocalTensor<float>& z, const LocalTensor<float>& scratch,
-                                  int32_t count) const {
-    if (tiling_.activation == Activation::kRelu2) {
-      Maxs(z, z, 0.0f, count);
-      PipeBarrier<PIPE_V>();
-      Mul(z, z, z, count);
-    } else {
-      if (tiling_.activation == Activation::kSilu) {
-        logistic_denominator(scratch, z, tiling_.alpha, count);
-      } else {
-        gelu_denominator(scratch, z, count);
-      }
-      PipeBarrier<PIPE_V>();
-      Div(z, z, scratch, count);
-    }
-    PipeBarrier<PIPE_V>();
-  }
-
-  // (1 + tanh(t)) / 2 is the sigmoid of 2t.
-  __aicore__ inline static void gelu_denominator(const LocalTensor<float>& result,
-                                                 const LocalTensor<float>& z, int32_t count) {
-    constexpr float kCubic = 0.044715f;
-    constexpr float kTwiceRootOfTwoOverPi = 1.5957691216f;
-    Mul(result, z, z, count);
-    PipeBarrier<PIPE_V>();
-    Adds(result, result, 1.0f / kCubic, count);
-    PipeBarrier<PIPE_V>();
-    Mul(result, result, z, count);
-    PipeBarrier<PIPE_V>();
-    logistic_denominator(result, result, kCubic * kTwiceRootOfTwoOverPi, count);
   }
 
   const FfnArguments& arguments_;

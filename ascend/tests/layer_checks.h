@@ -14,6 +14,9 @@ using namespace moe_ascend;
 using ascend_sim::SimDevice;
 
 inline constexpr Type kHalves[] = {Type::kFloat16, Type::kBfloat16};
+inline constexpr Activation kActivations[] = {Activation::kSilu, Activation::kGeluTanh,
+                                              Activation::kRelu2, Activation::kCappedSilu,
+                                              Activation::kSitu};
 inline constexpr Type kMatrixTypes[] = {Type::kFloat16, Type::kBfloat16, Type::kInt8};
 
 // A 910B1 with fewer cores, so that a small problem gives each of them many blocks.

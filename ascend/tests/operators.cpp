@@ -119,7 +119,7 @@ TEST(the_holding_changes_no_bit) {
 
 TEST(every_option_of_the_ffn) {
   for (const Type type : kMatrixTypes) {
-    for (const auto activation : {Activation::kSilu, Activation::kGeluTanh, Activation::kRelu2}) {
+    for (const auto activation : kActivations) {
       for (int variant = 0; variant < 4; ++variant) {
         Problem problem = problem_like(variant < 2 ? "gpt-oss" : "plain", {7, 72, 90, 3, 2}, type);
         hold(problem, variant % 3 == 0 ? Holding::kApart : Holding::kFusedColumns);

@@ -79,8 +79,10 @@ void add_routing_probes(std::vector<Probe>& probes) {
 
 void add_ffn_probes(std::vector<Probe>& probes) {
   for (const Type type : kMatrixTypes) {
-    for (const auto activation : {Activation::kSilu, Activation::kGeluTanh, Activation::kRelu2}) {
-      const char* style = activation == Activation::kSilu ? "gpt-oss" : "deepseek";
+    for (const auto activation : kActivations) {
+      const char* style = activation == Activation::kGeluTanh || activation == Activation::kRelu2
+                              ? "deepseek"
+                              : "gpt-oss";
       Problem problem = problem_like(style, {6, 8, 80, 2, 2}, type);
       problem.ffn.activation = activation;
       problem.gated = type != Type::kBfloat16;

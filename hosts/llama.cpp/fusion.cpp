@@ -27,6 +27,17 @@ bool is_unary(const ggml_tensor* node, ggml_unary_op op) {
   return node->op == GGML_OP_UNARY && ggml_get_unary_op(node) == op;
 }
 
+/// What ggml_scale multiplies by; NaN for any other node, or with a bias.
+float factor_of(const ggml_tensor* node) {
+  const bool scales = node->op == GGML_OP_SCALE && ggml_get_op_params_f32(node, 1) == 0;
+  return scales ? ggml_get_op_params_f32(node, 0) : NAN;
+}
+
+bool clamps(const ggml_tensor* node, float lowest, float highest) {
+  return node->op == GGML_OP_CLAMP && ggml_get_op_params_f32(node, 0) == lowest &&
+         ggml_get_op_params_f32(node, 1) == highest;
+}
+
 /// One call needs all of its weights here, or all cut alike over the ranks.
 bool lie_together(const ExpertLayer& layer) {
   const Packed* down = packed_form(*layer.down.weights);
@@ -155,6 +166,9 @@ class Matcher {
 
   ggml_tensor* activation(ggml_tensor* node) {
     if (node->op == GGML_OP_GLU) return gated_activation(node);
+    if (node->op == GGML_OP_MUL) {
+      return node->src[0]->op == GGML_OP_CLAMP ? capped_silu(node) : situ(node);
+    }
     if (node->op == GGML_OP_SQR && is_unary(node->src[0], GGML_UNARY_OP_RELU)) {
       layer_.activation = MOEMESH_ACTIVATION_RELU2;
       node = take(node);
@@ -185,8 +199,46 @@ class Matcher {
       default:
         return nullptr;
     }
-    ggml_tensor* gate = take(node);
+    return gate_and_up(take(node), node->src[1]);
+  }
+
+  /// min(silu(gate), limit) * clamp(up, -limit, limit)
+  ggml_tensor* capped_silu(ggml_tensor* node) {
+    ggml_tensor* capped = take(node);
+    const float limit = ggml_get_op_params_f32(capped, 1);
+    if (!(limit > 0) || !clamps(capped, -INFINITY, limit) || !clamps(node->src[1], -limit, limit) ||
+        !is_unary(capped->src[0], GGML_UNARY_OP_SILU)) {
+      return nullptr;
+    }
+    layer_.activation = MOEMESH_ACTIVATION_CAPPED_SILU;
+    layer_.clamp = limit;
+    return gate_and_up(take(take(capped)), take(node->src[1]));
+  }
+
+  /// soft_limit(gate) * sigmoid(gate) * up, where up may have a soft limit too.
+  ggml_tensor* situ(ggml_tensor* node) {
+    ggml_tensor* product = take(node);
+    if (product->op != GGML_OP_MUL || !is_unary(product->src[1], GGML_UNARY_OP_SIGMOID)) {
+      return nullptr;
+    }
+    ggml_tensor* gate = soft_limit(take(product), layer_.alpha);
     ggml_tensor* up = node->src[1];
+    if (up->op == GGML_OP_SCALE) up = soft_limit(up, layer_.clamp);
+    if (up == nullptr || gate != take(product->src[1])) return nullptr;
+    layer_.activation = MOEMESH_ACTIVATION_SITU;
+    return gate_and_up(gate, up);
+  }
+
+  /// limit * tanh(x / limit)
+  ggml_tensor* soft_limit(ggml_tensor* node, double& limit) {
+    const float outer = factor_of(node);
+    if (!(outer > 0) || !is_unary(node->src[0], GGML_UNARY_OP_TANH)) return nullptr;
+    limit = outer;
+    ggml_tensor* inner = take(take(node));
+    return factor_of(inner) == 1 / outer ? take(inner) : nullptr;
+  }
+
+  ggml_tensor* gate_and_up(ggml_tensor* gate, ggml_tensor* up) {
     if (gate->op == GGML_OP_VIEW) return halves(gate, up);
     ggml_tensor* x = projection(gate, layer_.gate);
     return x != nullptr && projection(up, layer_.up) == x ? x : nullptr;

@@ -2,6 +2,7 @@
 #include "ascend/kernels.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "ascend/operands.h"
 #include "ascend/support.h"
@@ -26,7 +27,7 @@ constexpr To same_choice(From choice) {
 }
 static_assert(same_choice<Score>(moe_ascend::Score::kSqrtSoftplus) == Score::SqrtSoftplus);
 static_assert(same_choice<GroupScore>(moe_ascend::GroupScore::kMax) == GroupScore::Max);
-static_assert(same_choice<Activation>(moe_ascend::Activation::kRelu2) == Activation::Relu2);
+static_assert(same_choice<Activation>(moe_ascend::Activation::kSitu) == Activation::Situ);
 
 /// An operator takes no empty operand, and an empty sum is zero.
 bool finish_if_empty(const Tensor& output, const Tensor& ids, const Tensor& summed) {
@@ -52,7 +53,8 @@ class FfnLaunches {
     call_.experts = up.size(0);
     call_.width = up.size(1);
     call_.options = {same_choice<moe_ascend::Activation>(options.activation), options.alpha,
-                     options.clamp.value_or(0), options.up_offset};
+                     std::isfinite(options.clamp.value_or(0)) ? options.clamp.value_or(0) : 0,
+                     options.up_offset};
   }
 
   [[nodiscard]] DType token_dtype() const { return x_.dtype(); }

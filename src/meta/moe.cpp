@@ -75,6 +75,9 @@ void require_experts(const Tensor& x, const Tensor& ids, const Tensor& gate, con
   require_optional("down_scale", options.down_scale, "[E]", {experts});
   require_known("activation", options.activation);
   require_finite("alpha", options.alpha);
+  if (options.activation == Activation::Situ && !(options.alpha >= 1e-30F)) {
+    fail("alpha must be above 0 for situ; got {}", options.alpha);
+  }
   require_finite("up_offset", options.up_offset);
   if (const float limit = options.clamp.value_or(1); std::isnan(limit) || limit <= 0) {
     fail("clamp must be above 0, or none; got {}", limit);

@@ -124,7 +124,20 @@ class Layer {
     if (has("reglu")) return ggml_reglu_split(ops(), gate, up);
     if (has("oai")) return ggml_swiglu_oai(ops(), gate, up, 1.702F, 3);
     if (has("clamp")) return ggml_swiglu_clamp(ops(), gate, up, 3);
+    if (has("capped")) {
+      return ggml_mul(ops(), ggml_clamp(ops(), ggml_silu(ops(), gate), -INFINITY, 2),
+                      ggml_clamp(ops(), up, has("lopsided") ? -1 : -2, 2));
+    }
+    if (has("situ")) {
+      return ggml_mul(ops(), ggml_mul(ops(), soft_limit(gate, 4), ggml_sigmoid(ops(), gate)),
+                      has("soft-up") ? soft_limit(up, 7) : up);
+    }
     return ggml_swiglu_split(ops(), gate, up);
+  }
+
+  ggml_tensor* soft_limit(ggml_tensor* node, float limit) {
+    const float inner = has("lopsided") ? 1 : 1 / limit;
+    return ggml_scale(ops(), ggml_tanh(ops(), ggml_scale(ops(), node, inner)), limit);
   }
 
   ggml_tensor* sum(ggml_tensor* slots) {

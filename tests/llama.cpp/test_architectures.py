@@ -17,30 +17,20 @@ deepseek4 deepseek41 dots1 dots3note ernie4_5-moe exaone-moe flint glm-dsa glm4m
 gpt-oss granite granitemoe grok grovemoe hunyuan-moe hy_v3 hy_v4 kimi-linear kolibri1 laguna
 lfm2moe llada-moe llama llama4 maion-coder maple mellum metis16 mimo2 minicpm minimax-01 minimax-m2
 minimax-m3 mistral-large4 mistral3 mistral4 olmoe phimoe qwen2moe qwen35moe qwen3moe qwen3next
-qwen3vlmoe qwen4exp rnd1 xing4_0 zonos3
+qwen3vlmoe qwen4exp rnd1 xing4_0 zonos3 bailingmoe3 inkling2 kimi-k3 kimi-k31
 """
 KINDS = {name: {FUSED} for name in ALL_FUSED.split()} | {
     "k2-horizon": {FUSED, PRODUCTS},  # Its attention has experts too.
     # Other nodes stand between the experts and their sum.
     "muse-spark": {PARTLY_FUSED},
     "zaya1": {FUSED, PARTLY_FUSED},
-    # The library lacks their activations.
-    **{name: {PRODUCTS} for name in ("bailingmoe3", "inkling2", "kimi-k3", "kimi-k31")},
-    "smallthinker": {PRODUCTS},
+    "smallthinker": {PRODUCTS},  # The library lacks its activation.
     # Their graphs use no experts.
     **{name: set() for name in ("ernie4_5", "paddleocr", "refact")},
 }
 MIXES = ["Q4_K_M", "Q8_0", "Q5_K_M", "Q4_0", "Q6_K", "MXFP4_MOE"]
 # These random models amplify the two sides' different rounding of activations, up to 0.09.
 QUANTISED_TOLERANCE = 0.12
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("architectures")
-    run(BIN / "test-llama-archs", "--seed", 1, "--out", folder)
-    yield {path.name.removesuffix("-moe.gguf"): path for path in folder.glob("*-moe.gguf")}
-    shutil.rmtree(folder)
 
 
 def test_all_are_listed(models):

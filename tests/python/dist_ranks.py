@@ -10,6 +10,7 @@ import numpy as np
 from numpy.testing import assert_allclose, assert_array_equal
 
 import moemesh as mm
+import reference
 
 R, P, S = mm.Replicate(), mm.Partial(), mm.Shard
 RNG = np.random.default_rng(0)
@@ -45,9 +46,7 @@ def experts_in_every_layout(mesh):
     layouts = [(R, S(0), S(0)), (S(0), S(0), S(0)), (R, S(1), S(2)), (S(0), R, R)]
     for tokens in (1, 9):
         x, weights, ids = normal(tokens, 6), normal(tokens, 3), RNG.integers(-1, 5, (tokens, 3))
-        g, u = np.einsum("th,tkih->tki", x, gate[ids]), np.einsum("th,tkih->tki", x, up[ids])
-        slots = np.einsum("tki,tkhi->tkh", g / (1 + np.exp(-g)) * u, down[ids]) + bias[ids]
-        expected = np.einsum("tk,tkh->th", weights * (ids >= 0), slots)
+        expected = reference.experts(x, ids, weights, gate, up, down, down_bias=bias)
         for chosen in itertools.product(layouts, repeat=mesh.ndim):
             of_x, of_up, of_down = zip(*chosen, strict=True)
             own_x = mm.shard_tensor(x, mesh, of_x)

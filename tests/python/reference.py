@@ -1,18 +1,27 @@
-"""The MoE ops in plain float64 NumPy, written from their definitions."""
+"""The MoE ops in plain float64, written from their definitions.
+
+They compute in NumPy. With `xp=torch`, autograd gives the oracle of their gradients.
+"""
 
 import numpy as np
 
 
-def f64(array):
-    return np.asarray(array).astype(np.float64, copy=False)
+def f64(array, xp=np):
+    if xp is np:
+        return np.asarray(array).astype(np.float64, copy=False)
+    return array if xp.is_tensor(array) else xp.from_numpy(f64(array).copy())
 
 
-def sigmoid(x):
-    return np.exp(-np.logaddexp(0, -x))
+def softplus(x, xp=np):
+    return xp.logaddexp(xp.zeros_like(x), x)
 
 
-def softmax(x, axis=-1):
-    exponentials = np.exp(x - x.max(axis, keepdims=True))
+def sigmoid(x, xp=np):
+    return xp.exp(-softplus(-x, xp))
+
+
+def softmax(x, axis=-1, xp=np):
+    exponentials = xp.exp(x - xp.amax(x, axis, keepdims=True))
     return exponentials / exponentials.sum(axis, keepdims=True)
 
 
@@ -34,83 +43,85 @@ def routing(
     top_groups=1,
     group_score="top2",
     renormalize_epsilon=0.0,
+    xp=np,
 ):
-    logits = f64(x) @ f64(router).T + (0 if logit_bias is None else f64(logit_bias))
+    logits = f64(x, xp) @ f64(router, xp).T + (0 if logit_bias is None else f64(logit_bias, xp))
     scores = {
         "softmax": softmax,
         "sigmoid": sigmoid,
-        "sqrt_softplus": lambda z: np.sqrt(np.logaddexp(0, z)),
-    }[score](logits)
-    ranked = scores + (0 if select_bias is None else f64(select_bias))
+        "sqrt_softplus": lambda z, xp: xp.sqrt(softplus(z, xp)),
+    }[score](logits, xp=xp)
+    ranked = f64(scores.tolist()).reshape(scores.shape) + (
+        0 if select_bias is None else f64(select_bias)
+    )
     grouped = ranked.reshape(len(ranked), groups, ranked.shape[1] // groups)
     counted = {"top2": 2, "max": 1}[group_score]
     group_ranks = best_first(np.sort(grouped)[..., -counted:].sum(-1))
     np.put_along_axis(grouped, group_ranks[:, top_groups:, None], -np.inf, axis=1)
     ids = best_first(grouped.reshape(ranked.shape))[:, :top_k]
-    weights = np.take_along_axis(scores, ids, axis=1)
+    weights = scores[np.arange(len(ids))[:, None], ids]
     if renormalize:
         weights = weights / (weights.sum(1, keepdims=True) + renormalize_epsilon)
     return ids, weights * scale
 
 
-def activate(z, activation, alpha):
+def activate(z, activation, alpha, limit, xp):
     if activation == "silu":
-        return z * sigmoid(alpha * z)
+        return z * sigmoid(alpha * z, xp)
+    if activation == "capped_silu":
+        return (z * sigmoid(alpha * z, xp)).clip(max=limit)
+    if activation == "situ":
+        return alpha * xp.tanh(z / alpha) * sigmoid(z, xp)
     if activation == "gelu_tanh":
-        return z / 2 * (1 + np.tanh(np.sqrt(2 / np.pi) * (z + 0.044715 * z**3)))
+        return z / 2 * (1 + xp.tanh((2 / np.pi) ** 0.5 * (z + 0.044715 * z**3)))
     assert activation == "relu2"
-    return np.maximum(z, 0) ** 2
+    return z.clip(min=0) ** 2
 
 
-def expert_ffn(
-    x,
-    ids,
-    gate,
-    up,
-    down,
-    activation="silu",
-    alpha=1.0,
-    clamp=None,
-    up_offset=0.0,
-    gate_bias=None,
-    up_bias=None,
-    down_bias=None,
-    input_weights=None,
-):
-    x, ids = f64(x), np.asarray(ids)
-    limit = np.inf if clamp is None else clamp
-    out = np.zeros((*ids.shape, x.shape[1]))
+def grouped_matmul(x, ids, w, scale=None, bias=None, xp=np):
+    x, ids = f64(x, xp), np.asarray(ids)
+    rows = w.shape[1] if hasattr(w, "shape") else len(w[0])
+    out = xp.zeros((*ids.shape, rows), dtype=xp.float64)
     for expert in np.unique(ids[ids >= 0]):
-
-        def project(rows, weight, bias, expert=expert):
-            return rows @ f64(weight[expert]).T + (0 if bias is None else f64(bias[expert]))
-
         tokens, slots = np.nonzero(ids == expert)
-        rows = x[tokens]
-        if input_weights is not None:
-            rows = rows * f64(input_weights)[tokens, slots, None]
-        linear = np.clip(project(rows, up, up_bias), -limit, limit) + up_offset
-        if gate is None:
-            hidden = activate(linear, activation, alpha)
-        else:
-            gating = np.minimum(project(rows, gate, gate_bias), limit)
-            hidden = activate(gating, activation, alpha) * linear
-        out[tokens, slots] = project(hidden, down, down_bias)
+        result = (x[tokens] if x.ndim == 2 else x[tokens, slots]) @ f64(w[expert], xp).T
+        if scale is not None:
+            result = result * f64(scale[expert], xp)
+        out[tokens, slots] = result + (0 if bias is None else f64(bias[expert], xp))
     return out
 
 
-def combine(expert_out, ids, weights):
-    used = np.asarray(ids) >= 0
-    terms = np.where(used[..., None], f64(expert_out), 0)
-    return (terms * np.where(used, f64(weights), 0)[..., None]).sum(1)
+def expert_ffn(
+    x, ids, gate, up, down, activation="silu", alpha=1.0, clamp=None, up_offset=0.0, xp=np, **affine
+):
+    def project(rows, weight, name):
+        scale, bias = affine.pop(f"{name}_scale", None), affine.pop(f"{name}_bias", None)
+        return grouped_matmul(rows, ids, weight, scale, bias, xp)
+
+    limit = np.inf if clamp is None else clamp
+    linear = project(x, up, "up")
+    if activation == "situ" and limit < np.inf:
+        linear = limit * xp.tanh(linear / limit)
+    linear = linear.clip(-limit, limit) + up_offset
+    if gate is None:
+        hidden = activate(linear, activation, alpha, limit, xp)
+    else:
+        cap = np.inf if activation in ("capped_silu", "situ") else limit
+        gating = project(x, gate, "gate").clip(max=cap)
+        hidden = activate(gating, activation, alpha, limit, xp) * linear
+    out = project(hidden, down, "down")
+    assert all(unused is None for unused in affine.values())
+    return out
 
 
-def experts(x, ids, weights, gate, up, down, weight_input=False, **options):
+def combine(expert_out, ids, weights, xp=np):
+    used = xp.asarray(np.asarray(ids) >= 0)
+    terms = xp.where(used[..., None], f64(expert_out, xp), 0)
+    return (terms * xp.where(used, f64(weights, xp), 0)[..., None]).sum(1)
+
+
+def experts(x, ids, weights, gate, up, down, weight_input=False, xp=np, **options):
     if weight_input:
-        return expert_ffn(x, ids, gate, up, down, input_weights=weights, **options).sum(1)
-    return combine(expert_ffn(x, ids, gate, up, down, **options), ids, weights)
-
-
-def grouped_matmul(x, ids, w):
-    rows = f64(x) if np.ndim(x) == 3 else np.repeat(f64(x)[:, None], ids.shape[1], 1)
-    return np.einsum("tki,tkoi->tko", rows, f64(w)[ids]) * (ids >= 0)[..., None]
+        weighted = f64(x, xp)[:, None] * f64(weights, xp)[..., None]
+        return expert_ffn(weighted, ids, gate, up, down, xp=xp, **options).sum(1)
+    return combine(expert_ffn(x, ids, gate, up, down, xp=xp, **options), ids, weights, xp)

@@ -44,6 +44,9 @@ OPTIONS = {
     "silu": {},
     "gelu": {"activation": "gelu_tanh"},
     "relu2": {"activation": "relu2"},
+    "capped": {"activation": "capped_silu", "clamp": 0.3},
+    "situ": {"activation": "situ", "alpha": 0.8, "clamp": 1.5},
+    "situ of gate alone": {"activation": "situ", "alpha": 4.0},
     "gpt-oss": {"alpha": 1.702, "clamp": 0.7, "up_offset": 1.0},
     "clamped gelu": {"activation": "gelu_tanh", "clamp": 0.7, "up_offset": -0.5},
 }
@@ -263,9 +266,8 @@ def test_routing(rng, score, options):
     x, router, out_grad = normal(rng, 21, 64), normal(rng, 12, 64) / 8, normal(rng, 21, 3)
     quantised = mm.quantize(router, "q8_0")
     router, options = mm.dequantize(quantised), {"score": score, **options}
-    ids, _ = mm.moe_routing_topk(x, router, 3, **options)
     expected = autograd.gradients(
-        lambda *inputs: autograd.routing_weights(*inputs, ids, **options), [x, router], out_grad
+        lambda *inputs: autograd.routing(*inputs, 3, **options)[1], [x, router], out_grad
     )
     assert_all_close(mm.moe_routing_topk_grad(x, router, out_grad, 3, **options), expected)
     with mm.Context(exact_activations=True):

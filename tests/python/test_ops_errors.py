@@ -84,6 +84,7 @@ MISTAKES = [
     ("moe_experts", {"clamp": np.nan}, "clamp must be above 0"),
     ("moe_experts", {"alpha": np.nan}, "alpha must be finite"),
     ("moe_experts", {"activation": "relu"}, "activation must be one of silu, gelu_tanh, relu2"),
+    ("moe_experts", {"activation": "situ", "alpha": 0.0}, "alpha must be above 0 for situ"),
     ("moe_combine", {"expert_out": ones(3, 8)}, "expert_out must have shape [T, K, H]"),
     ("moe_combine", {"ids": ones(3, 1, dtype=int)}, "ids must have shape [T, K] = [3, 2]"),
     ("matmul", {"transpose_y": True}, "got 4 in x [2, 3, 4] and 5 in y [4, 5] (transposed)"),

@@ -80,6 +80,9 @@ def test_random_odd_shapes(seed):
 OPTIONS = {
     "gelu": {"activation": "gelu_tanh"},
     "relu2": {"activation": "relu2"},
+    "capped": {"activation": "capped_silu", "clamp": 0.3},
+    "situ": {"activation": "situ", "alpha": 0.8, "clamp": 1.5},
+    "situ of gate alone": {"activation": "situ", "alpha": 4.0},
     "alpha": {"alpha": 1.702},
     "clamp": {"clamp": 0.5},
     "offset": {"up_offset": 1.0},
@@ -252,3 +255,12 @@ def test_a_row_that_is_not_finite_disturbs_no_other(rng, poison, sizes, arrange)
     y = mm.moe_experts(*case, clamp=7.0)
     assert not np.isfinite(y[0]).any()
     assert_same_bits(y[1:], clean[1:])
+
+
+def test_situ_is_accurate_at_every_size():
+    x = np.geomspace(1e-6, 100, 400, dtype=np.float32)[:, None] * np.float32([1, -1])
+    first, second = np.eye(2, dtype=np.float32).reshape(2, 1, 1, 2)
+    arguments = x, np.zeros((len(x), 1), np.int32), first, second, first.swapaxes(1, 2)
+    options = {"activation": "situ", "alpha": 4.0, "clamp": 25.0}
+    expected = reference.expert_ffn(*arguments, **options)
+    np.testing.assert_allclose(mm.moe_expert_ffn(*arguments, **options), expected, rtol=2e-6)

@@ -4,6 +4,7 @@ import gc
 
 import pytest
 
+import autograd
 import moemesh as mm
 from cases import require, run_python
 
@@ -36,57 +37,17 @@ SHAPES = {
 MATRICES = {"gate", "up", "down", "w", "y", "router"}
 
 
-def plain_ffn(x, ids, gate, up, down, activation="silu", alpha=1, clamp=1e9, up_offset=0, **rest):
-    def project(rows, weight, name):
-        y = plain_grouped(rows, ids, weight)
-        if f"{name}_scale" in rest:
-            y = y * rest[f"{name}_scale"][ids, None]
-        return y + rest[f"{name}_bias"][ids] if f"{name}_bias" in rest else y
-
-    act = {
-        "silu": lambda z: z * torch.sigmoid(alpha * z),
-        "gelu_tanh": lambda z: F.gelu(z, approximate="tanh"),
-        "relu2": lambda z: z.relu() ** 2,
-    }[activation]
-    linear = project(x, up, "up").clamp(-clamp, clamp) + up_offset
-    hidden = (
-        act(linear) if gate is None else act(project(x, gate, "gate").clamp(max=clamp)) * linear
-    )
-    return project(hidden, down, "down") * (ids >= 0)[..., None]
-
-
-def plain_grouped(x, ids, w):
-    rows = x if x.ndim == 3 else x[:, None].expand(-1, K, -1)
-    return torch.einsum("tki,tkoi->tko", rows, w[ids]) * (ids >= 0)[..., None]
-
-
-def plain_combine(expert_out, ids, weights):
-    return (expert_out * (weights * (ids >= 0))[..., None]).sum(1)
-
-
-def plain_experts(x, ids, weights, weight_input=False, **rest):
-    if weight_input:
-        return plain_ffn(x[:, None] * weights[..., None], ids, **rest).sum(1)
-    return plain_combine(plain_ffn(x, ids, **rest), ids, weights)
-
-
-def plain_routing(x, router, top_k, score="softmax", renormalize=True, scale=1, logit_bias=0):
-    logits = x @ router.T + logit_bias
-    scores = {
-        "softmax": logits.softmax(1),
-        "sigmoid": logits.sigmoid(),
-        "sqrt_softplus": logits.exp().log1p().sqrt(),
-    }[score]
-    weights, ids = scores.topk(top_k)
-    return ids, scale * (weights / weights.sum(1, keepdim=True) if renormalize else weights)
+def plain_routing(*arguments, **options):
+    ids, weights = autograd.routing(*arguments, **options)
+    return torch.from_numpy(ids.copy()), weights
 
 
 PLAIN = {
-    "moe_experts": plain_experts,
-    "moe_expert_ffn": plain_ffn,
-    "moe_combine": plain_combine,
+    "moe_experts": autograd.experts,
+    "moe_expert_ffn": autograd.expert_ffn,
+    "moe_combine": autograd.combine,
     "moe_routing_topk": plain_routing,
-    "grouped_matmul": plain_grouped,
+    "grouped_matmul": autograd.grouped_matmul,
     "matmul": lambda x, y, transpose_y: x @ y.T,
 }
 OSS = {"alpha": 1.702, "clamp": 0.5, "up_offset": 1.0}
@@ -221,7 +182,7 @@ def test_a_compiled_layer_follows_its_weights_and_its_tokens():
             lambda **given: compiled(ops.moe_experts, ops.moe_routing_topk, **given), arguments
         )
         expected = value_and_gradients(
-            lambda **given: layer(plain_experts, plain_routing, **given),
+            lambda **given: layer(autograd.experts, plain_routing, **given),
             {name: in_float64(value) for name, value in arguments.items()},
         )
         for one, other in zip(found, expected, strict=True):

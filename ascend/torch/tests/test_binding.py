@@ -113,7 +113,7 @@ def test_wrong_arguments_are_named():
         ("each of up must follow one of gate", (up, gate, down), {}),
         (r"down must be \[8, 48, 40\]", (gate, up, down.mT), {}),
         (r"up_bias must be \[8, 40\]", (gate, up, down), {"up_bias": normal(I, E)}),
-        ("silu, gelu_tanh, relu2; got tanh", (gate, up, down), {"activation": "tanh"}),
+        ("relu2, capped_silu, situ; got tanh", (gate, up, down), {"activation": "tanh"}),
         ("needs a gate", (None, up, down), {"gate_bias": normal(E, I)}),
         ("all tensors must be on", (gate, up, down.to("meta")), {}),
     ]:

@@ -1,6 +1,7 @@
 """The experts as separate products, for what the fused op cannot do: low-rank terms before the
 activation, and gradients of biases and scales. It keeps each slot's activations."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -85,15 +86,20 @@ def _activate(projected: list[Tensor], activation: Activation) -> Tensor:
     name, alpha, clamp, up_offset = activation
 
     def act(z: Tensor) -> Tensor:
-        if name == "silu":
-            return F.silu(z) if alpha == 1 else z * torch.sigmoid(alpha * z)
+        if name == "situ":
+            return alpha * torch.tanh(z / alpha) * torch.sigmoid(z)
+        if name in ("silu", "capped_silu"):
+            z = F.silu(z) if alpha == 1 else z * torch.sigmoid(alpha * z)
+            return z if name == "silu" or clamp is None else z.clamp(max=clamp)
         return F.gelu(z, approximate="tanh") if name == "gelu_tanh" else F.relu(z).square()
 
     up = projected[-1]
-    if clamp is not None:
-        up = up.clamp(-clamp, clamp)
+    if clamp is not None and math.isfinite(clamp):
+        up = clamp * torch.tanh(up / clamp) if name == "situ" else up.clamp(-clamp, clamp)
     if up_offset:
         up = up + up_offset
     if len(projected) == 1:
         return act(up)
-    return act(projected[0] if clamp is None else projected[0].clamp(max=clamp)) * up
+    if clamp is None or name in ("capped_silu", "situ"):
+        return act(projected[0]) * up
+    return act(projected[0].clamp(max=clamp)) * up

@@ -12,6 +12,8 @@ Gating gating_of(const ExpertOptions& options) {
   Nonlinearity function = Nonlinearity::Silu;
   if (options.activation == Activation::GeluTanh) function = Nonlinearity::GeluTanh;
   if (options.activation == Activation::Relu2) function = Nonlinearity::SquaredRelu;
+  if (options.activation == Activation::CappedSilu) function = Nonlinearity::CappedSilu;
+  if (options.activation == Activation::Situ) function = Nonlinearity::Situ;
   return {
       .function = function,
       .alpha = static_cast<float>(options.alpha),

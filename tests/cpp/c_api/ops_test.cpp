@@ -165,7 +165,7 @@ TEST_F(COps, AContextGivesItsSettingsAndMayStopACall) {
 TEST_F(COps, NameEachMistakeAndWriteNothing) {
   auto options = moemesh_moe_experts_options_default();
   options.activation = 256;
-  expect_refusal(experts(&options), "moe_experts: activation must be from 0 to 2; got 256");
+  expect_refusal(experts(&options), "moe_experts: activation must be from 0 to 4; got 256");
   options.size += 8;
   expect_refusal(experts(&options), "a later release");
   options = {};

@@ -126,7 +126,7 @@ struct FormatKernels {
   GemmKernel bfloat16;                      ///< native bfloat16 products
 };
 
-enum class Nonlinearity : uint8_t { Silu, GeluTanh, SquaredRelu };
+enum class Nonlinearity : uint8_t { Silu, GeluTanh, SquaredRelu, CappedSilu, Situ };
 
 struct Gating {
   Nonlinearity function;

@@ -56,7 +56,28 @@ MOEMESH_INLINE typename S::Floats sigmoid(typename S::Floats z) {
   return z < -kLimit ? Floats{} : 1.0F / S::fma(series, power, splat<Floats>(1.0F));
 }
 
-/// The steps of the experts' activation. Comparisons are written so that NaN passes through them.
+template <class S>
+struct WithSlope {
+  typename S::Floats value;
+  typename S::Floats slope;
+};
+
+/// limit * tanh(z / limit). Near 0 the sigmoid's form would cancel, so a series takes over.
+template <class S>
+MOEMESH_INLINE WithSlope<S> soft_limit(typename S::Floats z, float limit) {
+  using Floats = typename S::Floats;
+  const Floats t = z / limit;
+  const Floats square = t * t;
+  const Floats series =
+      1.0F + square * (-1.0F / 3 +
+                       square * (2.0F / 15 + square * (-17.0F / 315 + square * (62.0F / 2835))));
+  const Floats far = 2.0F * sigmoid<S>(t + t) - 1.0F;
+  const Floats tanh = square < 0.09F ? t * series : far;
+  return {square < 0.09F ? z * series : far * limit, 1.0F - tanh * tanh};
+}
+
+/// The experts' activation. Comparisons are written so that NaN passes through them. Slopes that
+/// nothing reads are compiled away.
 template <class S>
 struct GatingSteps {
   using Floats = typename S::Floats;
@@ -69,27 +90,46 @@ struct GatingSteps {
   [[nodiscard]] MOEMESH_INLINE Floats capped(Floats values) const {
     return values > how.clamp ? splat<Floats>(how.clamp) : values;
   }
-  [[nodiscard]] MOEMESH_INLINE Floats linear(Floats up) const {
-    return (up < -how.clamp ? splat<Floats>(-how.clamp) : capped(up)) + how.up_offset;
+
+  [[nodiscard]] MOEMESH_INLINE WithSlope<S> linear(Floats up) const {
+    if (how.function == Nonlinearity::Situ && how.clamp <= __FLT_MAX__) {
+      const WithSlope<S> limited = soft_limit<S>(up, how.clamp);
+      return {limited.value + how.up_offset, limited.slope};
+    }
+    return {(up < -how.clamp ? splat<Floats>(-how.clamp) : capped(up)) + how.up_offset,
+            (up > how.clamp) | (up < -how.clamp) ? Floats{} : splat<Floats>(1.0F)};
   }
-  /// What multiplies `g` in the nonlinearity.
-  [[nodiscard]] MOEMESH_INLINE Floats share(Floats g) const {
-    if (how.function == Nonlinearity::SquaredRelu) return g;
-    return sigmoid<S>((how.function == Nonlinearity::Silu ? splat<Floats>(how.alpha)
-                                                          : kGeluLinear + kGeluCubic * g * g) *
-                      g);
-  }
-  [[nodiscard]] MOEMESH_INLINE Floats value(Floats g, Floats share) const {
-    if (how.function == Nonlinearity::SquaredRelu) return g < 0.0F ? Floats{} : g * g;
-    return g * share;
-  }
-  [[nodiscard]] MOEMESH_INLINE Floats slope(Floats g, Floats share) const {
-    if (how.function == Nonlinearity::SquaredRelu) return g < 0.0F ? Floats{} : g + g;
-    const Floats inner = how.function == Nonlinearity::Silu ? splat<Floats>(how.alpha)
-                                                            : kGeluLinear + 3 * kGeluCubic * g * g;
+
+  [[nodiscard]] MOEMESH_INLINE WithSlope<S> nonlinear(Floats g) const {
+    if (how.function == Nonlinearity::SquaredRelu) {
+      return {g < 0.0F ? Floats{} : g * g, g < 0.0F ? Floats{} : g + g};
+    }
+    if (how.function == Nonlinearity::Situ) {
+      const WithSlope<S> limited = soft_limit<S>(g, how.alpha);
+      const Floats share = sigmoid<S>(g);
+      return {limited.value * share, share * (limited.slope + limited.value * (1.0F - share))};
+    }
+    const bool is_gelu = how.function == Nonlinearity::GeluTanh;
+    const Floats alpha = splat<Floats>(how.alpha);
+    const Floats share = sigmoid<S>((is_gelu ? kGeluLinear + kGeluCubic * g * g : alpha) * g);
+    const Floats inner = is_gelu ? kGeluLinear + 3 * kGeluCubic * g * g : alpha;
     // Where the sigmoid is flat, the other factors may have overflowed.
     const Floats bend = share * (1.0F - share);
-    return bend > 0.0F ? S::fma(bend * g, inner, share) : share;
+    const Floats slope = bend > 0.0F ? S::fma(bend * g, inner, share) : share;
+    if (how.function != Nonlinearity::CappedSilu) return {g * share, slope};
+    return {capped(g * share), g * share > how.clamp ? Floats{} : slope};
+  }
+
+  /// A clamped value passes no gradient on, not even an infinite one.
+  [[nodiscard]] MOEMESH_INLINE static Floats times(Floats grad, Floats slope) {
+    return slope == 0.0F ? Floats{} : grad * slope;
+  }
+
+  [[nodiscard]] MOEMESH_INLINE WithSlope<S> of_gate(Floats gate) const {
+    const bool caps =
+        how.function != Nonlinearity::CappedSilu && how.function != Nonlinearity::Situ;
+    const WithSlope<S> result = nonlinear(caps ? capped(gate) : gate);
+    return {result.value, caps ? (gate > how.clamp ? Floats{} : result.slope) : result.slope};
   }
 };
 
@@ -98,10 +138,9 @@ void activate(const Gating& gating, const float* gate, float* up, int64_t count)
   using Floats = typename S::Floats;
   const GatingSteps<S> steps{gating};
   for (int64_t index = 0; index < count; index += S::kLanes) {
-    const Floats linear = steps.linear(load<Floats>(up + index));
-    const Floats g = gate != nullptr ? steps.capped(load<Floats>(gate + index)) : linear;
-    const Floats result = steps.value(g, steps.share(g));
-    store(up + index, gate != nullptr ? result * linear : result);
+    const Floats linear = steps.linear(load<Floats>(up + index)).value;
+    store(up + index, gate != nullptr ? steps.of_gate(load<Floats>(gate + index)).value * linear
+                                      : steps.nonlinear(linear).value);
   }
 }
 
@@ -110,20 +149,16 @@ void activate_grad(const Gating& gating, float* gate, float* up, const float* hi
                    int64_t count, float* hidden) {
   using Floats = typename S::Floats;
   const GatingSteps<S> steps{gating};
-  const float limit = gating.clamp;
   for (int64_t index = 0; index < count; index += S::kLanes) {
-    const auto given_up = load<Floats>(up + index);
-    const auto given_gate = gate != nullptr ? load<Floats>(gate + index) : Floats{};
-    const Floats linear = steps.linear(given_up);
-    const Floats g = gate != nullptr ? steps.capped(given_gate) : linear;
-    const Floats share = steps.share(g);
-    const Floats result = steps.value(g, share);
+    const WithSlope<S> linear = steps.linear(load<Floats>(up + index));
+    const WithSlope<S> result =
+        gate != nullptr ? steps.of_gate(load<Floats>(gate + index)) : steps.nonlinear(linear.value);
     const auto result_grad = load<Floats>(hidden_grad + index);
-    const Floats g_grad = result_grad * steps.slope(g, share);
-    const Floats linear_grad = gate != nullptr ? result_grad * result : g_grad;
-    store(hidden + index, gate != nullptr ? result * linear : result);
-    store(up + index, (given_up > limit) | (given_up < -limit) ? Floats{} : linear_grad);
-    if (gate != nullptr) store(gate + index, given_gate > limit ? Floats{} : g_grad * linear);
+    const Floats g_grad = result_grad * result.slope;
+    store(hidden + index, gate != nullptr ? result.value * linear.value : result.value);
+    store(up + index,
+          steps.times(gate != nullptr ? result_grad * result.value : g_grad, linear.slope));
+    if (gate != nullptr) store(gate + index, steps.times(result_grad, result.slope) * linear.value);
   }
 }
 

@@ -87,10 +87,16 @@ std::vector<float> row_with_extremes(int64_t count, int first, Dice& dice) {
 
 double defined_activation(const Gating& gating, const float* gate, double up) {
   const double limit = gating.clamp;
+  const bool is_situ = gating.function == Nonlinearity::Situ;
+  const bool is_capped = gating.function == Nonlinearity::CappedSilu;
+  if (is_situ && std::isfinite(limit)) up = limit * std::tanh(up / limit);
   const double linear = static_cast<float>(std::clamp(up, -limit, limit) + gating.up_offset);
-  const double g = gate != nullptr ? std::min<double>(*gate, limit) : linear;
+  const double g =
+      gate != nullptr ? std::min<double>(*gate, is_situ || is_capped ? INFINITY : limit) : linear;
   double result = std::max(g, 0.0) * std::max(g, 0.0);
   if (gating.function == Nonlinearity::Silu) result = g / (1 + std::exp(-gating.alpha * g));
+  if (is_capped) result = std::min(g / (1 + std::exp(-gating.alpha * g)), limit);
+  if (is_situ) result = gating.alpha * std::tanh(g / gating.alpha) / (1 + std::exp(-g));
   if (gating.function == Nonlinearity::GeluTanh) {
     // 1 + tanh(t), in a form that does not cancel for negative t.
     const double t = std::sqrt(2 / M_PI) * (g + 0.044715 * g * g * g);
@@ -153,8 +159,8 @@ void check_activation_grad(const RowKernels& rows, const Gating& gating, bool ga
 TEST_P(Kernels, ActivationsMeetTheirDefinitions) {
   const RowKernels* rows = GetParam().kernels->rows;
   if (rows == nullptr) return;
-  for (const auto function :
-       {Nonlinearity::Silu, Nonlinearity::GeluTanh, Nonlinearity::SquaredRelu}) {
+  for (const auto function : {Nonlinearity::Silu, Nonlinearity::GeluTanh, Nonlinearity::SquaredRelu,
+                              Nonlinearity::CappedSilu, Nonlinearity::Situ}) {
     for (const Gating gating : {Gating{function, 1, INFINITY, 0}, Gating{function, 1.702F, 7, 1}}) {
       for (const bool gated : {false, true}) {
         SCOPED_TRACE(testing::Message() << "function " << static_cast<int>(function) << ", clamp "
