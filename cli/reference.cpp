@@ -6,6 +6,7 @@
 #include <limits>
 #include <numbers>
 #include <numeric>
+#include <optional>
 #include <span>
 
 #include "progress.h"
@@ -132,16 +133,48 @@ std::vector<std::vector<Visit>> route(const LayerSpec& spec, const Batch& x,
   return visits;
 }
 
-double activate(double value, const ExpertOptions& options) {
-  if (options.activation == Activation::Silu) return value * sigmoid(options.alpha * value);
-  if (options.activation == Activation::Relu2) return value < 0 ? 0 : value * value;
+double activate(double value, const ExpertOptions& options, double limit) {
+  const double silu = value * sigmoid(options.alpha * value);
+  switch (options.activation) {
+    case Activation::Silu:
+      return silu;
+    case Activation::CappedSilu:
+      return std::min(silu, limit);
+    case Activation::Relu2:
+      return value < 0 ? 0 : value * value;
+    case Activation::Situ:
+      return options.alpha * std::tanh(value / options.alpha) * sigmoid(value);
+    case Activation::GeluTanh:
+      break;
+  }
   const double inner = std::sqrt(2 / std::numbers::pi) * (value + 0.044715 * std::pow(value, 3));
   return value / 2 * (1 + std::tanh(inner));
 }
 
+double hidden_value(std::optional<double> gate, double up, const ExpertOptions& options) {
+  const double limit = options.clamp.value_or(std::numeric_limits<float>::infinity());
+  const bool is_soft = options.activation == Activation::Situ;
+  up = is_soft && std::isfinite(limit) ? limit * std::tanh(up / limit)
+                                       : std::clamp(up, -limit, limit);
+  up += options.up_offset;
+  if (!gate) return activate(up, options, limit);
+  const bool caps_first = !is_soft && options.activation != Activation::CappedSilu;
+  return activate(caps_first ? std::min(*gate, limit) : *gate, options, limit) * up;
+}
+
+Batch normed(Batch x, const Tensor& weight, double epsilon) {
+  if (!weight.defined()) return x;
+  const Vector factors = to_vector(weight);
+  for (Vector& row : x) {
+    const double squares = std::inner_product(row.begin(), row.end(), row.begin(), 0.0);
+    const double root = std::sqrt(squares / static_cast<double>(row.size()) + epsilon);
+    for (size_t at = 0; at < row.size(); ++at) row[at] *= factors[at] / root;
+  }
+  return x;
+}
+
 Batch run_expert(const ExpertWeights& weights, int64_t expert, const ExpertOptions& options,
                  const Batch& x) {
-  const double limit = options.clamp.value_or(std::numeric_limits<float>::infinity());
   const auto apply = [&](const Tensor& stack, const Batch& input, const Tensor& biases,
                          const Tensor& scales) {
     return project(slice_of(stack, expert), input, slice_of(biases, expert),
@@ -153,9 +186,8 @@ Batch run_expert(const ExpertWeights& weights, int64_t expert, const ExpertOptio
                           : Batch();
   for (size_t item = 0; item < x.size(); ++item) {
     for (size_t at = 0; at < inner[item].size(); ++at) {
-      const double up = std::clamp(inner[item][at], -limit, limit) + options.up_offset;
-      inner[item][at] = gates.empty() ? activate(up, options)
-                                      : activate(std::min(gates[item][at], limit), options) * up;
+      const auto gate = gates.empty() ? std::nullopt : std::optional(gates[item][at]);
+      inner[item][at] = hidden_value(gate, inner[item][at], options);
     }
   }
   return apply(weights.down, inner, options.down_bias, options.down_scale);
@@ -185,6 +217,7 @@ Batch routed_experts(const LayerSpec& spec, const Batch& x,
 void add_shared_expert(const LayerSpec& spec, const Batch& x, Batch& y) {
   ExpertOptions options = spec.expert_options;
   options.gate_bias = options.up_bias = options.down_bias = {};
+  if (spec.shared_clamp) options.clamp = spec.shared_clamp;
   options.gate_scale = spec.shared_gate_scale;
   options.up_scale = spec.shared_up_scale;
   options.down_scale = spec.shared_down_scale;
@@ -201,11 +234,13 @@ std::vector<double> reference_layer(const LayerSpec& spec, const Tensor& x, cons
   Batch tokens;
   for (int64_t token = 0; token < x.size(0); ++token)
     tokens.push_back(to_vector(x.select(0, token)));
-  const auto visits = route(spec, tokens, to_vector(tie_ids));
-  Batch y =
-      spec.latent_in.defined()
-          ? project(spec.latent_out, routed_experts(spec, project(spec.latent_in, tokens), visits))
-          : routed_experts(spec, tokens, visits);
+  const auto visits =
+      route(spec, normed(tokens, spec.router_norm, spec.norm_epsilon), to_vector(tie_ids));
+  const Batch inputs = normed(tokens, spec.experts_norm, spec.norm_epsilon);
+  const bool is_latent = spec.latent_in.defined();
+  Batch y = routed_experts(spec, is_latent ? project(spec.latent_in, inputs) : inputs, visits);
+  y = normed(y, spec.latent_norm, spec.norm_epsilon);
+  if (is_latent) y = project(spec.latent_out, y);
   if (spec.shared.up.defined()) add_shared_expert(spec, tokens, y);
 
   Vector flat;

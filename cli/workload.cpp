@@ -64,6 +64,11 @@ LayerSpec choose_layer(const LayerOptions& options, const std::string& format) {
 LayerSpec model_layer(const Checkpoint& checkpoint, std::optional<int> number) {
   if (number) return describe_layer(checkpoint, *number);
   const std::vector<int> layers = moe_layers(checkpoint);
+  for (const int layer : layers) {
+    // The command has no token ids to route by.
+    LayerSpec spec = describe_layer(checkpoint, layer);
+    if (!spec.token_experts.defined()) return spec;
+  }
   return describe_layer(checkpoint, layers.empty() ? 0 : layers.front());
 }
 

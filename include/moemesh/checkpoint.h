@@ -57,6 +57,8 @@ class MOEMESH_API Checkpoint {
   [[nodiscard]] std::vector<std::string> weight_names() const;
   /// One of those, in its stored format and with its scales.
   [[nodiscard]] Tensor weight(std::string_view name) const;
+  /// Whether leaving this tensor out changes no result, as with a scale for activations.
+  [[nodiscard]] bool is_harmless(std::string_view name) const;
 
  private:
   friend MOEMESH_API std::vector<int> moe_layers(const Checkpoint& checkpoint);

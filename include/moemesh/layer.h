@@ -53,11 +53,15 @@ class MOEMESH_API MoeLayer {
   /// whole batch and the same on every rank; a DistTensor gives one in the same placements.
   Tensor operator()(const Tensor& x) const;
 
+  /// For a layer with token_experts, which needs the ids [...] of the tokens. Others ignore them.
+  Tensor operator()(const Tensor& x, const Tensor& token_ids) const;
+
   /// The same into `out`, as the ops' _out functions do it. x is [T, H], and there is no mesh.
   void forward_out(const Tensor& out, const Tensor& x) const;
 
   /// Each token's ids and weights, [..., K].
   [[nodiscard]] std::pair<Tensor, Tensor> route(const Tensor& x) const;
+  [[nodiscard]] std::pair<Tensor, Tensor> route(const Tensor& x, const Tensor& token_ids) const;
 
   /// The routed experts alone, with ids and weights [..., K] from the caller.
   [[nodiscard]] Tensor experts(const Tensor& x, const Tensor& ids, const Tensor& weights) const;

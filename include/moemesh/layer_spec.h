@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -42,6 +43,24 @@ struct MOEMESH_API LayerSpec {
 
   /// Of all the tensors of the checkpoint that gave the layer.
   int64_t model_bytes = 0;
+
+  /// The shared expert's clamp, where it is not that of the routed ones. Infinity is none.
+  std::optional<float> shared_clamp;
+
+  /// Weights of RMS norms: [H] on the router's input, [H] on the routed experts' input, and [L] on
+  /// their sum, before latent_out.
+  Tensor router_norm;
+  Tensor experts_norm;
+  Tensor latent_norm;
+  float norm_epsilon = 1e-6F;
+
+  /// Integers [vocabulary, K]: each token id's experts. The router then only gives their weights.
+  Tensor token_experts;
+
+  /// What the checkpoint calls the tensors of the block, as in Checkpoint::weight_names().
+  std::vector<std::string> stored_names;
+  /// A tensor of an adapter in the checkpoint's folder that changes the block. MoeLayer refuses it.
+  std::string adapted_by;
 
   [[nodiscard]] int64_t hidden_size() const { return router.size(1); }
   [[nodiscard]] int64_t num_experts() const { return router.size(0); }

@@ -33,6 +33,9 @@ struct ModelOutline {
   // Sums over the layers with softmax attention.
   int64_t cached_values = 0;    ///< The keys and values of one token.
   int64_t attention_width = 0;  ///< The values of all heads.
+
+  /// Whether `others` rests on a guess at a kind of attention that only the files would show.
+  bool others_are_rough = false;
 };
 
 /// `path` is a config.json, or what Checkpoint::open takes. Of GGUF files only the headers need

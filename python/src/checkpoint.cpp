@@ -99,6 +99,12 @@ void bind_checkpoint(nb::module_& module) {
           "weight_names", [](const Checkpoint& self) { return decode_names(self.weight_names()); },
           "The names that the model has unquantised: codes and their scales count as one.")
       .def(
+          "is_harmless",
+          [](const Checkpoint& self, nb::handle name) {
+            return self.is_harmless(encode_name("is_harmless", "name", name));
+          },
+          nb::arg("name"), "Whether leaving this tensor out changes no result.")
+      .def(
           "weight",
           [](const Checkpoint& self, nb::handle name) {
             return wrap(self.weight(encode_name("weight", "name", name)));

@@ -23,6 +23,10 @@ Tensor view_array(nb::handle array);
 /// Whether the memory belongs to a read-only array or a mapped file.
 bool is_read_only(const Tensor& tensor);
 
+/// The dtype of the array that `tensor` came from, if those are small floats that it views as
+/// bytes.
+std::string_view small_float_name(const Tensor& tensor);
+
 /// Whether the array that `tensor` came from gave DLPack a copy of its values.
 bool is_exporters_copy(const Tensor& tensor);
 

@@ -18,6 +18,7 @@ struct ReleaseArray {
   void (*release)(void*);
   bool read_only;
   bool is_copy = false;  // of the array that was asked for
+  DlpackCode code = DlpackCode::UInt;
 
   void operator()(void* held) const {
     if (Py_IsInitialized() != 0) with_gil([&] { release(held); });
@@ -89,6 +90,7 @@ Tensor view_buffer(nb::handle array) {
   std::shared_ptr<void> owner(request.release(), ReleaseArray{release, buffer.readonly != 0});
   const DlpackCode code = has_format ? code_of_format(buffer.format ? buffer.format : "B", array)
                                      : code_of_extension_dtype(array);
+  std::get_deleter<ReleaseArray>(owner)->code = code;
   const int strided_dims = buffer.strides == nullptr ? 0 : buffer.ndim;
   return Tensor::view(buffer.buf, Dims(buffer.shape, buffer.shape + buffer.ndim),
                       dlpack_type(code, buffer.itemsize * 8, array).dtype,
@@ -137,9 +139,9 @@ Tensor view_dlpack(nb::handle array, bool is_torch) {
   // The capsule stays unconsumed, so it calls the exporter's deleter when it goes.
   const uint64_t flags = versioned != nullptr ? versioned->flags : 0;
   const auto release = [](void* held) { Py_DECREF(static_cast<PyObject*>(held)); };
-  std::shared_ptr<void> owner(
-      capsule.release().ptr(),
-      ReleaseArray{release, (flags & kDlpackReadOnly) != 0, (flags & kDlpackIsCopied) != 0});
+  std::shared_ptr<void> owner(capsule.release().ptr(),
+                              ReleaseArray{release, (flags & kDlpackReadOnly) != 0,
+                                           (flags & kDlpackIsCopied) != 0, type.code});
   const auto* data = static_cast<const std::byte*>(source->data);
   Tensor tensor = Tensor::view(data ? data + source->byte_offset : nullptr,
                                Dims(source->shape, source->shape + source->ndim), type.dtype,
@@ -170,6 +172,14 @@ Tensor view_array(nb::handle array) {
 bool is_read_only(const Tensor& tensor) {
   const auto* array = std::get_deleter<ReleaseArray>(tensor.owner());
   return array != nullptr ? array->read_only : is_mapped(tensor);
+}
+
+std::string_view small_float_name(const Tensor& tensor) {
+  const auto* array = std::get_deleter<ReleaseArray>(tensor.owner());
+  if (array == nullptr || tensor.dtype() != DType::UInt8) return {};
+  if (array->code == DlpackCode::Float8_E4M3FN) return "float8_e4m3fn";
+  if (array->code == DlpackCode::Float8_E8M0FNU) return "float8_e8m0fnu";
+  return array->code == DlpackCode::Float4_E2M1FN ? "float4_e2m1fn" : "";
 }
 
 bool is_exporters_copy(const Tensor& tensor) {

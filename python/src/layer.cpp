@@ -95,6 +95,13 @@ void bind_layer_spec(nb::module_& module) {
       .def_prop_ro("shared_router", spec_tensor<&LayerSpec::shared_router>)
       .def_prop_ro("latent_in", spec_tensor<&LayerSpec::latent_in>)
       .def_prop_ro("latent_out", spec_tensor<&LayerSpec::latent_out>)
+      .def_ro("shared_clamp", &LayerSpec::shared_clamp, "None where it is that of the experts.")
+      .def_prop_ro("router_norm", spec_tensor<&LayerSpec::router_norm>)
+      .def_prop_ro("experts_norm", spec_tensor<&LayerSpec::experts_norm>)
+      .def_prop_ro("latent_norm", spec_tensor<&LayerSpec::latent_norm>)
+      .def_ro("norm_epsilon", &LayerSpec::norm_epsilon)
+      .def_prop_ro("token_experts", spec_tensor<&LayerSpec::token_experts>)
+      .def_ro("stored_names", &LayerSpec::stored_names, "The block's tensors in the checkpoint.")
       .def("__repr__", [](const LayerSpec& self) { return describe_sizes("LayerSpec", self); });
 }
 
@@ -171,14 +178,19 @@ auto read_for(const MoeLayer& layer, nb::handle x, const Read& read) {
   }
 }
 
-nb::object call_layer(const MoeLayer& layer, nb::handle x) {
-  const Tensor tokens = read_for(layer, x, [&] { return Arguments("MoeLayer").tensor("x", x); });
-  return from_tensor(without_gil([&] { return layer(tokens); }), x);
+nb::object call_layer(const MoeLayer& layer, nb::handle x, nb::handle token_ids) {
+  const auto in = read_for(layer, x, [&] {
+    const Arguments read("MoeLayer");
+    return std::pair{read.tensor("x", x), read.optional_tensor("token_ids", token_ids)};
+  });
+  return from_tensor(without_gil([&] { return layer(in.first, in.second); }), x);
 }
 
-nb::tuple route_tokens(const MoeLayer& layer, nb::handle x) {
-  const Tensor tokens = Arguments("MoeLayer.route").tensor("x", x);
-  const auto [ids, weights] = without_gil([&] { return layer.route(tokens); });
+nb::tuple route_tokens(const MoeLayer& layer, nb::handle x, nb::handle token_ids) {
+  const Arguments read("MoeLayer.route");
+  const Tensor tokens = read.tensor("x", x);
+  const Tensor numbers = read.optional_tensor("token_ids", token_ids);
+  const auto [ids, weights] = without_gil([&] { return layer.route(tokens, numbers); });
   return nb::make_tuple(from_tensor(ids, x), from_tensor(weights, x));
 }
 
@@ -209,6 +221,7 @@ void bind_layer(nb::module_& module) {
   bind_layer_spec(module);
   bind_machine(module);
   const auto x = nb::arg("x").none();
+  const auto token_ids = nb::arg("token_ids") = nb::none();
   const auto ids = nb::arg("ids").none();
   const auto weights = nb::arg("weights").none();
   nb::class_<MoeLayer>(module, "MoeLayer", nb::is_weak_referenceable(),
@@ -219,8 +232,10 @@ void bind_layer(nb::module_& module) {
                   nb::arg("machine") = nb::none(),
                   "Loads one layer of a Hugging Face folder, a .safetensors or .gguf file, a Hub "
                   "id or a Checkpoint. progress(done_bytes, total_bytes) may raise to stop.")
-      .def("__call__", call_layer, x, "x is [..., H], and so is the result.")
-      .def("route", route_tokens, x, "Each token's ids and weights, [..., K].")
+      .def("__call__", call_layer, x, token_ids,
+           "x is [..., H], and so is the result. Layers that route by token id need token_ids "
+           "[...].")
+      .def("route", route_tokens, x, token_ids, "Each token's ids and weights, [..., K].")
       .def("experts", call_experts, x, ids, weights,
            "The routed experts alone, with the caller's ids and weights.")
       .def("submit", submit_layer, x, "Starts layer(x) in the background.")

@@ -93,6 +93,11 @@ void bind_tensor(nb::module_& module) {
           "astype",
           [](const Tensor& self, nb::handle dtype) {
             const DType wanted = Arguments("astype").dtype("dtype", dtype);
+            if (const std::string name(small_float_name(self));
+                !name.empty() && wanted != self.dtype()) {
+              throw InvalidArgument("astype: this tensor holds the bytes of " + name +
+                                    "; use from_blocks and dequantize for their values");
+            }
             return without_gil([&] { return self.to(wanted); });
           },
           nb::arg("dtype"), "The values in another plain dtype, such as \"bfloat16\".")

@@ -29,8 +29,15 @@ nb::object view_blocks(nb::handle raw, nb::handle format, nb::handle shape, nb::
     }
     options.block = ScaleBlock{sizes[0], sizes[1]};
   }
-  return wrap(from_blocks(read.tensor("raw", raw), read.dtype("format", format),
-                          read.integers("shape", shape), options));
+  const Tensor codes = read.tensor("raw", raw);
+  const DType dtype = read.dtype("format", format);
+  const std::string given(small_float_name(options.scales));
+  const std::string meant = dtype == DType::NVFP4_HF ? "float8_e4m3fn" : "float8_e8m0fnu";
+  if (!given.empty() && given != meant) {
+    throw InvalidArgument("from_blocks: this format's scales of one byte are " + meant + "; got " +
+                          given);
+  }
+  return wrap(from_blocks(codes, dtype, read.integers("shape", shape), options));
 }
 
 nb::object quantize_array(nb::handle array, nb::handle format) {

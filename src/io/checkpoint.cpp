@@ -24,6 +24,7 @@ std::string Checkpoint::model_type() const { return contents_->model_type(); }
 
 std::string Checkpoint::metadata_json() const {
   if (!contents_->is_gguf) return contents_->config.to_json();
+  io::require_whole(contents_->files.front());
   return io::read_gguf(contents_->files.front(), io::GgufBulk::Keep).keys.to_json();
 }
 

@@ -1,6 +1,7 @@
 #include "io/config.h"
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -26,12 +27,25 @@ std::string Config::to_json() const { return defined() ? dump_json(*object_) : "
 
 Config::Entry Config::find(const Keys& keys) const {
   if (!defined()) return {};
-  for (const std::string_view name : keys) {
-    std::string key = prefix_ + std::string(name);
-    const auto found = object_->find(key);
-    if (found != object_->end() && !found->is_null()) return {std::move(key), &*found};
+  for (const nlohmann::json* place : {overrides_, object_.get()}) {
+    if (place == nullptr) continue;
+    for (const std::string_view name : keys) {
+      std::string key = prefix_ + std::string(name);
+      const auto found = place->find(key);
+      if (found != place->end() && !found->is_null()) return {std::move(key), &*found};
+    }
   }
   return {};
+}
+
+Config::Entry Config::find_single(const Keys& keys) const {
+  Entry entry = find(keys);
+  if (layer_ < 0 || entry.value == nullptr || !entry.value->is_array()) return entry;
+  if (layer_ >= std::ssize(*entry.value)) {
+    fail_expecting(entry, fmt::format("one value, or a list that reaches layer {}", layer_));
+  }
+  entry.value = &(*entry.value)[layer_];
+  return entry.value->is_null() ? Entry() : entry;
 }
 
 void Config::fail_expecting(const Entry& entry, std::string_view expected) const {
@@ -48,7 +62,7 @@ int64_t Config::to_count(const Entry& entry) const {
 }
 
 std::optional<int64_t> Config::count(const Keys& keys) const {
-  const Entry entry = find(keys);
+  const Entry entry = find_single(keys);
   if (entry.value == nullptr) return std::nullopt;
   return to_count(entry);
 }
@@ -63,7 +77,7 @@ std::vector<int64_t> Config::counts(const Keys& keys) const {
 }
 
 std::optional<float> Config::number(const Keys& keys) const {
-  const Entry entry = find(keys);
+  const Entry entry = find_single(keys);
   if (entry.value == nullptr) return std::nullopt;
   if (!entry.value->is_number() || std::isnan(entry.value->get<double>())) {
     fail_expecting(entry, "a number");
@@ -74,7 +88,7 @@ std::optional<float> Config::number(const Keys& keys) const {
 }
 
 std::optional<bool> Config::flag(const Keys& keys) const {
-  const Entry entry = find(keys);
+  const Entry entry = find_single(keys);
   if (entry.value == nullptr) return std::nullopt;
   if (entry.value->is_boolean()) return entry.value->get<bool>();
   if (*entry.value != 0 && *entry.value != 1) fail_expecting(entry, "true or false");
@@ -82,7 +96,7 @@ std::optional<bool> Config::flag(const Keys& keys) const {
 }
 
 std::optional<std::string> Config::text(const Keys& keys) const {
-  const Entry entry = find(keys);
+  const Entry entry = find_single(keys);
   if (entry.value == nullptr) return std::nullopt;
   if (!entry.value->is_string()) fail_expecting(entry, "a string");
   return entry.value->get<std::string>();
@@ -129,6 +143,20 @@ std::vector<Config> Config::children() const {
 Config Config::below(std::string prefix) const {
   Config config = *this;
   config.prefix_ = std::move(prefix);
+  return config;
+}
+
+Config Config::at_layer(int layer) const {
+  Config config = *this;
+  config.layer_ = layer;
+  const Config layers = child({"per_layer_config"});
+  if (!layers.defined()) return config;
+  for (const auto& item : layers.object().items()) {
+    const std::string& key = item.key();
+    int number = -1;
+    std::from_chars(key.data(), key.data() + key.size(), number);
+    if (number == layer) config.overrides_ = &item.value();
+  }
   return config;
 }
 

@@ -27,6 +27,8 @@ class Config {
   [[nodiscard]] bool defined() const { return object_ != nullptr; }
   [[nodiscard]] const std::string& path() const { return path_; }
   [[nodiscard]] std::string to_json() const;
+  /// Only of a defined one.
+  [[nodiscard]] const nlohmann::json& object() const { return *object_; }
 
   /// A whole number from 0 to 2^31 - 1.
   [[nodiscard]] std::optional<int64_t> count(const Keys& keys) const;
@@ -45,6 +47,8 @@ class Config {
   [[nodiscard]] std::vector<Config> children() const;
   /// The keys that start with `prefix`, read without it.
   [[nodiscard]] Config below(std::string prefix) const;
+  /// One layer's settings: per_layer_config comes first, and a list stands for that layer's item.
+  [[nodiscard]] Config at_layer(int layer) const;
 
  private:
   struct Entry {
@@ -53,12 +57,15 @@ class Config {
   };
 
   [[nodiscard]] Entry find(const Keys& keys) const;
+  [[nodiscard]] Entry find_single(const Keys& keys) const;
   [[nodiscard]] Config nested(const nlohmann::json& object) const;
   [[nodiscard]] int64_t to_count(const Entry& entry) const;
   [[noreturn]] void fail_expecting(const Entry& entry, std::string_view expected) const;
 
   std::string path_;
   std::string prefix_;
+  int layer_ = -1;
+  const nlohmann::json* overrides_ = nullptr;  // inside object_
   std::shared_ptr<const nlohmann::json> object_;
 };
 

@@ -160,10 +160,15 @@ class GgufParser {
               quote(key_));
     }
     array_values_left_ -= count;
-    nlohmann::json items = keep_bulk_ ? nlohmann::json::array() : nlohmann::json();
+    // Some settings have a number for each layer.
+    const bool is_setting = depth == 1 && type != GgufValue::String && type != GgufValue::Array &&
+                            count <= std::min(kMostLayers, setting_values_left_);
+    if (is_setting) setting_values_left_ -= count;
+    const bool keeps = keep_bulk_ || is_setting;
+    nlohmann::json items = keeps ? nlohmann::json::array() : nlohmann::json("(a long list)");
     for (uint64_t index = 0; index < count; ++index) {
       nlohmann::json item = read_value(type, depth);
-      if (keep_bulk_) items.push_back(std::move(item));
+      if (keeps) items.push_back(std::move(item));
     }
     return items;
   }
@@ -239,6 +244,8 @@ class GgufParser {
   bool needs_data_;
   std::string_view key_;
   uint64_t array_values_left_ = kMaxGgufArrayValues;
+  static constexpr uint64_t kMostLayers = 4096;
+  uint64_t setting_values_left_ = 64 * kMostLayers;
 };
 
 }  // namespace

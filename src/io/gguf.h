@@ -14,7 +14,7 @@ struct GgufHeader {
 };
 
 /// Arrays and long strings hold the tokenizer: tens of megabytes that a layer has no use for.
-/// Skipped, they read as null.
+/// Skipped, they cannot be read. Short arrays of numbers are always kept.
 enum class GgufBulk : uint8_t { Skip, Keep };
 
 /// Whether a file may end after its header. Its tensors can then be listed, but not viewed.

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <filesystem>
 
 #include "core/memory.h"
 #include "core/views.h"
@@ -59,11 +60,27 @@ InputFile map_file(const std::string& path) {
     fail_with_errno(path, "map");
   }
   const std::shared_ptr<void> owner(base, UnmapFile{length});
-  InputFile file{path, {static_cast<const char*>(base), length}, owner};
+  InputFile file{path,
+                 {static_cast<const char*>(base), length},
+                 owner,
+                 std::filesystem::absolute(path),
+                 status.st_ino};
   if (file.bytes.starts_with("version https://git-lfs")) {
     fail_in(path, "is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`");
   }
   return file;
+}
+
+void require_whole(const InputFile& file) {
+  struct stat status {};
+  // A file that was deleted or replaced stays whole for as long as it is mapped.
+  if (file.absolute_path.empty() || stat(file.absolute_path.c_str(), &status) != 0 ||
+      status.st_ino != file.inode)
+    return;
+  if (status.st_size < file.size()) {
+    fail_in<FileError>(file.path, "was cut from {} to {} bytes after it was opened", file.size(),
+                       status.st_size);
+  }
 }
 
 void fail_truncated(const InputFile& file, std::string_view what) {

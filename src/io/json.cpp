@@ -2,6 +2,7 @@
 
 #include <array>
 #include <nlohmann/json.hpp>
+#include <set>
 #include <vector>
 
 #include "io/file_limits.h"
@@ -17,7 +18,7 @@ size_t end_of_json_string(std::string_view text, size_t open) {
   return std::min(at, text.size());
 }
 
-/// One pass that allocates nothing. Syntax is left to the parser. Returns whether the text may
+/// One pass that builds nothing. Syntax is left to the parser. Returns whether the text may
 /// hold Infinity or NaN.
 bool check_json_limits(std::string_view path, std::string_view text, const JsonLimits& limits) {
   const auto require = [&](int64_t count, int64_t limit, const char* what, std::string_view key) {
@@ -36,11 +37,17 @@ bool check_json_limits(std::string_view path, std::string_view text, const JsonL
   int64_t values = 0;
   std::string_view top_key;
   bool has_words = false;
+  bool follows_colon = false;
+  std::set<std::string_view> file_names;
   for (size_t at = 0; at < text.size(); ++at) {
     const char mark = text[at];
     if (mark == '"') {
       const size_t end = end_of_json_string(text, at);
       if (depth == 1) top_key = text.substr(at + 1, end - at - 1);
+      if (limits.file_names > 0 && depth == 2 && follows_colon) {
+        file_names.insert(text.substr(at, end - at));
+        require(std::ssize(file_names), limits.file_names, "files", {});
+      }
       at = end;
     } else if (mark == '{' || mark == '[') {
       require(++depth, kMaxNesting, "levels of nesting", top_key);
@@ -56,6 +63,7 @@ bool check_json_limits(std::string_view path, std::string_view text, const JsonL
     } else if (mark == 'I' || mark == 'N') {
       has_words = true;
     }
+    if (mark > ' ') follows_colon = mark == ':';
   }
   return has_words;
 }

@@ -14,6 +14,8 @@ struct JsonLimits {
   // What a refusal calls those two.
   const char* entries_name = "entries";
   const char* items_name = "items in a list";
+  /// Of different strings that the objects at the second level map to; 0 for any number.
+  int64_t file_names = 0;
 };
 
 /// Parses a JSON object as Python writes and reads them: with a byte-order mark, Infinity and NaN.

@@ -63,6 +63,7 @@ Tensor ModelFiles::view(const TensorInfo& info) const {
     fail_in(file.path, "tensor {} has the unsupported type {}; the supported ones are {}",
             quote(info.name), quote(info.type), known);
   }
+  require_whole(file);
   return Tensor::view(file.bytes.data() + info.offset, info.shape, info.dtype, {}, file.owner);
 }
 

@@ -11,6 +11,9 @@
 
 namespace moemesh::io {
 
+/// Stands for the tensors of an adapter that is in no safetensors file.
+inline constexpr std::string_view kUnreadAdapter = "adapter_config.json";
+
 /// What a Checkpoint holds: the files of one model, and one table of all their tensors.
 struct ModelFiles {
   std::string path;
@@ -18,8 +21,9 @@ struct ModelFiles {
   GgufData gguf_data = GgufData::Required;
   Config config;  // undefined for safetensors without a config.json
   std::vector<InputFile> files;
-  std::vector<std::string> paths;   // of `files`
-  std::vector<TensorInfo> tensors;  // sorted by name, after finish()
+  std::vector<std::string> paths;            // of `files`
+  std::vector<TensorInfo> tensors;           // sorted by name, after finish()
+  std::vector<std::string> adapter_tensors;  // of a peft adapter in the folder that `path` names
 
   void add(InputFile file, std::vector<TensorInfo> its_tensors);
   /// Sorts the table, and refuses a name that comes twice.

@@ -126,12 +126,7 @@ void add_safetensors_series(ModelFiles& model, const std::string& path) {
 void add_indexed_shards(ModelFiles& model, const fs::path& folder,
                         const std::vector<ShardEntry>& index) {
   std::map<std::string_view, std::set<std::string_view>> shards;
-  for (const ShardEntry& entry : index) {
-    shards[entry.file].insert(entry.tensor);
-    if (std::ssize(shards) > kMaxFiles) {
-      fail_in((folder / kShardIndexName).string(), "passes the limit of {} files", kMaxFiles);
-    }
-  }
+  for (const ShardEntry& entry : index) shards[entry.file].insert(entry.tensor);
   for (auto& [shard, listed] : shards) {
     InputFile file = map_shard(folder / shard);
     std::vector<TensorInfo> tensors;
@@ -168,7 +163,8 @@ fs::path only_model_in(const fs::path& folder) {
   for (const std::string_view extension : {".safetensors", ".gguf"}) {
     std::set<std::string> models;
     for (const std::string& name : names) {
-      const bool companion = name.starts_with("mmproj") || name.starts_with("._");
+      const bool companion = name.starts_with("mmproj") || name.starts_with("._") ||
+                             name == "adapter_model.safetensors";
       if (name.ends_with(extension) && !companion) models.insert(series_of(name).front());
     }
     if (models.size() == 1) return folder / *models.begin();
@@ -197,7 +193,21 @@ void add_file(ModelFiles& model, const fs::path& path) {
   add_safetensors_series(model, path.string());
 }
 
+/// transformers applies an adapter that lies in a model's folder.
+void note_adapter(ModelFiles& model, const fs::path& folder) {
+  const fs::path weights = folder / "adapter_model.safetensors";
+  if (!is_present(folder / "adapter_config.json")) return;
+  if (!is_present(weights)) {
+    model.adapter_tensors.emplace_back(kUnreadAdapter);
+    return;
+  }
+  for (TensorInfo& info : read_safetensors(map_file(weights.string()))) {
+    model.adapter_tensors.push_back(std::move(info.name));
+  }
+}
+
 void add_folder(ModelFiles& model, const fs::path& folder) {
+  note_adapter(model, folder);
   // The order in which transformers looks.
   if (is_present(folder / "model.safetensors"))
     return add_file(model, folder / "model.safetensors");

@@ -1,11 +1,12 @@
 // Writes files whole or not at all.
 #include <fcntl.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 
 #include <atomic>
 #include <cerrno>
 #include <cstdio>
-#include <cstdlib>
+#include <filesystem>
 
 #include "io/descriptor.h"
 #include "io/messages.h"
@@ -28,8 +29,26 @@ void write_pieces(const io::Descriptor& file, const std::string& path,
 
 /// Renaming onto a symbolic link would replace the link instead of the file that it names.
 std::string follow_links(const std::string& path) {
-  const std::unique_ptr<char, void (*)(void*)> real(realpath(path.c_str(), nullptr), std::free);
-  return real ? real.get() : path;
+  constexpr int kMostLinks = 40;
+  std::filesystem::path target = path;
+  for (int links = 0; links < kMostLinks; ++links) {
+    std::error_code is_no_link;
+    const std::filesystem::path next = std::filesystem::read_symlink(target, is_no_link);
+    if (is_no_link) return target;
+    target = target.parent_path() / next;
+  }
+  errno = ELOOP;
+  io::fail_with_errno(path, "write");
+}
+
+/// Writing past the limit would end the process by SIGXFSZ.
+void require_allowed_size(const std::string& path, std::initializer_list<std::string_view> pieces) {
+  rlim_t bytes = 0;
+  for (const std::string_view piece : pieces) bytes += piece.size();
+  rlimit limit{};
+  if (getrlimit(RLIMIT_FSIZE, &limit) != 0 || bytes <= limit.rlim_cur) return;
+  errno = EFBIG;
+  io::fail_with_errno(path, "write");
 }
 
 /// A new file in the folder of `target`, whose name goes to `draft`. A process that was killed may
@@ -56,6 +75,7 @@ void write_file(const std::string& path, std::initializer_list<std::string_view>
   }
   if (exists && access(path.c_str(), W_OK) != 0) io::fail_with_errno(path, "write");
 
+  require_allowed_size(path, pieces);
   const std::string target = follow_links(path);
   std::string draft;
   const io::Descriptor file = create_draft(target, draft);

@@ -116,7 +116,8 @@ std::vector<ShardEntry> read_shard_index(const InputFile& file) {
                                                  {.bytes = kMaxHeaderBytes,
                                                   .values = kMaxTensorsInModel,
                                                   .object_entries = kMaxTensorsInModel,
-                                                  .array_items = kMaxTensorsInModel});
+                                                  .array_items = kMaxTensorsInModel,
+                                                  .file_names = kMaxFiles});
   const auto map = index.find("weight_map");
   if (map == index.end() || !map->is_object() || map->empty()) {
     fail_in(file.path, "must have a 'weight_map' from tensors to files");

@@ -222,6 +222,11 @@ ModelPlan plan_model(const ModelOutline& model, const ModelPlanOptions& options)
       plan.warnings.push_back("not chosen: " + note);
   }
   layer::compare_with_other_counts(model, options, plan);
+  if (model.others_are_rough) {
+    plan.warnings.emplace_back(
+        "the weights outside the experts are rough for this family; the model's files give their "
+        "size");
+  }
   return plan;
 }
 

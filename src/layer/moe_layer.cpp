@@ -43,6 +43,19 @@ Tensor token_rows(const LayerSpec& spec, const Tensor& x) {
   return x.is_distributed() ? as_rows(x) : as_rows(x).to(spec.router.device());
 }
 
+MoeRoutingTopkResult route_tokens(const LayerSpec& spec, const Tensor& x, const Tensor& token_ids) {
+  if (x.is_distributed() || token_ids.is_distributed()) {
+    fail("MoeLayer: a layer that routes by token id takes no DistTensor");
+  }
+  const Tensor rows = token_rows(spec, x);
+  if (token_ids.dims() != Dims(x.dims().begin(), x.dims().end() - 1) ||
+      (token_ids.dtype() != DType::Int32 && token_ids.dtype() != DType::Int64)) {
+    fail("MoeLayer: token_ids must be int32 or int64, with the leading dims of x {}; got {}",
+         shape_text(x.dims()), describe(token_ids));
+  }
+  return layer::route_by_table(spec, rows, token_ids);
+}
+
 /// Ranks must enter their collectives in one order, which a background thread cannot promise.
 void require_one_rank(const LayerSpec& spec, const Tensor& x) {
   if (spec.experts.up.is_distributed() || x.is_distributed()) {
@@ -56,7 +69,7 @@ int64_t LayerSpec::nbytes() const {
   int64_t bytes = 0;
   for (const Tensor* matrix : layer::matrices_of(*this)) bytes += matrix->nbytes();
   for (const Tensor* bias : layer::biases_of(*this)) bytes += bias->nbytes();
-  return bytes;
+  return bytes + token_experts.nbytes();
 }
 
 struct MoeLayer::State {
@@ -110,8 +123,18 @@ std::vector<std::string> MoeLayer::plan() const {
 
 Tensor MoeLayer::operator()(const Tensor& x) const {
   return state_->in_step(x, [&] {
+    return state_->run(x, token_rows(spec(), x), [&](const Tensor& rows) {
+      return layer::forward(spec(), rows, layer::route(spec(), rows));
+    });
+  });
+}
+
+Tensor MoeLayer::operator()(const Tensor& x, const Tensor& token_ids) const {
+  if (!spec().token_experts.defined() || !token_ids.defined()) return (*this)(x);
+  return state_->in_step(x, [&] {
+    const auto routing = route_tokens(spec(), x, token_ids);
     return state_->run(x, token_rows(spec(), x),
-                       [&](const Tensor& rows) { return layer::forward(spec(), rows); });
+                       [&](const Tensor& rows) { return layer::forward(spec(), rows, routing); });
   });
 }
 
@@ -120,7 +143,8 @@ void MoeLayer::forward_out(const Tensor& out, const Tensor& x) const {
   if (x.ndim() != 2 || !out.defined()) {
     fail("MoeLayer: x and out must be [T, H]; got {} and {}", describe(x), describe(out));
   }
-  layer::forward(spec(), token_rows(spec(), x), out);
+  const Tensor rows = token_rows(spec(), x);
+  layer::forward(spec(), rows, layer::route(spec(), rows), out);
 }
 
 std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x) const {
@@ -130,6 +154,12 @@ std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x) const {
   };
   // Plain tokens are routed by this rank alone.
   return x.is_distributed() ? state_->in_step(x, work) : work();
+}
+
+std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x, const Tensor& token_ids) const {
+  if (!spec().token_experts.defined() || !token_ids.defined()) return route(x);
+  const auto [ids, weights] = route_tokens(spec(), x, token_ids);
+  return {like_tokens(ids, x), like_tokens(weights, x)};
 }
 
 Tensor MoeLayer::experts(const Tensor& x, const Tensor& ids, const Tensor& weights) const {

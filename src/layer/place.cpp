@@ -63,6 +63,18 @@ void upload_matrices(LayerSpec& spec, Device device, CopyProgress& progress) {
 }  // namespace
 
 void check_layer_spec(const LayerSpec& spec) {
+  if (!spec.adapted_by.empty()) {
+    fail(
+        "MoeLayer: the adapter in the model's folder changes this layer, by {}. Merge it first, or "
+        "load a .safetensors file of the model to leave it out",
+        printable(spec.adapted_by));
+  }
+  const Tensor& table = spec.token_experts;
+  if (table.defined() && (table.ndim() != 2 || table.size(1) != spec.top_k ||
+                          (table.dtype() != DType::Int32 && table.dtype() != DType::Int64))) {
+    fail("MoeLayer: token_experts must be integers [vocabulary, {}]; got {}", spec.top_k,
+         describe(table));
+  }
   if (spec.router.ndim() != 2) {
     fail("MoeLayer: router must be [E, H]; got {}", describe(spec.router));
   }
@@ -82,6 +94,9 @@ LayerSpec place(LayerSpec spec, const LoadOptions& options) {
   // Converted once here, they cost nothing at each call.
   for (Tensor* bias : biases_of(spec)) {
     if (bias->defined()) *bias = bias->to(DType::Float32).clone().to(options.device);
+  }
+  if (spec.token_experts.defined()) {
+    spec.token_experts = spec.token_experts.to(Device{}).to(DType::Int64).clone();
   }
   CopyProgress progress(spec, options);
   if (options.device.backend != Backend::Cpu) {

@@ -14,15 +14,23 @@ auto matrices_of(Spec& spec) {
                     &spec.latent_in,   &spec.latent_out};
 }
 
-/// The same for the biases and the experts' scales.
+/// The same for the biases, the norms and the experts' scales.
 template <class Spec>
 auto biases_of(Spec& spec) {
-  return std::array{&spec.routing.logit_bias,       &spec.routing.select_bias,
-                    &spec.expert_options.gate_bias, &spec.expert_options.up_bias,
-                    &spec.expert_options.down_bias, &spec.expert_options.gate_scale,
-                    &spec.expert_options.up_scale,  &spec.expert_options.down_scale,
-                    &spec.shared_gate_scale,        &spec.shared_up_scale,
-                    &spec.shared_down_scale};
+  return std::array{&spec.routing.logit_bias,
+                    &spec.routing.select_bias,
+                    &spec.expert_options.gate_bias,
+                    &spec.expert_options.up_bias,
+                    &spec.expert_options.down_bias,
+                    &spec.expert_options.gate_scale,
+                    &spec.expert_options.up_scale,
+                    &spec.expert_options.down_scale,
+                    &spec.shared_gate_scale,
+                    &spec.shared_up_scale,
+                    &spec.shared_down_scale,
+                    &spec.router_norm,
+                    &spec.experts_norm,
+                    &spec.latent_norm};
 }
 
 /// What placing relies on. The ops check the rest at each call.

@@ -21,6 +21,7 @@ void require_same_weights(const LayerSpec& spec, const ProcessMesh& mesh) {
   };
   std::ranges::for_each(matrices_of(spec), add);
   std::ranges::for_each(biases_of(spec), add);
+  add(&spec.token_experts);
   dist::meet({"MoeLayer", fmt::format("layer {}", spec.layer), key.fingerprint()}, mesh.ranks());
 }
 

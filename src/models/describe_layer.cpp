@@ -2,11 +2,16 @@
 #include "models/describe_layer.h"
 
 #include <algorithm>
+#include <cmath>
+#include <span>
 
 #include "core/formats.h"
 #include "io/messages.h"
+#include "models/accounting.h"
 #include "models/layer_options.h"
 #include "models/layer_tensors.h"
+#include "models/quantization_config.h"
+#include "models/scaled_views.h"
 
 namespace moemesh {
 namespace io {
@@ -35,12 +40,6 @@ std::string ranges_text(const std::vector<int>& numbers) {
   fail_in(model.path, "layer {} is out of range; {}", layer, others);
 }
 
-/// Ignoring a tensor that stands beside a weight would make results wrong.
-void refuse(const NamedTensor& companion) {
-  if (!companion.defined()) return;
-  fail_in(companion.path, "tensor {} is not supported in this model family", quote(companion.name));
-}
-
 void require_floats(const NamedTensor& found) {
   if (is_float(found.tensor.dtype())) return;
   fail_in(found.path, "tensor {} must be floats; got {}", quote(found.name),
@@ -54,21 +53,26 @@ struct StoredFfn {
 
 class LayerReader {
  public:
-  LayerReader(const ModelFiles& model, const Family& family, const LayerTensors& tensors)
+  LayerReader(const ModelFiles& model, const Family& family, const LayerTensors& tensors, int layer)
       : model_(model),
         family_(family),
         tensors_(tensors),
         names_(tensors.names()),
-        config_(model.text_config()) {}
+        config_(model.text_config().at_layer(layer)) {
+    spec_.family = family.name;
+    spec_.layer = layer;
+  }
 
   LayerSpec read() {
     read_router();
-    read_layer_options(model_, family_, names_.keys, spec_);
+    read_layer_options(model_, config_, family_, names_.keys, spec_);
+    read_token_table();
     read_routing_biases();
     read_latent_projections();
     read_experts();
     if (family_.open_ai_experts) read_expert_biases();
     read_shared_expert();
+    if (family_.norms_inputs) read_input_norms();
     return spec_;
   }
 
@@ -78,29 +82,17 @@ class LayerReader {
     return size > 0 ? size : -1;
   }
 
-  [[nodiscard]] NamedTensor matrices(const Spellings& spellings, int64_t experts = 1) const {
-    NamedTensor weight = tensors_.get(spellings, experts);
-    if (!family_.open_ai_experts) refuse(tensors_.companion(weight, "bias"));
-    return weight;
-  }
-
-  [[nodiscard]] NamedTensor unscaled_matrix(const Spellings& spellings) const {
-    NamedTensor weight = matrices(spellings);
-    if (model_.is_gguf) refuse(tensors_.companion(weight, "scale"));
-    return weight;
-  }
-
   /// GGUF's factor for each expert, which may accompany any format.
   [[nodiscard]] Tensor scale_of(const NamedTensor& weight, int64_t experts) const {
-    const NamedTensor scale = model_.is_gguf ? tensors_.companion(weight, "scale") : NamedTensor();
+    if (!model_.is_gguf || weight.tensor.is_list()) return {};
+    const NamedTensor scale = tensors_.companion(weight, "scale");
     if (!scale.defined()) return {};
-    if (weight.tensor.is_list()) refuse(scale);
     require_floats(scale);
     scale.require_shape({std::max<int64_t>(experts, 1)}, quote(weight.name));
     return scale.tensor;
   }
 
-  [[nodiscard]] Tensor bias(const Spellings& spellings, const Shape& shape) const {
+  [[nodiscard]] Tensor floats(const Spellings& spellings, const Shape& shape) const {
     NamedTensor found = tensors_.get(spellings);
     require_floats(found);
     // ERNIE stores its selection bias as one row.
@@ -112,39 +104,82 @@ class LayerReader {
   }
 
   void read_router() {
-    const NamedTensor router = unscaled_matrix(names_.router);
-    router.require_shape({configured(names_.keys.num_experts), configured(names_.keys.hidden_size)},
+    const NamedTensor router = tensors_.get(names_.router);
+    const int64_t experts =
+        retained_experts(model_, spec_.layer).value_or(configured(names_.keys.num_experts));
+    router.require_shape({experts, configured(names_.keys.hidden_size)},
                          "the config's expert count and hidden size");
     spec_.router = router.tensor;
   }
 
+  void read_token_table() {
+    if (!family_.has_token_tables) return;
+    const auto kind = config_.text({"mlp_layer_types"});
+    const bool is_promised =
+        kind ? kind == "hash_moe"
+             : spec_.layer < config_.count({"num_hash_layers", "hash_layer_count"}).value_or(0);
+    const NamedTensor table = tensors_.find_stored(names_.token_experts);
+    if (table.defined()) {
+      table.require_shape({-1, spec_.top_k}, "the config's experts per token");
+    } else if (is_promised) {
+      (void)tensors_.get(names_.token_experts);  // Says that it is missing.
+    }
+    spec_.token_experts = table.tensor;
+  }
+
   void read_routing_biases() {
     const Shape shape = {spec_.num_experts()};
-    if (family_.open_ai_experts) spec_.routing.logit_bias = bias(names_.logit_bias, shape);
+    if (family_.open_ai_experts) spec_.routing.logit_bias = floats(names_.logit_bias, shape);
+    if (family_.select_bias == Presence::Never) return;
+    const bool is_there = tensors_.find_stored(names_.select_bias).defined();
+    if (spec_.token_experts.defined()) return;
     if (family_.select_bias == Presence::Required ||
-        config_.flag({"use_expert_bias"}).value_or(tensors_.has(names_.select_bias))) {
-      spec_.routing.select_bias = bias(names_.select_bias, shape);
+        config_.flag({"use_expert_bias"}).value_or(is_there)) {
+      spec_.routing.select_bias = floats(names_.select_bias, shape);
+    }
+  }
+
+  [[nodiscard]] Tensor norm(const Spellings& spellings, int64_t size) {
+    const auto epsilon = config_.number(names_.keys.norm_epsilon);
+    if (!epsilon) fail_in(config_.path(), "lacks '{}'", names_.keys.norm_epsilon.front());
+    spec_.norm_epsilon = *epsilon;
+    return floats(spellings, {size});
+  }
+
+  void read_input_norms() {
+    const int64_t hidden = spec_.hidden_size();
+    spec_.experts_norm = norm(names_.experts_norm, hidden);
+    spec_.router_norm = norm(names_.router_norm, hidden).to(DType::Float32).clone();
+    for (float& factor : std::span(spec_.router_norm.data<float>(), hidden)) {
+      factor /= std::sqrt(static_cast<float>(hidden));
+    }
+    if (!model_.is_gguf) {
+      spec_.expert_options.down_scale = floats(names_.expert_factors, {spec_.num_experts()});
     }
   }
 
   void read_latent_projections() {
-    const int64_t latent = configured({"moe_latent_size"});
+    const int64_t latent = configured(names_.keys.latent_size);
     if (latent < 0 && !tensors_.has(names_.latent_in) && !tensors_.has(names_.latent_out)) return;
-    const NamedTensor in = unscaled_matrix(names_.latent_in);
-    const NamedTensor out = unscaled_matrix(names_.latent_out);
+    const NamedTensor in = tensors_.get(names_.latent_in);
+    const NamedTensor out = tensors_.get(names_.latent_out);
     in.require_shape({latent, spec_.hidden_size()}, "the config");
     out.require_shape({spec_.hidden_size(), in.tensor.size(0)}, quote(in.name));
     spec_.latent_in = in.tensor;
     spec_.latent_out = out.tensor;
+    if (tensors_.has(names_.latent_norm))
+      spec_.latent_norm = norm(names_.latent_norm, in.tensor.size(0));
   }
 
   /// Splits along dim 1, which holds both gate and up.
   [[nodiscard]] std::pair<Tensor, Tensor> halves(const Tensor& fused) const {
     const int64_t rows = fused.size(1);
     if (family_.open_ai_experts && !model_.is_gguf) {
-      return {fused.slice(1, 0, rows, 2), fused.slice(1, 1, rows, 2)};
+      const Tensor both = with_row_cuts_at(fused, 1);
+      return {both.slice(1, 0, rows, 2), both.slice(1, 1, rows, 2)};
     }
-    return {fused.slice(1, 0, rows / 2), fused.slice(1, rows / 2, rows)};
+    const Tensor both = with_row_cuts_at(fused, rows / 2);
+    return {both.slice(1, 0, rows / 2), both.slice(1, rows / 2, rows)};
   }
 
   /// `experts` is 0 for the shared expert, whose matrices have no dim for it in the files.
@@ -157,8 +192,8 @@ class LayerReader {
       return experts == 0 ? weight.tensor.unsqueeze(0) : weight.tensor;
     };
     const bool fused = family_.gated && tensors_.has(names.gate_up);
-    const NamedTensor up = matrices(fused ? names.gate_up : names.up, experts);
-    const NamedTensor down = matrices(names.down, experts);
+    const NamedTensor up = tensors_.get(fused ? names.gate_up : names.up, experts);
+    const NamedTensor down = tensors_.get(names.down, experts);
     up.require_shape(shape(-1, -1), "the router");
     down.require_shape(shape(-1, -1), "the router");
 
@@ -170,7 +205,7 @@ class LayerReader {
       return transposed ? shape(cols, rows) : shape(rows, cols);
     };
     const auto upright = [&](const NamedTensor& weight) {
-      return transposed ? stacked(weight).swap_dims(1, 2) : stacked(weight);
+      return transposed ? transpose_weight(stacked(weight)) : stacked(weight);
     };
     down.require_shape(stored(hidden, width), "the config's hidden size and expert width");
     width = down.tensor.size(transposed ? -2 : -1);
@@ -187,7 +222,7 @@ class LayerReader {
           about_tensor(up.path, up.name, [&] { return halves(weights.up); });
       ffn.gate_scale = ffn.up_scale;
     } else if (family_.gated) {
-      const NamedTensor gate = matrices(names.gate, experts);
+      const NamedTensor gate = tensors_.get(names.gate, experts);
       gate.require_shape(shape(width, hidden), quote(down.name));
       weights.gate = stacked(gate);
       ffn.gate_scale = scale_of(gate, experts);
@@ -213,12 +248,12 @@ class LayerReader {
     const int64_t width = spec_.expert_width();
     if (names.gate.empty() || tensors_.has(names.gate_up)) {
       std::tie(options.gate_bias, options.up_bias) =
-          halves(bias(names.gate_up, {experts, 2 * width}));
+          halves(floats(names.gate_up, {experts, 2 * width}));
     } else {
-      options.gate_bias = bias(names.gate, {experts, width});
-      options.up_bias = bias(names.up, {experts, width});
+      options.gate_bias = floats(names.gate, {experts, width});
+      options.up_bias = floats(names.up, {experts, width});
     }
-    options.down_bias = bias(names.down, {experts, spec_.experts.down.size(1)});
+    options.down_bias = floats(names.down, {experts, spec_.experts.down.size(1)});
   }
 
   void read_shared_expert() {
@@ -237,7 +272,7 @@ class LayerReader {
     spec_.shared_up_scale = ffn.up_scale;
     spec_.shared_down_scale = ffn.down_scale;
     if (!family_.shared_router) return;
-    NamedTensor router = unscaled_matrix(names_.shared_router);
+    NamedTensor router = tensors_.get(names_.shared_router);
     // GGUF drops the dim of size 1.
     if (router.tensor.ndim() == 1) router.tensor = router.tensor.unsqueeze(0);
     router.require_shape({1, spec_.hidden_size()}, "the router");
@@ -263,11 +298,13 @@ std::vector<int> moe_layers(const ModelFiles& model) {
 
 LayerSpec describe_layer(const ModelFiles& model, int layer) {
   const Family& family = family_of(model);
+  refuse_unknown_keys(model);
   const LayerTensors tensors(model, layer);
   if (!tensors.is_moe()) fail_for_layer(model, layer);
-  LayerSpec spec = LayerReader(model, family, tensors).read();
-  spec.family = family.name;
-  spec.layer = layer;
+  LayerSpec spec = LayerReader(model, family, tensors, layer).read();
+  refuse_unused_tensors(model, family, tensors);
+  spec.stored_names = {tensors.used().begin(), tensors.used().end()};
+  spec.adapted_by = adapter_tensor_in(model, family, tensors);
   for (const TensorInfo& info : model.tensors) spec.model_bytes += info.bytes;
   return spec;
 }

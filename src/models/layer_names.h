@@ -21,6 +21,10 @@ struct KeyNames {
   Spellings top_k;
   Spellings hidden_size;
   Spellings expert_width;
+  Spellings latent_size;
+  Spellings norm_epsilon;
+  Spellings situ_gate_limit;
+  Spellings situ_up_limit;
   Spellings shared_expert;  // a count or a width: 0 means that there is none
 };
 
@@ -38,6 +42,12 @@ struct LayerNames {
   Spellings shared_router;
   Spellings latent_in;
   Spellings latent_out;
+  Spellings latent_norm;
+  Spellings router_norm;
+  Spellings experts_norm;
+  Spellings expert_factors;  // what GGUF holds as the scales of down
+  Spellings token_experts;
+  Spellings dense_ffn;  // modules, not tensors
   KeyNames keys;
 };
 

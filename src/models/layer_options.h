@@ -12,7 +12,7 @@ const Family& family_of(const ModelFiles& model);
 
 /// Sets what the family and the config decide: top_k, routing and the activation. The router must
 /// be in place.
-void read_layer_options(const ModelFiles& model, const Family& family, const KeyNames& keys,
-                        LayerSpec& spec);
+void read_layer_options(const ModelFiles& model, const Config& config, const Family& family,
+                        const KeyNames& keys, LayerSpec& spec);
 
 }  // namespace moemesh::io

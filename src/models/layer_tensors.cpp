@@ -87,6 +87,7 @@ NamedTensor LayerTensors::view(const std::string& name) const {
     fail_in(model_.path_of(info), "tensor {} is {}, which is no weight format", quote(info.name),
             quote(info.type));
   }
+  used_.insert(name);
   return {std::move(tensor), info.name, model_.path_of(info)};
 }
 
@@ -132,8 +133,17 @@ NamedTensor LayerTensors::get(const Spellings& spellings, int64_t experts) const
 NamedTensor LayerTensors::companion(const NamedTensor& weight, std::string_view leaf) const {
   const size_t dot = weight.name.rfind('.');
   const TensorInfo* info = model_.find(fmt::format("{}.{}", weight.name.substr(0, dot), leaf));
-  if (info == nullptr) return {};
-  return {model_.view(*info), info->name, model_.path_of(*info)};
+  return info == nullptr ? NamedTensor() : stored(*info);
+}
+
+NamedTensor LayerTensors::find_stored(const Spellings& spellings) const {
+  const TensorInfo* info = model_.find(locate(spellings));
+  return info == nullptr ? NamedTensor() : stored(*info);
+}
+
+NamedTensor LayerTensors::stored(const TensorInfo& info) const {
+  used_.insert(info.name);
+  return {model_.view(info), info.name, model_.path_of(info)};
 }
 
 }  // namespace moemesh::io

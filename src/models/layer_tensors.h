@@ -1,5 +1,6 @@
 #pragma once
 
+#include <set>
 #include <string>
 #include <vector>
 
@@ -19,7 +20,8 @@ struct NamedTensor {
   void require_shape(const Shape& expected, std::string_view reason) const;
 };
 
-/// Finds one layer's tensors under whichever spelling the files use.
+/// Finds one layer's tensors under whichever spelling the files use, and remembers which it gave
+/// out.
 class LayerTensors {
  public:
   LayerTensors(const ModelFiles& model, int layer);
@@ -38,15 +40,24 @@ class LayerTensors {
 
   /// The tensor of this name in the module of `weight`, such as its "bias"; undefined without one.
   [[nodiscard]] NamedTensor companion(const NamedTensor& weight, std::string_view leaf) const;
+  /// A tensor that is no weight, as it is stored; undefined if it is not there.
+  [[nodiscard]] NamedTensor find_stored(const Spellings& spellings) const;
+
+  /// Up to the dot after the layer's number.
+  [[nodiscard]] const std::string& prefix() const { return prefix_; }
+  /// By the names that Checkpoint::weight() takes.
+  [[nodiscard]] const std::set<std::string>& used() const { return used_; }
 
  private:
   /// The full name, "#" and all; empty if no spelling is there.
   [[nodiscard]] std::string locate(const Spellings& spellings) const;
   [[nodiscard]] NamedTensor view(const std::string& name) const;
+  [[nodiscard]] NamedTensor stored(const TensorInfo& info) const;
 
   const ModelFiles& model_;
   const LayerNames& names_;
   std::string prefix_;
+  mutable std::set<std::string> used_;
 };
 
 }  // namespace moemesh::io

@@ -18,6 +18,7 @@ class ConfigOutliner {
         format_(format),
         hidden_(size(keys_.hidden_size)) {
     outline_.type = model.model_type();
+    outline_.others_are_rough = family_.unusual_layers;
   }
 
   ModelOutline read() {
@@ -91,7 +92,7 @@ class ConfigOutliner {
 
   [[nodiscard]] bool has_experts(int64_t layer) const {
     if (const auto kinds = config_.texts({"mlp_layer_types"}); layer < std::ssize(kinds)) {
-      return kinds[layer] == "sparse";
+      return kinds[layer] != "dense";
     }
     if (const auto listed = config_.counts({"moe_layers"}); !listed.empty()) {
       return std::ranges::count(listed, layer) > 0;
@@ -109,7 +110,7 @@ class ConfigOutliner {
   void add_experts() {
     const int64_t experts = size(keys_.num_experts);
     const int64_t width = size(keys_.expert_width);
-    const int64_t latent = size_or({"moe_latent_size"}, 0);
+    const int64_t latent = size_or(keys_.latent_size, 0);
     const int64_t inner = latent > 0 ? latent : hidden_;
     const Tensor up = outline_in(format_, MatrixKind::Expert, {experts, width, inner});
     outline_.experts.push_back({family_.gated ? up : Tensor(), up,
@@ -129,7 +130,7 @@ class ConfigOutliner {
     const int64_t head = size_or({"head_dim"}, hidden_ / heads);
     if (kind == "conv") return add(4 * hidden_, hidden_);
     if (kind == "mamba" || kind == "linear_attention") return add_recurrence(heads * head);
-    if (!kind.ends_with("attention"))
+    if (!kind.ends_with("attention") && !family_.unusual_layers)
       fail_in(config_.path(), "has layers of the unknown kind {}", quote(kind));
     if (config_.count({"kv_lora_rank"})) return add_latent_attention(heads);
     const int64_t cached = 2 * size_or({"num_key_value_heads"}, heads) * head;

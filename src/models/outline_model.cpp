@@ -20,7 +20,6 @@ class GgufOutliner {
   ModelOutline read() {
     const Config config = model_.text_config();
     outline_.type = model_.model_type();
-    outline_.top_k = config.count({"expert_used_count"}).value_or(1);
     const Tensor embedding = outline(model_.at("token_embd.weight"), MatrixKind::Other);
     outline_.vocabulary = embedding.size(0);
     outline_.hidden_size = embedding.size(-1);
@@ -31,7 +30,12 @@ class GgufOutliner {
     // llama.cpp leaves out the layers that predict further tokens.
     const int64_t layers = config.count({"block_count"}).value_or(0) -
                            config.count({"nextn_predict_layers"}).value_or(0);
-    for (; outline_.layers < layers && model_.has_prefix(prefix()); ++outline_.layers) add_layer();
+    for (; outline_.layers < layers && model_.has_prefix(prefix()); ++outline_.layers) {
+      add_layer();
+      const auto top_k =
+          config.at_layer(static_cast<int>(outline_.layers)).count({"expert_used_count"});
+      outline_.top_k = std::max(outline_.top_k, top_k.value_or(1));
+    }
     return outline_;
   }
 
@@ -123,6 +127,7 @@ ModelOutline outline_of_safetensors(const ModelFiles& model) {
   std::erase_if(layers, [&](int layer) { return layer >= outline.layers; });
   outline.experts.clear();
   outline.others.bytes = 0;
+  outline.others_are_rough = false;
   for (const TensorInfo& info : model.tensors) {
     const auto has = [&](const char* part) { return info.name.find(part) != std::string::npos; };
     const bool is_extra = has("visual") || has("vision") || has("mtp.") ||

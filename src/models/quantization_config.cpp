@@ -7,11 +7,6 @@
 namespace moemesh::io {
 namespace {
 
-Config quantization_config(const ModelFiles& model) {
-  Config config = model.config.child({"quantization_config"});
-  return config.defined() ? config : model.text_config().child({"quantization_config"});
-}
-
 /// What compressed-tensors says of the weights in each of its groups of modules.
 std::vector<Config> weight_schemes(const ModelFiles& model) {
   std::vector<Config> schemes;
@@ -23,23 +18,43 @@ std::vector<Config> weight_schemes(const ModelFiles& model) {
 
 }  // namespace
 
-std::optional<ScaleBlock> configured_tile(const ModelFiles& model) {
-  std::vector<int64_t> tile = quantization_config(model).counts({"weight_block_size"});
-  for (const Config& scheme : weight_schemes(model)) {
-    if (tile.empty()) tile = scheme.counts({"block_structure"});
-  }
-  return tile.size() == 2 ? std::optional(ScaleBlock{tile[0], tile[1]}) : std::nullopt;
+Config quantization_config(const ModelFiles& model) {
+  const Config::Keys keys = {"quantization_config", "compression_config"};
+  Config config = model.config.child(keys);
+  return config.defined() ? config : model.text_config().child(keys);
 }
 
-std::optional<int64_t> configured_group(const ModelFiles& model) {
+std::vector<ScaleBlock> configured_tiles(const ModelFiles& model) {
   std::vector<Config> places = weight_schemes(model);
   places.push_back(quantization_config(model));
+  std::vector<ScaleBlock> tiles;
+  for (const Config& place : places) {
+    const std::vector<int64_t> tile = place.counts({"weight_block_size", "block_structure"});
+    if (tile.size() == 2) tiles.push_back({tile[0], tile[1]});
+  }
+  return tiles;
+}
+
+std::optional<int64_t> retained_experts(const ModelFiles& model, int layer) {
+  const Config sparsity = quantization_config(model).child({"moe_sparsity_config"});
+  const std::string method = sparsity.text({"method"}).value_or("prune");
+  if (method != "prune") {
+    fail_in(sparsity.path(), "has the moe_sparsity_config method {}; expected prune",
+            quote(method));
+  }
+  return sparsity.at_layer(layer).count({"num_experts"});
+}
+
+std::vector<int64_t> configured_groups(const ModelFiles& model) {
+  std::vector<Config> places = weight_schemes(model);
+  places.push_back(quantization_config(model));
+  std::vector<int64_t> groups;
   for (const Config& place : places) {
     // -1 stands for whole rows.
-    const float size = place.number({"group_size"}).value_or(-1);
-    if (size >= 1) return place.count({"group_size"});
+    if (place.number({"group_size"}).value_or(-1) < 1) continue;
+    groups.push_back(place.count({"group_size"}).value_or(1));
   }
-  return std::nullopt;
+  return groups;
 }
 
 void require_int4_scheme(const ModelFiles& model, bool has_zero_points) {

@@ -2,16 +2,23 @@
 #pragma once
 
 #include <optional>
+#include <vector>
 
 #include "io/model_files.h"
 
 namespace moemesh::io {
 
-/// Of FP8 and int8. Shapes alone cannot tell it when the last tile is ragged.
-std::optional<ScaleBlock> configured_tile(const ModelFiles& model);
+/// Undefined for a model without one.
+Config quantization_config(const ModelFiles& model);
 
-/// The columns that share a scale in int4. Single modules may have another number.
-std::optional<int64_t> configured_group(const ModelFiles& model);
+/// Of FP8 and int8, for any of the modules. Shapes alone cannot tell them when the last is ragged.
+std::vector<ScaleBlock> configured_tiles(const ModelFiles& model);
+
+/// How many experts pruning has left in this layer, if the model is pruned.
+std::optional<int64_t> retained_experts(const ModelFiles& model, int layer);
+
+/// The columns that share a scale, for any of the modules.
+std::vector<int64_t> configured_groups(const ModelFiles& model);
 
 /// Throws unless compressed-tensors has a scheme of 4-bit integers that suits these pieces.
 void require_int4_scheme(const ModelFiles& model, bool has_zero_points);

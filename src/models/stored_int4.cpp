@@ -78,9 +78,10 @@ Tensor packed_zero_points(const ModelFiles& model, const WeightPieces& pieces,
 
 /// The config's group, if it gives this many scales. Otherwise from_blocks() infers one.
 std::optional<ScaleBlock> group_block(const ModelFiles& model, int64_t columns, int64_t groups) {
-  const std::optional<int64_t> size = configured_group(model);
-  if (!size || ceil_div(columns, *size) != groups) return std::nullopt;
-  return ScaleBlock{1, *size};
+  for (const int64_t size : configured_groups(model)) {
+    if (ceil_div(columns, size) == groups) return ScaleBlock{1, size};
+  }
+  return std::nullopt;
 }
 
 /// The size of the groups, if they follow each other along the columns.

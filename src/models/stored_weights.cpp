@@ -8,18 +8,50 @@
 #include "core/formats.h"
 #include "io/messages.h"
 #include "models/quantization_config.h"
+#include "models/scaled_views.h"
 #include "models/stored_int4.h"
 #include "moemesh/weights.h"
 
 namespace moemesh::io {
 namespace {
 
+/// The tile or group of the config that gives this many scales. Without one, from_blocks() infers
+/// it, but tiles of another size than the config's are an error.
+std::optional<ScaleBlock> scale_tile(const ModelFiles& model, const Tensor& codes,
+                                     const Tensor& scales) {
+  std::vector<ScaleBlock> tiles = configured_tiles(model);
+  for (const int64_t size : configured_groups(model)) tiles.push_back({1, size});
+  for (const ScaleBlock& tile : tiles) {
+    if (tile.rows > 0 && tile.cols > 0 && ceil_div(codes.size(-2), tile.rows) == scales.size(-2) &&
+        ceil_div(codes.size(-1), tile.cols) == scales.size(-1)) {
+      return tile;
+    }
+  }
+  const bool is_tiled =
+      scales.size(-2) > 1 && scales.size(-2) < codes.size(-2) && scales.size(-1) > 1;
+  return tiles.empty() || !is_tiled ? std::nullopt : std::optional(tiles.front());
+}
+
 /// FP8 or int8, with a scale for each tile, group, row or matrix.
-Tensor view_bytes(const ModelFiles& model, const Tensor& codes, Tensor scales) {
-  const auto tile = scales.ndim() < 2 ? std::nullopt : configured_tile(model);
-  // One scale for a matrix or for each row may come without its dims of size 1.
+Tensor view_bytes(const ModelFiles& model, Tensor codes, Tensor scales) {
+  if (codes.ndim() < 2) fail("quantised weights must be a matrix; got {}", describe(codes));
+  // ModelOpt keeps the tiles' own dims: [rows, 1, columns, 1].
+  if (scales.ndim() == codes.ndim() + 2 && scales.size(-1) == 1 && scales.size(-3) == 1) {
+    scales = scales.select(-1, 0).select(-2, 0);
+  }
+  // One scale for all the experts may come as [1], and any may lack its last dims of size 1.
   while (scales.ndim() < codes.ndim()) scales = scales.unsqueeze(scales.ndim());
-  return from_blocks(codes, codes.dtype(), codes.shape(), {.scales = scales, .block = tile});
+  if (codes.ndim() == 3 && scales.ndim() == 3 && scales.size(0) == 1) {
+    scales = scales.broadcast_to({codes.size(0), scales.size(1), scales.size(2)});
+  }
+  const DType format = codes.dtype();
+  // No format has a scale for each column. These are experts stored [E, in, out], so turn them.
+  if (codes.ndim() == 3 && scales.shape() == Shape{codes.size(0), 1, codes.size(2)}) {
+    codes = as_bytes(codes).swap_dims(1, 2);
+    scales = scales.swap_dims(1, 2);
+  }
+  return from_blocks(codes, format, codes.shape(),
+                     {.scales = scales, .block = scale_tile(model, codes, scales)});
 }
 
 /// Codes are [..., rows, cols / 2], or [..., rows, cols / 32, 16] in gpt-oss.

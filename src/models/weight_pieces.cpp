@@ -41,11 +41,12 @@ std::string unquantised_name(std::string codes_name) {
 
 WeightPieces::WeightPieces(const ModelFiles& model, const std::string& name)
     : codes(find_weight(model, name)),
-      scales(find_piece(model, name, {"_scale_inv", "_scale", "_scales"}, {"scale", "scales"})),
+      scales(find_piece(model, name, {"_scale_inv", "_scale", "_scales", "_weight_scale"},
+                        {"scale", "scales"})),
       zero_points(find_piece(model, name, {"_zero_point", "_offset"}, {"qzeros"})),
       groups(find_piece(model, name, {"_g_idx"}, {"g_idx"})),
       true_shape(find_piece(model, name, {"_shape"})),
-      multiplier(find_piece(model, name, {"_scale_2"})),
+      multiplier(find_piece(model, name, {"_scale_2", "_weight_scale_2"})),
       divisor(find_piece(model, name, {"_global_scale"})),
       smoothing(find_piece(model, name, {}, {"pre_quant_scale"})) {}
 

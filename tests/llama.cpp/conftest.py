@@ -1,4 +1,5 @@
 import os
+import shutil
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # OpenMP's spinning threads would starve each other where tests run more of them than cores.
@@ -10,7 +11,7 @@ pytest.register_assert_rewrite("chatting", "hosted", "installed")
 
 from gguf_files import write_model  # noqa: E402
 from hosted import BIN, Driver, compile_program, serving  # noqa: E402
-from installed import OPEN_MPI_SETTINGS, require  # noqa: E402
+from installed import OPEN_MPI_SETTINGS, require, run  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -31,6 +32,15 @@ def driver(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("model") / "model.gguf")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    """llama.cpp's own tiny model of each MoE architecture."""
+    folder = tmp_path_factory.mktemp("architectures")
+    run(BIN / "test-llama-archs", "--seed", 1, "--out", folder)
+    yield {path.name.removesuffix("-moe.gguf"): path for path in folder.glob("*-moe.gguf")}
+    shutil.rmtree(folder)
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,7 @@
 #include <fstream>
 #include <future>
 #include <map>
+#include <set>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -33,8 +34,9 @@ std::map<std::string, std::string> options = {
     {"mode", "mmap"},
     {"repack", "1"},
     {"lora", ""},
-    {"watch", ""},    // a callback prints the norm of src[1] of the nodes whose names begin so
-    {"rpc", ""},      // all but the experts go to this server
+    {"watch", ""},  // a callback prints the norm of src[1] of the nodes whose names begin so
+    {"block", ""},  // writes the input and the output of the first MoE block to MODEL.x and MODEL.y
+    {"rpc", ""},    // all but the experts go to this server
     {"offload", ""},  // the server asks for large batches, by the rule of ggml's GPU back ends
     {"advice", ""},   // prints each request to read ahead
 };
@@ -53,6 +55,46 @@ bool watch(ggml_tensor* node, bool is_asking, void*) {
   double squares = 0;
   for (const float value : values) squares += value * value;
   std::printf("watched %g\n", std::sqrt(squares));
+  return true;
+}
+
+/// Follows the first MoE block of the first batch, by the weights that its nodes read.
+struct BlockWatch {
+  std::string path;
+  std::set<const ggml_tensor*> from_routed, from_shared;
+  int routers = 0;
+  bool has_routed_sum = false, has_sum = false;
+
+  void write(const ggml_tensor* node, const char* ending) const {
+    std::vector<char> bytes(ggml_nbytes(node));
+    ggml_backend_tensor_get(node, bytes.data(), 0, bytes.size());
+    std::ofstream(path + ending, std::ios::binary).write(bytes.data(), bytes.size());
+  }
+
+  void see(const ggml_tensor* node) {
+    const std::string weights = node->src[0] == nullptr ? "" : node->src[0]->name;
+    if (weights.ends_with("ffn_gate_inp.weight") && routers++ == 0) write(node->src[1], ".x");
+    if (routers > 1 || has_sum) return;
+    if (weights.ends_with("down_exps.weight")) from_routed.insert(node);
+    if (weights.ends_with("down_shexp.weight")) from_shared.insert(node);
+    for (auto* nodes : {&from_routed, &from_shared}) {
+      for (const ggml_tensor* source : node->src) {
+        if (nodes->contains(source)) nodes->insert(node);
+      }
+    }
+    has_sum = from_routed.contains(node) && from_shared.contains(node);
+    const bool adds_a_slot =
+        node->op == GGML_OP_ADD && node->src[1]->op == GGML_OP_VIEW && node->src[1]->view_offs > 0;
+    const bool copies_the_only_slot =
+        node->op == GGML_OP_CONT && node->src[0]->op == GGML_OP_VIEW && !has_routed_sum;
+    const bool is_routed_sum = from_routed.contains(node) && (adds_a_slot || copies_the_only_slot);
+    has_routed_sum |= is_routed_sum;
+    if (has_sum || is_routed_sum || weights.ends_with("ffn_latent_up.weight")) write(node, ".y");
+  }
+} block_watch;
+
+bool watch_block(ggml_tensor* node, bool is_asking, void*) {
+  if (!is_asking) block_watch.see(node);
   return true;
 }
 
@@ -92,6 +134,7 @@ std::vector<float> run_context(llama_model* model, llama_adapter_lora* lora) {
   settings.n_batch = settings.n_ubatch = 64;
   settings.n_threads = settings.n_threads_batch = number("threads");
   if (has("watch")) settings.cb_eval = watch;
+  if (has("block")) settings.cb_eval = watch_block;
   const llama_context_ptr context(llama_init_from_model(model, settings));
   require(context != nullptr, "cannot make a context");
   float strength = 1;
@@ -107,6 +150,8 @@ std::vector<float> run_context(llama_model* model, llama_adapter_lora* lora) {
 }
 
 void run_model(const std::string& path, const std::string& output) {
+  block_watch = {};
+  block_watch.path = path;
   const llama_model_tensor_buft_override experts_on_cpu[] = {
       {"_exps", ggml_backend_cpu_buffer_type()}, {nullptr, nullptr}};
   llama_model_params settings = llama_model_default_params();

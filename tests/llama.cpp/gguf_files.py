@@ -11,13 +11,24 @@ HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 256, 512, 16, 3, 2
 Q8_0, Q4_0 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_0
 
 
-def rewrite(reader, path, change):
-    """Copies a file's tensors through change(name, data), which drops one by returning None."""
+def encoded_key(name, value):
+    kind, code = {bool: (7, "?"), int: (4, "I"), float: (6, "f")}[type(value)]
+    return struct.pack(f"<Q{len(name)}sI{code}", len(name), name.encode(), kind, value)
+
+
+def rewrite(reader, path, change, new_keys=()):
+    """Copies a file's tensors through change(name, data), which drops one by returning None.
+    None drops a key too."""
+    new_keys = dict(new_keys)
     changed = [(tensor, change(tensor.name, tensor.data)) for tensor in reader.tensors]
     changed = [(tensor, data) for tensor, data in changed if data is not None]
-    keys = [field for name, field in reader.fields.items() if not name.startswith("GGUF.")]
-    head = b"GGUF" + struct.pack("<IQQ", 3, len(changed), len(keys))
-    head += b"".join(part.tobytes() for field in keys for part in field.parts)
+    keys = [
+        b"".join(part.tobytes() for part in field.parts)
+        for name, field in reader.fields.items()
+        if not name.startswith("GGUF.") and name not in new_keys
+    ]
+    keys += [encoded_key(name, value) for name, value in new_keys.items() if value is not None]
+    head = b"GGUF" + struct.pack("<IQQ", 3, len(changed), len(keys)) + b"".join(keys)
     body = bytearray()
     for tensor, data in changed:
         head += b"".join(part.tobytes() for part in tensor.field.parts[:-1])

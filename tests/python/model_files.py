@@ -126,7 +126,7 @@ def write_gguf(path, architecture, keys, tensors, **splitting):
     writer = gguf.GGUFWriter(path, architecture, **splitting)
     for key, value in keys.items():
         add = {bool: writer.add_bool, int: writer.add_uint32, float: writer.add_float32}
-        add[type(value)](f"{architecture}.{key}", value)
+        (add | {list: writer.add_array})[type(value)](f"{architecture}.{key}", value)
     writer.add_token_list(["a", "é"])
     for name, tensor in tensors.items():
         if isinstance(tensor, tuple):

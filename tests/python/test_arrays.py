@@ -107,6 +107,10 @@ def test_unusual_torch_tensors(torch):
     assert mm.sum(torch.tensor([1 + 2j]).conj().imag) == -2
     codes = torch.tensor([1.0, -2.0]).to(torch.float8_e4m3fn)
     assert mm.asarray(codes).numpy().tolist() == [0x38, 0xC0]
+    with pytest.raises(ValueError, match="bytes of float8_e4m3fn"):
+        mm.asarray(codes).astype("float32")
+    with pytest.raises(ValueError, match="are float8_e8m0fnu; got float8_e4m3fn"):
+        mm.from_blocks(codes[None], "fp8_e4m3", (1, 2), scales=codes[None])
     for unreadable in (torch.ones(2, device="meta"), torch.ones(2).to_sparse(), torch.ones(2) > 0):
         with pytest.raises(ValueError, match="silu: x"):
             mm.silu(unreadable)

@@ -167,7 +167,7 @@ def test_an_id_out_of_range_is_an_error(rng, bad):
 
 
 @pytest.mark.parametrize("gated", [True, False])
-@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "relu2"])
+@pytest.mark.parametrize("activation", ["silu", "gelu_tanh", "relu2", "capped_silu", "situ"])
 def test_every_expert_option_on_weights_that_lie_apart(rng, activation, gated):
     case = make_case(rng, TINY, "float16", "float16")
     biases = {"up_bias": normal(rng, 3, 40), "down_bias": normal(rng, 3, 24, dtype="float16")}

@@ -150,6 +150,18 @@ def test_the_reference_knows_every_family(name, tmp_path):
     assert 0 < report("run", tmp_path, "--tokens", 32, "--check")["check"]["relative_error"] < 2e-5
 
 
+def test_output_past_a_size_limit_and_through_a_dangling_link(tmp_path):
+    command = [COMMAND, "run", "--shape", "small", "--output"]
+    assert (
+        "too large"
+        in run("prlimit", "--fsize=1000", *command, "y.npy", cwd=tmp_path, status=1).stderr
+    )
+    assert list(tmp_path.iterdir()) == []
+    (tmp_path / "link.npy").symlink_to("target.npy")
+    run(*command, tmp_path / "link.npy")
+    assert np.load(tmp_path / "target.npy").shape == (8, 64)
+
+
 def test_a_nan_fails_the_check(example, tmp_path):
     x = np.load(example / "x.npy")
     x[3, 5] = np.nan

@@ -140,7 +140,7 @@ def test_a_config_that_does_not_fit(changes, words, folder):
         ("experts.2.gate_proj.weight", np.zeros((WIDTH, H), "i2"), "unsupported type 'i16'"),
         ("experts.2.gate_proj.weight", np.zeros((WIDTH, H), "i1"), "no weight format"),
         ("experts.4.up_proj.weight", np.zeros((WIDTH, H), "f4"), "beyond the router's 4"),
-        ("experts.0.up_proj.bias", np.zeros(WIDTH, "f4"), "not supported"),
+        ("experts.0.up_proj.bias", np.ones(WIDTH, "f4"), "not supported"),
     ],
 )
 def test_tensors_that_do_not_fit(name, value, words, tmp_path):
@@ -227,8 +227,8 @@ def test_gguf_damage_is_named(tmp_path):
         run(first)
     with pytest.raises(ValueError, match="is split 1 of 2"):
         run(first.rename(tmp_path / "renamed.gguf"))
-    with pytest.raises(ValueError, match=r"architecture 'phimoe'.*qwen3moe"):
-        run(write_gguf(tmp_path / "phi.gguf", "phimoe", keys, tensors))
+    with pytest.raises(ValueError, match=r"architecture 'zaya1'.*qwen3moe"):
+        run(write_gguf(tmp_path / "phi.gguf", "zaya1", keys, tensors))
     with pytest.raises(ValueError, match=r"several models.*phi\.gguf"):
         run(tmp_path)
 
@@ -262,3 +262,12 @@ def test_past_the_limits_refusal_takes_little_memory(tmp_path):
     *named_a_limit, peak_kb = run_python(REFUSE.format(root=str(tmp_path))).split()
     assert named_a_limit == ["True"] * len(cases)
     assert int(peak_kb) < 200_000
+
+
+def test_an_index_of_too_many_files_is_refused_before_it_is_parsed(tmp_path):
+    entries = "".join(f'"t{number}": "s{number}",' for number in range(10_001))
+    (tmp_path / "model.safetensors.index.json").write_text(
+        '{"weight_map": {' + entries + "not JSON"
+    )
+    with pytest.raises(ValueError, match="limit of 10000 files"):
+        mm.Checkpoint.open(tmp_path)

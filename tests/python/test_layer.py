@@ -1,6 +1,7 @@
 """MoeLayer on quantised checkpoints, its calls, and the memory that loading takes."""
 
 import json
+import os
 import sys
 import types
 
@@ -15,6 +16,7 @@ from model_files import (
     random_blocks,
     random_scaled,
     relative_error,
+    safetensors,
     write_folder,
     write_gguf,
 )
@@ -47,6 +49,106 @@ def test_fp8_checkpoint(scheme, rng, tmp_path):
     config = {**CONFIG, "quantization_config": {"quant_method": "fp8", "weight_block_size": tile}}
     write_folder(tmp_path, config, tensors, shards=2)
     assert_runs_as(tmp_path, "fp8_e4m3", tensors[MLP + "gate.weight"], values)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("scheme", ["tiles", "outputs", "experts", "ModelOpt's tiles"])
+def test_fused_fp8_experts(scheme, transposed, rng, tmp_path):
+    """Gate ends in the middle of a tile."""
+    tensors, values = {MLP + "gate.weight": rng.normal(0, 0.1, (E, H)).astype("f4")}, []
+    for name, shape in {"gate_up_proj": (2 * WIDTH, H), "down_proj": (H, WIDTH)}.items():
+        codes, scales, meant = random_scaled(rng, "fp8_e4m3", (E, *shape))
+        if "tiles" not in scheme:
+            scales = rng.uniform(2e-4, 8e-4, (E, shape[0] if scheme == "outputs" else 1, 1))
+            meant = codes.astype("f4") * (scales := scales.astype("f4"))
+        if transposed:
+            codes, scales = codes.swapaxes(1, 2).copy(), scales.swapaxes(1, 2).copy()
+        stem = f"{MLP}experts.{name}"
+        tensors[stem] = codes
+        tensors |= {
+            "tiles": {f"{stem}_scale_inv": scales},
+            "outputs": {f"{stem}_scale": scales},
+            "experts": {f"{stem}_scale": scales.ravel(), f"{stem}_input_scale": np.ones(E, "f4")},
+            "ModelOpt's tiles": {f"{stem}_weight_scale": scales[:, :, None, :, None]},
+        }[scheme]
+        values += np.split(meant, 2, 1) if name == "gate_up_proj" else [meant]
+    quantization = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    write_folder(tmp_path, CONFIG | {"quantization_config": quantization}, tensors)
+    assert_runs_as(tmp_path, "fp8_e4m3", tensors[MLP + "gate.weight"], values)
+
+
+def float_model(rng):
+    def store(shape):
+        values = rng.normal(0, 0.06, shape).astype("f4")
+        return {"weight": values}, values
+
+    return per_expert_model(rng, store)
+
+
+def transform(location):
+    apply = [{"targets": ["re:.*down_proj"], "location": location}]
+    return {"transform_config": {"config_groups": {"R4": {"type": "hadamard", "apply": apply}}}}
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        (transform("weight_input") | {"kv_cache_scheme": {"num_bits": 8}, "unset": None}, None),
+        (transform("input"), "'transform_config'"),
+        ({"quant_method": "higgs"}, "'higgs'"),
+        ({"config_groups": {"a": {"output_activations": {"num_bits": 4}}}}, "'output_activations'"),
+        ({"config_groups": {"a": {"weights": {"codebook": 3}}}}, "'codebook'"),
+        ({"moe_sparsity_config": {"method": "novice", "num_experts": [E]}}, "'novice'"),
+    ],
+)
+def test_every_setting_of_the_quantisation_counts(settings, words, rng, tmp_path):
+    tensors, values = float_model(rng)
+    tensors[MLP + "experts.0.up_proj.bias"] = np.zeros(WIDTH, "f4")
+    quantization = {"quant_method": "compressed-tensors"} | settings
+    write_folder(tmp_path, CONFIG | {"quantization_config": quantization}, tensors)
+    if words is None:
+        assert_runs_as(tmp_path, "float32", tensors[MLP + "gate.weight"], values)
+    else:
+        with pytest.raises(ValueError, match=words):
+            mm.MoeLayer.load(tmp_path)
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"num_experts": 9, "quantization_config": {"moe_sparsity_config": {"num_experts": [E, 9]}}},
+        {"num_experts": [E, 9], "num_experts_per_tok": [K, 1], "moe_intermediate_size": [WIDTH, 1]},
+        {"num_experts_per_tok": 1, "per_layer_config": {"00": {"num_experts_per_tok": K}}},
+    ],
+)
+def test_settings_that_differ_by_layer(config, rng, tmp_path):
+    tensors, values = float_model(rng)
+    write_folder(tmp_path, CONFIG | config, tensors)
+    assert_runs_as(tmp_path, "float32", tensors[MLP + "gate.weight"], values)
+
+
+def test_an_adapter_in_the_folder_is_not_dropped(rng, tmp_path):
+    write_folder(tmp_path, CONFIG, float_model(rng)[0])
+    (tmp_path / "adapter_config.json").write_text("{}")
+
+    def adapt(module):
+        name = f"base_model.model.model.layers.{module}.lora_A.weight"
+        safetensors.save_file({name: np.ones((1, H), "f4")}, tmp_path / "adapter_model.safetensors")
+
+    for elsewhere in ("0.self_attn.q_proj", "1.mlp.experts"):
+        adapt(elsewhere)
+        mm.MoeLayer.load(tmp_path)
+    adapt("0.mlp.experts")
+    with pytest.raises(ValueError, match=r"adapter.*0\.mlp\.experts"):
+        mm.MoeLayer.load(tmp_path)
+    mm.MoeLayer.load(tmp_path / "model.safetensors")
+
+
+def test_a_file_that_was_cut_while_open(rng, tmp_path):
+    checkpoint = mm.Checkpoint.open(write_folder(tmp_path, CONFIG, float_model(rng)[0]))
+    os.truncate(tmp_path / "model.safetensors", 4096)
+    with pytest.raises(OSError, match="after it was opened"):
+        mm.MoeLayer.load(checkpoint)
 
 
 def test_int4_checkpoint(rng, tmp_path):

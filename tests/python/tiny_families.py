@@ -45,6 +45,45 @@ NEMOTRON = {
 }
 # LFM2's hidden_act and Trinity's routed_scaling_factor are stray keys, which must not count.
 LFM2 = {"num_dense_layers": 1, "hidden_act": "relu2"}
+SPARSE = {"mlp_layer_types": ["dense", "sparse"]}
+INDEXER = {f"indexer_{name}": 2 for name in ("n_heads", "compress_ratio")} | FULL
+INDEXER |= {"indexer_kv_heads": 1, "indexer_head_dim": 16, "indexer_budget": 16, "head_dim": 16}
+NARROW = {"linear_head_dim": 8, "linear_num_heads": 2, "v_head_dim": 8, "qk_nope_head_dim": 8}
+CLAMPS = (("swiglu_clamp_exp", 2.0), ("swiglu_clamp_shexp", 2.0))
+MISTRAL = {**GROUPED, **LOW_RANK, "qk_rope_head_dim": 8, "qk_nope_head_dim": 8, "head_dim": 16}
+DEEPSEEK_V4 = {
+    "moe_intermediate_size": WIDTH,
+    "n_routed_experts": E,
+    "swiglu_limit": 2.0,
+    "mlp_layer_types": ["hash_moe", "moe"],
+    "head_dim": 16,
+    "q_lora_rank": 8,
+    "o_lora_rank": 8,
+    "o_groups": 2,
+    "num_key_value_heads": 1,
+    "layer_types": ["sliding_attention"] * 2,
+}
+GEMMA4 = {
+    **QWEN,
+    "enable_moe_block": True,
+    "pad_token_id": 0,
+    "top_k_experts": K,
+    "head_dim": 16,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 16,
+}
+STEP = {
+    "moe_intermediate_size": WIDTH,
+    "n_routed_experts": E,
+    "share_expert_dim": 40,
+    "pad_token_id": 0,
+    "sliding_window": 4,
+    "moe_router_scaling_factor": 3.0,
+    "swiglu_limits": [0.0, 2.0],
+    "swiglu_limits_shared": [0.0, 3.0],
+    **SPARSE,
+}
 VARIANTS = {
     "mixtral": Variant("mixtral", "mixtral", PLAIN, "llama"),
     "mixtral-gelu": Variant("mixtral", "mixtral", {**PLAIN, "hidden_act": "gelu_pytorch_tanh"}),
@@ -133,11 +172,76 @@ VARIANTS = {
         "afmoe",
         scaled(2.826, True, 2),
     ),
+    "qwen4": Variant("qwen4_moe", "qwen4_moe_text", {**GATED, **FULL}),
+    "qwen3.8-flash-next": Variant("qwen4_moe", "qwen4_exp_text", {**GATED, **INDEXER}, "qwen4exp"),
+    "gemma4": Variant(
+        "gemma4", "gemma4_text", GEMMA4, "gemma4", (("attention.layer_norm_rms_epsilon", 1e-6),)
+    ),
+    "deepseek-v4": Variant(
+        "deepseek_v4", "deepseek_v4", DEEPSEEK_V4, "deepseek4", scaled(1.5, True, 4) + CLAMPS
+    ),
+    "glm-5.3": Variant(
+        "glm5_next",
+        "glm5_next_text",
+        {**GROUPED, **LOW_RANK, **SPARSE, **NARROW, "swiglu_limit": 2.0},
+        "glm5-next",
+        scaled(2.5, True, 2, 4, 2) + CLAMPS[:1],
+    ),
+    "kimi-linear": Variant(
+        "kimi_linear",
+        "kimi_linear",
+        {**QWEN, **FULL, **SPARSE, "kv_lora_rank": 8},
+        "kimi-linear",
+        scaled(2.446, True, 2),
+    ),
+    "minimax-m3": Variant(
+        "minimax_m3_vl",
+        "minimax_m3_vl_text",
+        {**PLAIN, **FULL, **SPARSE, "shared_intermediate_size": 40, "dense_intermediate_size": 48},
+        "minimax-m3",
+        scaled(2.0, True, 2),
+    ),
+    "mimo-v2": Variant("mimo_v2_flash", "mimo_v2_flash", {**ROUTED, **FULL, **SPARSE}, "mimo2"),
+    "hunyuan-3": Variant("hy_v3", "hy_v3", {**QWEN, **SPARSE}, "hy_v3", scaled(2.826, True, 2)),
+    "step-3.5": Variant(
+        "step3p7",
+        "step3p5",
+        STEP,
+        "step35",
+        (
+            *scaled(3.0, True, 2),
+            ("swiglu_clamp_exp", [0.0, 2.0]),
+            ("swiglu_clamp_shexp", [0.0, 3.0]),
+        ),
+    ),
+    "mistral4": Variant("mistral4", "mistral4", MISTRAL, "mistral4", scaled(2.5, True, 1, 4, 2)),
+    "mistral-large4": Variant(
+        "mistral_large4",
+        "mistral_large4_text",
+        MISTRAL,
+        "mistral-large4",
+        scaled(2.5, True, 1, 4, 2),
+    ),
 }
+
+
+class Gemma4Block(torch.nn.Module):
+    """transformers has no module for it."""
+
+    def __init__(self, layer):
+        super().__init__()
+        self.router, self.experts = layer.router, layer.experts
+        self.norm = layer.pre_feedforward_layernorm_2
+
+    def forward(self, x):
+        _, weights, ids = self.router(x.flatten(0, 1))
+        return self.experts(self.norm(x.flatten(0, 1)), ids, weights)
 
 
 def block_of(model):
     layer = next(m for n, m in model.named_modules() if n.endswith(f"layers.{LAYER}"))
+    if hasattr(layer, "experts"):
+        return [Gemma4Block(layer)]
     parts = [next(child for child in layer.children() if hasattr(child, "experts"))]
     return parts + ([layer.shared_mlp] if getattr(layer, "shared_mlp", None) else [])
 
@@ -165,14 +269,20 @@ def tiny_model(name):
         "eos_token_id": None,
     }
     config = transformers.AutoConfig.for_model(variant.model_type, **{**sizes, **variant.config})
-    has_head = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    auto = transformers.AutoModelForCausalLM if has_head else transformers.AutoModel
-    model = auto.from_config(config, experts_implementation="eager").eval()
+    without_head = getattr(transformers, type(config).__name__.replace("Config", "Model"), None)
+    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), without_head)
+    model = model_class._from_config(config, experts_implementation="eager").eval()
 
     torch.manual_seed(0)
     state = {key: value for part in block_of(model) for key, value in part.state_dict().items()}
     for value in state.values():
         value.normal_(std=0.3)
+    for key, value in model.state_dict().items():
+        # As they start, DeepSeek-V4's streams are alike and its table names one expert.
+        if "_hc." in key:
+            value.normal_(std=0.3)
+        elif key.endswith("tid2eid"):
+            value.copy_(torch.rand(len(value), E).argsort()[:, :K])
     # Large enough to reach gpt-oss's clamp.
     x = 2 * torch.randn(2, 16, H)
     y = block_output(model, x)
