@@ -134,6 +134,8 @@ def clamped(limit, alpha=1.0, offset=0.0):
         (lambda gate, up: gate.relu() ** 2 * up, {"has_gate": False, "has_bias": True}),
         (swiglu, {"has_gate": False, "is_transposed": True}),
         (swiglu, {"has_post_expert_norm": True}),
+        (lambda gate, up: F.silu(gate).clamp(max=7) * up.clamp(-7, 7), {}),
+        (lambda gate, up: 4 * (gate / 4).tanh() * gate.sigmoid() * 25 * (up / 25).tanh(), {}),
     ],
 )
 def test_activations_and_layouts_of_any_module(combine, flags):
@@ -152,12 +154,11 @@ def test_slots_of_another_rank_are_skipped():
     "combine",
     [
         lambda gate, up: F.gelu(gate) * up,
-        lambda gate, up: F.silu(gate).clamp(max=7) * up.clamp(-7, 7),
         lambda gate, up: F.silu(gate.clamp(max=100)) * up,
         lambda gate, up: F.silu(up) * gate,
         lambda gate, up: swiglu(gate, up) * torch.tensor([1, 1, 1, 1.01]),
     ],
-    ids=["exact-gelu", "clamp-after", "far-clamp", "swapped", "one-column"],
+    ids=["exact-gelu", "far-clamp", "swapped", "one-column"],
 )
 def test_another_activation_is_reported_and_still_right(combine):
     with pytest.warns(UserWarning, match="activation of Experts matches none"):

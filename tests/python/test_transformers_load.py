@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import moemesh as mm
-from model_files import random_scaled, write_folder
+from model_files import random_scaled, safetensors, write_folder
 from tiny_families import torch, transformers
 from tuning import assert_close, gradients, with_lora
 from whole_models import (
@@ -27,6 +27,7 @@ from whole_models import (
     wide_model,
 )
 
+ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2}
 EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
 
 
@@ -47,7 +48,12 @@ def test_every_family_from_safetensors(name, tmp_path):
     [
         ("qwen3_vl_moe", "qwen3-vl", {"depth": 1, "num_heads": 2, "out_hidden_size": 32}),
         ("qwen3_5_moe", "qwen3.5", {"depth": 1, "num_heads": 2, "out_hidden_size": 32}),
-        ("kimi_k25", "kimi-k2", {"num_hidden_layers": 1, "num_attention_heads": 2}),
+        ("kimi_k25", "kimi-k2", ONE_LAYER),
+        ("step3p7", "step-3.5", ONE_LAYER),
+        ("gemma4", "gemma4", ONE_LAYER),
+        ("minimax_m3_vl", "minimax-m3", ONE_LAYER),
+        ("glm5_next", "glm-5.3", {"depth": 1, "num_heads": 2, "out_hidden_size": 32}),
+        ("mistral_large4", "mistral-large4", ONE_LAYER),
     ],
 )
 def test_a_multimodal_model_as_transformers_saves_it(model_type, name, vision, tmp_path):
@@ -216,7 +222,11 @@ def test_a_hub_model_keeps_its_generation_config(tmp_path, monkeypatch):
         (lambda t: t.pop("blk.1.ffn_up_exps.weight"), "ffn_up_exps.weight'.* is missing"),
         (
             lambda t: t.update({"rope_freqs.weight": t["output_norm.weight"]}),
-            "no use for the tensor 'rope_freqs.weight'",
+            r"rope_freqs.weight is \[64\]; expected \[8\]",
+        ),
+        (
+            lambda t: t.update({"blk.0.attn_gate.weight": t["blk.0.attn_q.weight"]}),
+            "no use for the tensor 'blk.0.attn_gate.weight'",
         ),
         (
             lambda t: t.update({"blk.0.attn_k.weight": t["blk.0.attn_q.weight"]}),
@@ -228,6 +238,79 @@ def test_a_file_that_does_not_fit_the_model(change, words, tmp_path):
     path = save_gguf(wide_model("llama"), "llama", tmp_path / "m.gguf", change=change)
     with pytest.raises(ValueError, match=words):
         mt.from_pretrained(path)
+
+
+def fuse_qkv(tensors):
+    for name in [name for name in tensors if ".attn_q." in name]:
+        parts = [tensors.pop(name.replace("attn_q", f"attn_{part}")) for part in "qkv"]
+        tensors[name.replace("attn_q", "attn_qkv")] = (
+            np.concatenate([p[0] for p in parts]),
+            parts[0][1],
+        )
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2moe"])
+def test_gguf_with_fused_qkv(architecture, tmp_path):
+    plain = wide_model(architecture)
+    path = save_gguf(plain, architecture, tmp_path / "m.gguf", change=fuse_qkv)
+    mm.set_exact_activations(True)
+    assert error(outputs(mt.from_pretrained(path)), outputs(plain)) < 1e-5
+
+
+def test_gguf_of_granite_with_a_shared_expert(tmp_path):
+    plain = wide_model("granitemoe", model_type="granitemoeshared", shared_intermediate_size=96)
+    path = save_gguf(plain, "granitemoe", tmp_path / "m.gguf")
+    mm.set_exact_activations(True)
+    assert error(outputs(mt.from_pretrained(path)), outputs(plain)) < 1e-5
+
+
+def test_gguf_with_divisors_of_the_frequencies(tmp_path):
+    rope = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "low_freq_factor": 1.0}
+    rope |= {"high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+    plain = wide_model("llama", rope_parameters=rope)
+    divisors = 500 ** (-np.arange(8, dtype="f4") / 8) / plain.model.rotary_emb.inv_freq.numpy()
+    added = {"rope_freqs.weight": (divisors, None)}
+    path = save_gguf(plain, "llama", tmp_path / "m.gguf", change=lambda t: t.update(added))
+    mm.set_exact_activations(True)
+    assert error(outputs(mt.from_pretrained(path)), outputs(plain)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    "key", [".attention.causal", ".rope.scaling.attn_factor", "prism.hadamard.version", ".mystery"]
+)
+def test_a_gguf_key_that_would_be_dropped(key, tmp_path):
+    value = False if "causal" in key else 2.0
+    path = save_gguf(wide_model("llama"), "llama", tmp_path / "m.gguf", keys={key: value})
+    with pytest.raises(ValueError, match=key):
+        mt.from_pretrained(path)
+
+
+def test_a_tensor_that_would_be_dropped(tmp_path):
+    wide_model("qwen3moe").save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    tensors = safetensors.load_file(tmp_path / "model.safetensors")
+    for name in (
+        "model.layers.0.self_attn.k_scale",
+        "mtp.fc.weight",
+        "model.layers.2.enorm.weight",
+    ):
+        tensors[name] = np.ones(1, "f4")
+    mt.from_pretrained(write_folder(tmp_path, config, tensors))
+    for name in ("model.layers.0.self_attn.q_proj.weight_scale_inv", "lm_head.bias"):
+        write_folder(tmp_path, config, tensors | {name: np.ones((1, 1), "f4")})
+        with pytest.raises(ValueError, match=f"no use for the tensor '{name}'"):
+            mt.from_pretrained(tmp_path)
+
+
+def test_the_tokenizer_is_that_of_the_gguf_file_alone(tmp_path):
+    keys = {"tokenizer.ggml.add_eos_token": True, "tokenizer.chat_template.tools": "tools!"}
+    path = save_gguf(wide_model("llama"), "llama", tmp_path / "m.gguf", keys=keys)
+    (tmp_path / "tokenizer.json").write_text("of another model")
+    tokenizer = mt.load_tokenizer(path)
+    assert tokenizer.encode("<|endoftext|>") == [*b"<|endoftext|>", 258]
+    chat = [{"role": "user", "content": "hi"}]
+    assert tokenizer.apply_chat_template(chat, tokenize=False) == "<|260|>hi"
+    assert tokenizer.apply_chat_template(chat, chat_template="tools", tokenize=False) == "tools!"
 
 
 def test_a_lone_gguf_file_generates_text(tmp_path, monkeypatch, capsys):

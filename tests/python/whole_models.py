@@ -85,7 +85,7 @@ def wide_model(architecture, **changes):
         "eos_token_id": None,
     } | extra
     sizes["rope_parameters"] = {"rope_theta": 500.0, **extra.get("rope_parameters", {})}
-    config = transformers.AutoConfig.for_model(model_type, **sizes | changes)
+    config = transformers.AutoConfig.for_model(**{"model_type": model_type} | sizes | changes)
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="eager")
     for name, weight in model.named_parameters():
@@ -93,12 +93,15 @@ def wide_model(architecture, **changes):
     return model.eval()
 
 
-def save_gguf(model, architecture, path, format="q8_0", change=lambda tensors: None):
+def save_gguf(model, architecture, path, format="q8_0", change=lambda tensors: None, keys=()):
     """Writes the model as llama.cpp's converter would, and rounds the model to what is written."""
     config = model.config
     writer = gguf.GGUFWriter(path, architecture)
     _add_keys(writer, config)
     _add_tokenizer(writer)
+    for key, value in dict(keys).items():
+        add = {bool: writer.add_bool, float: writer.add_float32, str: writer.add_string}
+        add[type(value)](architecture + key if key.startswith(".") else key, value)
     [known] = [key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture]
     names = gguf.get_tensor_name_map(known, config.num_hidden_layers)
     tensors = {}
@@ -132,6 +135,11 @@ def _converted_tensors(model, architecture):
         name = name.replace("block_sparse_moe.router", "mlp.gate").replace(
             "block_sparse_moe", "mlp"
         )
+        if "shared_mlp" in name:
+            parts = ["down"] if "output" in name else ["gate", "up"]
+            for part, rows in zip(parts, np.split(values, len(parts)), strict=True):
+                yield re.sub(r"shared_mlp\.\w+", f"mlp.shared_experts.{part}_proj", name), rows
+            continue
         if ".experts." not in name:
             flat = values.ravel() if "shared_expert_gate" in name else values
             yield name.replace("sinks", "sinks.weight"), flat

@@ -70,6 +70,11 @@ def _candidates(module: Any, width: int) -> Iterator[Activation]:
         inputs = torch.tensor([gate, up], dtype=torch.float32).view(2, 1, 1).expand(2, 1, width)
         return float(_module_values(module, *inputs)[0, 0])
 
+    # Far out, SiTU's value is the product of its two limits, and its slope in up the first.
+    if (gate_limit := float(f"{value(_FAR, 2**-12) * 2**12:.6g}")) > 0:
+        up_limit = float(f"{value(_FAR, _FAR) / gate_limit:.6g}")
+        yield Activation("situ", gate_limit, up_limit if 0 < up_limit < _FAR / 2 else None)
+
     # value = act(min(gate, clamp)) * (clip(up, clamp) + up_offset), which is linear in a small up.
     near = 0.5
     act = (value(near, near) - value(near, -near)) / (2 * near)
@@ -82,6 +87,7 @@ def _candidates(module: Any, width: int) -> Iterator[Activation]:
     yield Activation("silu", alpha, clamp, up_offset)
     yield Activation("gelu_tanh", 1.0, clamp, up_offset)
     yield Activation("relu2", 1.0, clamp, up_offset)
+    yield Activation("capped_silu", alpha, clamp, up_offset)
 
 
 def _module_values(module: Any, gate: Tensor, up: Tensor) -> Tensor:

@@ -3,6 +3,9 @@
 The library's table of families reads the MoE blocks. This adds what lies around them.
 """
 
+import functools
+import math
+import operator
 import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -13,6 +16,7 @@ import transformers
 import moemesh as mm
 
 from ._modules import take_rows
+from ._vocabulary import Vocabulary
 
 _MODEL_TENSORS = {
     "token_embd.weight": "model.embed_tokens.weight",
@@ -31,13 +35,16 @@ _LAYER_TENSORS = {
     "attn_sinks": ["self_attn.sinks"],
     "ffn_norm": ["post_attention_layernorm"],
     "post_attention_norm": ["post_attention_layernorm"],
-    "ffn_gate_inp": ["mlp.gate", "mlp.router", "block_sparse_moe.router"],
-    "ffn_gate_inp_shexp": ["mlp.shared_expert_gate"],
-    "ffn_gate_shexp": ["mlp.shared_expert.gate_proj"],
-    "ffn_up_shexp": ["mlp.shared_expert.up_proj"],
-    "ffn_down_shexp": ["mlp.shared_expert.down_proj"],
 }
-_ROUTED_EXPERTS = re.compile(r"blk\.\d+\.ffn_(gate|up|gate_up|down)(_exps|\.\d+)\.\w+")
+_ROUTERS = ("mlp.gate", "mlp.router", "block_sparse_moe.router")
+
+
+class _Part(NamedTuple):
+    """A weight, the parameters that it may be, and what its products are multiplied by."""
+
+    targets: list[str]
+    read: Callable[[], mm.Tensor]
+    scale: mm.Tensor | None = None
 
 
 class _Keys:
@@ -58,6 +65,17 @@ class _Keys:
             raise ValueError(f"{self._path}: key {self._prefix}.{key} is missing")
         return value
 
+    def require(self, key: str, usual: Any) -> None:
+        """For a key that llama.cpp acts on, and that transformers' model has no setting for."""
+        if (value := self.all.get(f"{self._prefix}.{key}", usual)) != usual:
+            raise ValueError(
+                f"{self._path}: key {self._prefix}.{key} is supported only as {usual}; got {value}"
+            )
+
+
+def _shared_width(spec: mm.LayerSpec) -> int:
+    return spec.shared[1].shape[1] if spec.shared else 0
+
 
 def _mixtral(keys: _Keys, spec: mm.LayerSpec) -> dict[str, Any]:
     return {"num_local_experts": spec.num_experts, "intermediate_size": spec.expert_width}
@@ -65,15 +83,22 @@ def _mixtral(keys: _Keys, spec: mm.LayerSpec) -> dict[str, Any]:
 
 def _granite(keys: _Keys, spec: mm.LayerSpec) -> dict[str, Any]:
     head_dim = spec.hidden_size // keys["attention.head_count"]
-    return _mixtral(keys, spec) | {
-        "attention_multiplier": keys.get("attention.scale") or head_dim**-0.5,
-        "embedding_multiplier": keys.get("embedding_scale") or 1.0,
-        "residual_multiplier": keys.get("residual_scale") or 1.0,
-        "logits_scaling": keys.get("logit_scale") or 1.0,
-    }
+    shared = {"model_type": "granitemoeshared", "shared_intermediate_size": _shared_width(spec)}
+    return (
+        _mixtral(keys, spec)
+        | (shared if spec.shared else {})
+        | {
+            "attention_multiplier": keys.get("attention.scale") or head_dim**-0.5,
+            "embedding_multiplier": keys.get("embedding_scale") or 1.0,
+            "residual_multiplier": keys.get("residual_scale") or 1.0,
+            "logits_scaling": keys.get("logit_scale") or 1.0,
+        }
+    )
 
 
 def _gpt_oss(keys: _Keys, spec: mm.LayerSpec) -> dict[str, Any]:
+    keys.require("attention.sliding_window_pattern", 2)
+    keys.require("rope.freq_base_swa", keys.get("rope.freq_base", 10000.0))
     return _mixtral(keys, spec) | {"sliding_window": keys["attention.sliding_window"]}
 
 
@@ -90,8 +115,7 @@ def _qwen3(keys: _Keys, spec: mm.LayerSpec) -> dict[str, Any]:
 
 
 def _qwen2(keys: _Keys, spec: mm.LayerSpec) -> dict[str, Any]:
-    width = spec.shared[1].shape[1] if spec.shared else 0
-    return _qwen3(keys, spec) | {"shared_expert_intermediate_size": width}
+    return _qwen3(keys, spec) | {"shared_expert_intermediate_size": _shared_width(spec)}
 
 
 class _Architecture(NamedTuple):
@@ -123,49 +147,51 @@ class GgufSource:
         self.checkpoint = checkpoint
         self._architecture = _ARCHITECTURES[checkpoint.model_type]
         keys = _Keys(checkpoint)
-        spec = checkpoint.describe_layer(checkpoint.moe_layers()[0])
+        self._specs = [checkpoint.describe_layer(layer) for layer in checkpoint.moe_layers()]
+        spec = self._specs[0]
         self._names = names = set(checkpoint.weight_names())
         heads = keys["attention.head_count"]
         self._head_dim = keys.get("attention.key_length", spec.hidden_size // max(heads, 1))
-        tokens = {
-            name: keys.all.get(f"tokenizer.ggml.{name}_token_id")
-            for name in ("bos", "eos", "eot", "eom", "padding")
-        }
-        stops = dict.fromkeys(tokens[name] for name in ("eos", "eot", "eom"))
-        self._stops = [token for token in stops if token is not None]
+        keys.require("attention.causal", True)
+        for key in (
+            "attention.key_length_swa",
+            "attention.value_length_swa",
+            "rope.dimension_count_swa",
+        ):
+            keys.require(key, self._head_dim)
+        key_heads = keys.get("attention.head_count_kv", heads)
+        self._qkv_rows = np.cumsum([0, heads, key_heads, key_heads]) * self._head_dim
+        vocabulary = Vocabulary(checkpoint.path, keys.all)
+        self._stops = vocabulary.stop_ids()
         self.config: Any = transformers.AutoConfig.for_model(
-            spec.family,
             vocab_size=checkpoint.tensor("token_embd.weight").shape[0],
             hidden_size=spec.hidden_size,
             num_hidden_layers=keys["block_count"],
             num_attention_heads=heads,
-            num_key_value_heads=keys.get("attention.head_count_kv", heads),
+            num_key_value_heads=key_heads,
             head_dim=self._head_dim,
-            attention_bias="blk.0.attn_q.bias" in names,
+            attention_bias=not names.isdisjoint(("blk.0.attn_q.bias", "blk.0.attn_qkv.bias")),
             rms_norm_eps=keys["attention.layer_norm_rms_epsilon"],
             max_position_embeddings=keys["context_length"],
             rope_parameters=self._rope(keys),
             num_experts_per_tok=spec.top_k,
             tie_word_embeddings="output.weight" not in names,
-            bos_token_id=tokens["bos"],
-            eos_token_id=tokens["eos"],
-            pad_token_id=tokens["padding"],
-            **self._architecture.config(keys, spec),
+            bos_token_id=vocabulary.id_of("bos"),
+            eos_token_id=vocabulary.id_of("eos"),
+            pad_token_id=vocabulary.id_of("padding"),
+            **{"model_type": spec.family} | self._architecture.config(keys, spec),
         )
         self.model_class: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(self.config)]
-        routing = spec.routing_options
-        renormalizes = getattr(self.config, "norm_topk_prob", True)
-        if (routing["score"], routing["scale"], routing["groups"], routing["renormalize"]) != (
-            ("softmax", 1, 1, renormalizes)
-        ):
+        if any(layer.routing_options["groups"] != 1 for layer in self._specs):
             raise ValueError(f"{checkpoint.path}: its routing is not that of {spec.family}")
+        self._parts = dict(self._find_parts())
 
     def _rope(self, keys: _Keys) -> dict[str, Any]:
         path = self.checkpoint.path
         if keys.get("rope.dimension_count", self._head_dim) != self._head_dim:
             raise ValueError(f"{path}: rotating only a part of each head is not supported")
         rope = {"rope_type": "default", "rope_theta": keys.get("rope.freq_base", 10000.0)}
-        factor = keys.get("rope.scaling.factor")
+        factor = keys.get("rope.scaling.factor", keys.get("rope.scale_linear"))
         kind = keys.get("rope.scaling.type", "linear") if factor else "none"
         if kind == "linear":
             rope |= {"rope_type": kind, "factor": factor}
@@ -181,55 +207,92 @@ class GgufSource:
                     "rope.scaling.yarn_truncate", self._architecture.truncates_yarn
                 ),
             }
-            if attention_factor := keys.get("rope.scaling.yarn_attn_factor"):
-                rope["attention_factor"] = attention_factor
+            usual = 1 + 0.1 * math.log(max(factor, 1))
+            stated = keys.get("rope.scaling.yarn_attn_factor")
+            if (extra := keys.get("rope.scaling.attn_factor", 1)) != 1 or stated:
+                rope["attention_factor"] = extra * (stated or usual)
         elif kind != "none":
             raise ValueError(f"{path}: rope scaling must be linear or yarn; got {kind!r}")
-        return rope
+        if kind != "yarn":
+            keys.require("rope.scaling.attn_factor", 1)
+        if "rope_freqs.weight" not in self._names:
+            return rope
+        if kind == "yarn":
+            raise ValueError(f"{path}: rope_freqs.weight together with yarn is not supported")
+        # LongRoPE is transformers' one way to divide each frequency by a number of its own.
+        stored = mm.dequantize(self.checkpoint.tensor("rope_freqs.weight"))
+        if stored.shape != (self._head_dim // 2,):
+            raise ValueError(
+                f"{path}: tensor rope_freqs.weight is {list(stored.shape)}; "
+                f"expected [{self._head_dim // 2}]"
+            )
+        divisors = (stored * rope.get("factor", 1)).tolist()
+        return rope | {
+            "rope_type": "longrope",
+            "short_factor": divisors,
+            "long_factor": divisors,
+            "factor": 1.0,
+            "attention_factor": 1.0,
+            "original_max_position_embeddings": keys["context_length"],
+        }
 
-    def weights(self, outline: Any) -> Iterator[tuple[str, str, str, bool]]:
-        """As SafetensorsSource.weights. A tensor that the model has no use for is an error."""
-        wanted = outline.state_dict()
-        for stored in sorted(self._names):
-            # Activations are not rounded to 4 or 8-bit floats here, so their scales have no use.
-            if _ROUTED_EXPERTS.fullmatch(stored) or stored.endswith(".input_scale"):
-                continue
-            if stored.endswith(".scale") and _takes_factor(stored.removesuffix("scale") + "weight"):
-                continue
-            target = next((name for name in _spellings(stored) if name in wanted), None)
-            if target is None:
+    def _find_parts(self) -> Iterator[tuple[str, _Part]]:
+        in_blocks = {name for spec in self._specs for name in spec.stored_names}
+        for spec in self._specs:
+            yield from _parts_of_block(spec)
+        names = self._names - in_blocks - {"rope_freqs.weight"}
+        scales = {f"{name[:-6]}scale" for name in names if _takes_factor(name)} & names
+        for name in sorted(names - scales):
+            factor = name.removesuffix("weight") + "scale"
+            scale = self.checkpoint.tensor(factor) if factor in scales else None
+            if scale is not None and scale.shape != (1,):
                 raise ValueError(
-                    f"{self.checkpoint.path}: {type(outline).__name__} has no use for the "
-                    f"tensor {stored!r}"
+                    f"{self.checkpoint.path}: tensor {factor} is {list(scale.shape)}; expected [1]"
                 )
-            yield stored, target, target, False
+            for part, rows in self._projections_in(name):
+                read = functools.partial(self._read_rows, name, part, rows)
+                yield part, _Part(_spellings(part), read, scale)
 
-    def read(self, stored: str) -> mm.Tensor:
-        weight = self.checkpoint.tensor(stored)
-        if stored.endswith("ffn_gate_inp_shexp.weight") and weight.ndim == 1:
-            return mm.asarray(mm.dequantize(weight)[None])
-        if not (self._architecture.interleaves_heads and re.search(r"\.attn_[qk]\.", stored)):
+    def _projections_in(self, name: str) -> list[tuple[str, slice]]:
+        if ".attn_qkv." not in name:
+            return [(name, slice(None))]
+        starts = self._qkv_rows.tolist()
+        # The last is open, so that rows too many show as a wrong shape.
+        rows = map(slice, starts[:3], [*starts[1:3], None])
+        return list(zip((name.replace("qkv", part) for part in "qkv"), rows, strict=True))
+
+    def _read_rows(self, stored: str, part: str, rows: slice) -> mm.Tensor:
+        weight: mm.Tensor = self.checkpoint.tensor(stored)[rows]
+        if not (self._architecture.interleaves_heads and re.search(r"\.attn_[qk]\.", part)):
             return weight
         if len(weight) % self._head_dim:
             return weight  # The caller reports the shape.
-        rows = np.arange(len(weight)).reshape(-1, self._head_dim // 2, 2).swapaxes(1, 2).ravel()
+        order = np.arange(len(weight)).reshape(-1, self._head_dim // 2, 2).swapaxes(1, 2).ravel()
         if weight.ndim == 1:
-            return mm.asarray(mm.dequantize(weight)[rows])
-        ordered = take_rows(weight, rows)
+            return mm.asarray(mm.dequantize(weight)[order])
+        ordered = take_rows(weight, order)
         mm.drop_pages(weight)
         return ordered
 
+    def weights(self, outline: Any) -> Iterator[tuple[str, str, str, bool]]:
+        """As SafetensorsSource.weights."""
+        wanted = outline.state_dict()
+        for name, part in self._parts.items():
+            target = next((target for target in part.targets if target in wanted), None)
+            if target is not None:
+                yield name, target, target, False
+            elif not self.checkpoint.is_harmless(name):
+                raise ValueError(
+                    f"{self.checkpoint.path}: {type(outline).__name__} has no use for the "
+                    f"tensor {name!r}"
+                )
+
+    def read(self, stored: str) -> mm.Tensor:
+        return self._parts[stored].read()
+
     def factor(self, stored: str) -> float:
-        """What the products of a weight are multiplied by."""
-        name = stored.removesuffix("weight") + "scale"
-        if name not in self._names:
-            return 1
-        scale = self.checkpoint.tensor(name)
-        if scale.shape != (1,):
-            raise ValueError(
-                f"{self.checkpoint.path}: tensor {name} is {list(scale.shape)}; expected [1]"
-            )
-        return float(mm.dequantize(scale)[0])
+        scale = self._parts[stored].scale
+        return 1 if scale is None else float(mm.dequantize(scale)[0])
 
     def generation_config(self) -> Any:
         generation = transformers.GenerationConfig.from_model_config(self.config)
@@ -237,12 +300,47 @@ class GgufSource:
         return generation
 
 
+def _parts_of_block(spec: mm.LayerSpec) -> Iterator[tuple[str, _Part]]:
+    """All but the routed experts."""
+
+    def part(
+        what: str, targets: list[str], read: Callable[[], Any], scale: Any = None
+    ) -> tuple[str, _Part]:
+        names = [f"model.layers.{spec.layer}.{target}" for target in targets]
+        return f"{what} of layer {spec.layer}", _Part(names, read, scale)
+
+    yield part("router", [f"{name}.weight" for name in _ROUTERS], lambda: spec.router)
+    if (bias := spec.routing_options["logit_bias"]) is not None:
+        yield part("router's bias", [f"{name}.bias" for name in _ROUTERS], lambda: bias)
+    if spec.shared_router is not None:
+        yield part("shared router", ["mlp.shared_expert_gate.weight"], lambda: spec.shared_router)
+    if spec.shared is None:
+        return
+    gate, up, down = (functools.partial(operator.getitem, stack, 0) for stack in spec.shared)
+    gate_scale, up_scale, down_scale = spec.shared_scales
+    downs = ["mlp.shared_expert.down_proj.weight", "shared_mlp.output_linear.weight"]
+    yield part("shared down", downs, down, down_scale)
+    if spec.family == "granitemoe":
+        both = functools.partial(_joined, [(gate(), gate_scale), (up(), up_scale)])
+        yield part("shared gate and up", ["shared_mlp.input_linear.weight"], both)
+    else:
+        yield part("shared gate", ["mlp.shared_expert.gate_proj.weight"], gate, gate_scale)
+        yield part("shared up", ["mlp.shared_expert.up_proj.weight"], up, up_scale)
+
+
+def _joined(halves: list[tuple[Any, Any]]) -> mm.Tensor:
+    """One matrix above the other: in their format if they share it, else as floats."""
+    (first, first_scale), (second, second_scale) = halves
+    if first.dtype == second.dtype and first_scale is None and second_scale is None:
+        raw = np.concatenate([first.raw(), second.raw()])
+        return mm.from_blocks(raw, first.dtype, (2 * len(first), first.shape[1]))
+    factors = [1 if scale is None else mm.dequantize(scale) for _, scale in halves]
+    values = [mm.dequantize(half) * f for (half, _), f in zip(halves, factors, strict=True)]
+    return mm.asarray(np.concatenate(values))
+
+
 def _takes_factor(stored: str) -> bool:
-    return bool(
-        re.fullmatch(
-            r"(output|blk\.\d+\.(attn_([qkv]|output)|ffn_(gate|up|down)_shexp))\.weight", stored
-        )
-    )
+    return bool(re.fullmatch(r"(output|blk\.\d+\.attn_([qkv]|qkv|output))\.weight", stored))
 
 
 def _spellings(stored: str) -> list[str]:
@@ -251,4 +349,5 @@ def _spellings(stored: str) -> list[str]:
         return [_MODEL_TENSORS.get(stored, "")]
     layer, stem, suffix = parts.groups()
     modules = _LAYER_TENSORS.get(stem, [])
-    return [f"model.layers.{layer}.{name}{end}" for name in modules for end in (suffix, "")]
+    ends = (suffix,) if suffix == ".bias" else (suffix, "")
+    return [f"model.layers.{layer}.{name}{end}" for name in modules for end in ends]

@@ -155,7 +155,7 @@ def _sort_weights(source: Source, outline: Any) -> tuple[dict[str, Tensor], dict
     linears = set(linear_names(outline)) - tied
     matrices = {}
     for stored, key, target, converted in source.weights(outline):
-        if target in expert_names or target not in wanted:
+        if target in expert_names:
             continue
         weight = source.read(stored)
         if not converted and weight.shape != wanted[target].shape:
@@ -195,8 +195,10 @@ def _stored_experts(checkpoint: mm.Checkpoint, name: str, module: nn.Module) -> 
     if number is None:
         raise ValueError(f"{checkpoint.path}: cannot tell which layer {name} belongs to")
     spec = checkpoint.describe_layer(int(number[1]))
+    # Beside safetensors, a scale for each expert is the router's, which applies it itself.
+    options = spec.expert_options | ({} if checkpoint.container == "gguf" else {"down_scale": None})
     stored = {
-        role: (weight, spec.expert_options[f"{role}_bias"], spec.expert_options[f"{role}_scale"])
+        role: (weight, options[f"{role}_bias"], options[f"{role}_scale"])
         for role, weight in zip(("gate", "up", "down"), spec.experts, strict=True)
     }
     wanted = [Projection(None), *projections_of(module)][-3:]

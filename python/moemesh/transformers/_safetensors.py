@@ -1,5 +1,6 @@
 """A Hugging Face checkpoint as the config and weights of a transformers model."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -41,18 +42,40 @@ class SafetensorsSource:
 
     def weights(self, outline: Any) -> Iterator[tuple[str, str, str, bool]]:
         """Each stored name, its key for transformers, the parameter that it becomes, and whether
-        more than its name changes on the way."""
+        more than its name changes on the way. A tensor of one of the model's modules that the
+        module has no use for is an error."""
         transforms = get_model_conversion_mapping(outline)
         renamings = [entry for entry in transforms if isinstance(entry, WeightRenaming)]
         converters = [entry for entry in transforms if isinstance(entry, WeightConverter)]
         wanted = outline.state_dict()
+        modules = dict(outline.named_modules())
+        in_blocks = {
+            name
+            for layer in self.checkpoint.moe_layers()
+            if any(re.search(rf"\blayers\.{layer}$", module) for module in modules)
+            for name in self.checkpoint.describe_layer(layer).stored_names
+        }
         for name in self.checkpoint.weight_names():
             target, pattern = rename_source_key(
                 name, renamings, converters, outline.base_model_prefix, wanted
             )
             if target not in wanted and name in wanted:
                 target, pattern = name, None
-            yield name, name, target, pattern is not None
+            if target in wanted:
+                yield name, name, target, pattern is not None
+            elif name not in in_blocks and not self._can_drop(name, target, outline, modules):
+                raise ValueError(
+                    f"{self.checkpoint.path}: {type(outline).__name__} has no use for the "
+                    f"tensor {name!r}"
+                )
+
+    def _can_drop(self, name: str, target: str, outline: Any, modules: dict[str, Any]) -> bool:
+        """Whole parts that the model leaves out, such as a draft layer, can go."""
+        ignored = getattr(outline, "_keys_to_ignore_on_load_unexpected", None) or []
+        if self.checkpoint.is_harmless(name) or any(re.search(one, target) for one in ignored):
+            return True
+        layer = re.match(r".*?\blayers\.\d+", target)
+        return target.rpartition(".")[0] not in modules and not (layer and layer[0] in modules)
 
     def factor(self, stored: str) -> float:
         return 1  # Here every scale is part of its weight.
