@@ -64,7 +64,7 @@ def tiny_model():
         num_key_value_heads=2,
         num_experts=8,
         num_experts_per_tok=2,
-        norm_topk_prob=True,
+        norm_topk_prob=False,  # Not the ops' default, so that dropping the options shows.
         initializer_range=0.15,
     )
     return transformers.Qwen3MoeForCausalLM(config).eval()
@@ -77,10 +77,10 @@ def write_example(folder):
     return folder
 
 
-def assert_matches_transformers(y, x, layer):
+def assert_matches_transformers(y, x, layer, atol=2e-5):
     import torch
 
     with torch.no_grad():
         block = tiny_model().model.layers[layer].mlp
         expected = block(torch.tensor(x, dtype=torch.float32).reshape(1, -1, 64))
-    np.testing.assert_allclose(y, expected.numpy().reshape(x.shape), atol=2e-5)
+    np.testing.assert_allclose(y, expected.numpy().reshape(x.shape), atol=atol)

@@ -1,4 +1,4 @@
-"""Runs the manual's examples, in a folder that holds a tiny MODEL and its x.npy."""
+"""Runs the manual's examples beside a tiny MODEL and its x.npy, and checks their `y`."""
 
 import os
 import re
@@ -6,14 +6,33 @@ import shutil
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from installed import COMMAND, PREFIX, ROOT, require_program, require_wheel, run, write_example
+from installed import (
+    COMMAND,
+    PREFIX,
+    ROOT,
+    assert_matches_transformers,
+    require_program,
+    require_wheel,
+    run,
+    write_example,
+)
 
-PAGES = sorted([*ROOT.glob("README.md"), *ROOT.glob("*/README.md"), *ROOT.glob("docs/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("*/README.md"), *ROOT.glob("docs/*.md")])
 PAGES = [page for page in PAGES if not page.parent.name.startswith(".")]
 FENCE = re.compile(r"^(<!-- not run: [^\n]+ -->\n+)?```(\w*)\n(.*?)^```$", re.M | re.S)
 COMMAND_LINE = re.compile(r"^(?:\$ )?((?:\w+=\S+ )*(?:mpirun -np? \d )?moemesh .*)$", re.M)
+
+LOADS_A_LAYER = re.compile(
+    r'MoeLayer(?:\.|::)load\("MODEL"(?:.*?layer ?= ?(\d))?|describe_layer\((\d)'
+)
+SAVE = """
+for name, value in {"x": globals().get("x"), "y": y}.items():
+    if value is not None:
+        np.save(f"{name}.npy", value.numpy() if isinstance(value, mm.Tensor) else value)
+"""
 
 
 def blocks(*languages, having=""):
@@ -36,10 +55,19 @@ def folder(example, tmp_path):
     return Path(shutil.copytree(example, tmp_path / "example"))
 
 
+def check_layer(code, folder):
+    if match := LOADS_A_LAYER.search(code):
+        x, y = np.load(folder / "x.npy"), np.load(folder / "y.npy")
+        is_rounded = "quantize" in code or "float16" in code
+        atol = 0.02 * np.abs(y).max() if is_rounded else 2e-5
+        assert_matches_transformers(y, x, int(match[1] or match[2] or 0), atol)
+
+
 @pytest.mark.parametrize("code", list(blocks("python")))
 def test_python(code, folder):
-    (folder / "example.py").write_text(code)
+    (folder / "example.py").write_text(code + SAVE * bool(LOADS_A_LAYER.search(code)))
     run(sys.executable, "example.py", cwd=folder)
+    check_layer(code, folder)
 
 
 def compile_and_run(code, folder, source, *compiler):
@@ -48,6 +76,7 @@ def compile_and_run(code, folder, source, *compiler):
     library = [f"-I{PREFIX}/include", f"-L{PREFIX}/lib", f"-Wl,-rpath,{PREFIX}/lib", "-lmoemesh"]
     run(*compiler, "-Wall", "-Werror", source, *library, cwd=folder)
     run("./a.out", cwd=folder)
+    check_layer(code, folder)
 
 
 @pytest.mark.parametrize(
