@@ -53,7 +53,8 @@ bool is_outside_block(std::string_view name, const Family& family, const LayerNa
 
 bool says_nothing(const nlohmann::json& value) {
   if (value.is_array()) return std::all_of(value.begin(), value.end(), says_nothing);
-  return value.empty() || value == false || value == 0 || value == "";
+  if (value.is_string()) return value.get_ref<const std::string&>().empty();
+  return value.empty() || value == false || value == 0;
 }
 
 /// A transform of the weights alone has been applied to the stored values.
