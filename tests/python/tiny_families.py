@@ -271,15 +271,16 @@ def tiny_model(name):
     config = transformers.AutoConfig.for_model(variant.model_type, **{**sizes, **variant.config})
     without_head = getattr(transformers, type(config).__name__.replace("Config", "Model"), None)
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), without_head)
+    torch.manual_seed(0)
     model = model_class._from_config(config, experts_implementation="eager").eval()
 
-    torch.manual_seed(0)
+    torch.manual_seed(0)  # The block's values do not depend on how transformers initialises.
     state = {key: value for part in block_of(model) for key, value in part.state_dict().items()}
     for value in state.values():
         value.normal_(std=0.3)
     for key, value in model.state_dict().items():
         # As they start, DeepSeek-V4's streams are alike and its table names one expert.
-        if "_hc." in key:
+        if "_hc." in key or "hc_head." in key:
             value.normal_(std=0.3)
         elif key.endswith("tid2eid"):
             value.copy_(torch.rand(len(value), E).argsort()[:, :K])
