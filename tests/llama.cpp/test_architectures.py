@@ -17,13 +17,14 @@ deepseek4 deepseek41 dots1 dots3note ernie4_5-moe exaone-moe flint glm-dsa glm4m
 gpt-oss granite granitemoe grok grovemoe hunyuan-moe hy_v3 hy_v4 kimi-linear kolibri1 laguna
 lfm2moe llada-moe llama llama4 maion-coder maple mellum metis16 mimo2 minicpm minimax-01 minimax-m2
 minimax-m3 mistral-large4 mistral3 mistral4 olmoe phimoe qwen2moe qwen35moe qwen3moe qwen3next
-qwen3vlmoe qwen4exp rnd1 xing4_0 zonos3 bailingmoe3 inkling2 kimi-k3 kimi-k31
+qwen3vlmoe qwen4exp rnd1 xing4_0 zonos3 bailingmoe3 kimi-k3 kimi-k31
 """
 KINDS = {name: {FUSED} for name in ALL_FUSED.split()} | {
     "k2-horizon": {FUSED, PRODUCTS},  # Its attention has experts too.
     # Other nodes stand between the experts and their sum.
     "muse-spark": {PARTLY_FUSED},
     "zaya1": {FUSED, PARTLY_FUSED},
+    "inkling2": {PRODUCTS},  # Its tiny gate and up share a tensor, and part inside a panel.
     "smallthinker": {PRODUCTS},  # The library lacks its activation.
     # Their graphs use no experts.
     **{name: set() for name in ("ernie4_5", "paddleocr", "refact")},

@@ -92,12 +92,25 @@ def grouped_matmul(x, ids, w, scale=None, bias=None, xp=np):
 
 
 def expert_ffn(
-    x, ids, gate, up, down, activation="silu", alpha=1.0, clamp=None, up_offset=0.0, xp=np, **affine
+    x,
+    ids,
+    gate,
+    up,
+    down,
+    activation="silu",
+    alpha=1.0,
+    clamp=None,
+    up_offset=0.0,
+    input_weights=None,
+    xp=np,
+    **affine,
 ):
     def project(rows, weight, name):
         scale, bias = affine.pop(f"{name}_scale", None), affine.pop(f"{name}_bias", None)
         return grouped_matmul(rows, ids, weight, scale, bias, xp)
 
+    if input_weights is not None:
+        x = f64(x, xp)[:, None] * f64(input_weights, xp)[..., None]
     limit = np.inf if clamp is None else clamp
     linear = project(x, up, "up")
     if activation == "situ" and limit < np.inf:
@@ -122,6 +135,5 @@ def combine(expert_out, ids, weights, xp=np):
 
 def experts(x, ids, weights, gate, up, down, weight_input=False, xp=np, **options):
     if weight_input:
-        weighted = f64(x, xp)[:, None] * f64(weights, xp)[..., None]
-        return expert_ffn(weighted, ids, gate, up, down, xp=xp, **options).sum(1)
+        return expert_ffn(x, ids, gate, up, down, input_weights=weights, xp=xp, **options).sum(1)
     return combine(expert_ffn(x, ids, gate, up, down, xp=xp, **options), ids, weights, xp)
