@@ -43,17 +43,18 @@ Tensor token_rows(const LayerSpec& spec, const Tensor& x) {
   return x.is_distributed() ? as_rows(x) : as_rows(x).to(spec.router.device());
 }
 
-MoeRoutingTopkResult route_tokens(const LayerSpec& spec, const Tensor& x, const Tensor& token_ids) {
+/// token_rows(), for an x that comes with the ids of its tokens.
+Tensor rows_with_ids(const LayerSpec& spec, const Tensor& x, const Tensor& token_ids) {
   if (x.is_distributed() || token_ids.is_distributed()) {
     fail("MoeLayer: a layer that routes by token id takes no DistTensor");
   }
-  const Tensor rows = token_rows(spec, x);
+  Tensor rows = token_rows(spec, x);
   if (token_ids.dims() != Dims(x.dims().begin(), x.dims().end() - 1) ||
       (token_ids.dtype() != DType::Int32 && token_ids.dtype() != DType::Int64)) {
     fail("MoeLayer: token_ids must be int32 or int64, with the leading dims of x {}; got {}",
          shape_text(x.dims()), describe(token_ids));
   }
-  return layer::route_by_table(spec, rows, token_ids);
+  return rows;
 }
 
 /// Ranks must enter their collectives in one order, which a background thread cannot promise.
@@ -132,8 +133,9 @@ Tensor MoeLayer::operator()(const Tensor& x) const {
 Tensor MoeLayer::operator()(const Tensor& x, const Tensor& token_ids) const {
   if (!spec().token_experts.defined() || !token_ids.defined()) return (*this)(x);
   return state_->in_step(x, [&] {
-    const auto routing = route_tokens(spec(), x, token_ids);
-    return state_->run(x, token_rows(spec(), x),
+    const Tensor tokens = rows_with_ids(spec(), x, token_ids);
+    const auto routing = layer::route_by_table(spec(), tokens, token_ids);
+    return state_->run(x, tokens,
                        [&](const Tensor& rows) { return layer::forward(spec(), rows, routing); });
   });
 }
@@ -158,7 +160,8 @@ std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x) const {
 
 std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x, const Tensor& token_ids) const {
   if (!spec().token_experts.defined() || !token_ids.defined()) return route(x);
-  const auto [ids, weights] = route_tokens(spec(), x, token_ids);
+  const auto [ids, weights] =
+      layer::route_by_table(spec(), rows_with_ids(spec(), x, token_ids), token_ids);
   return {like_tokens(ids, x), like_tokens(weights, x)};
 }
 

@@ -16,6 +16,13 @@ std::vector<Config> weight_schemes(const ModelFiles& model) {
   return schemes;
 }
 
+/// Every place that may say how many weights share a scale.
+std::vector<Config> scale_settings(const ModelFiles& model) {
+  std::vector<Config> places = weight_schemes(model);
+  places.push_back(quantization_config(model));
+  return places;
+}
+
 }  // namespace
 
 Config quantization_config(const ModelFiles& model) {
@@ -25,10 +32,8 @@ Config quantization_config(const ModelFiles& model) {
 }
 
 std::vector<ScaleBlock> configured_tiles(const ModelFiles& model) {
-  std::vector<Config> places = weight_schemes(model);
-  places.push_back(quantization_config(model));
   std::vector<ScaleBlock> tiles;
-  for (const Config& place : places) {
+  for (const Config& place : scale_settings(model)) {
     const std::vector<int64_t> tile = place.counts({"weight_block_size", "block_structure"});
     if (tile.size() == 2) tiles.push_back({tile[0], tile[1]});
   }
@@ -46,10 +51,8 @@ std::optional<int64_t> retained_experts(const ModelFiles& model, int layer) {
 }
 
 std::vector<int64_t> configured_groups(const ModelFiles& model) {
-  std::vector<Config> places = weight_schemes(model);
-  places.push_back(quantization_config(model));
   std::vector<int64_t> groups;
-  for (const Config& place : places) {
+  for (const Config& place : scale_settings(model)) {
     // -1 stands for whole rows.
     if (place.number({"group_size"}).value_or(-1) < 1) continue;
     groups.push_back(place.count({"group_size"}).value_or(1));
