@@ -40,7 +40,7 @@ Tensor usable_cells(const Storage& storage, std::mt19937_64& random) {
 
 template <class Value>
 void fill(const Tensor& side, Value value, DType dtype) {
-  if (side.defined()) side.copy_from(Tensor::view(&value, {}, dtype).broadcast_to(side.dims()));
+  if (side.defined()) side.copy_from(Tensor::view(&value, {}, dtype).broadcast_to(side.shape()));
 }
 
 void fill_sides(const Tensor& weight, std::mt19937_64& random) {

@@ -25,7 +25,7 @@ void note_fast_layout(const ExpertWeights& experts) {
   for (const Tensor& weight : {experts.gate, experts.up, experts.down}) {
     if (weight.layout() != Layout::Fast) continue;
     held += static_cast<double>(weight.nbytes());
-    compact += static_cast<double>(weight.storage().in(Layout::Packed).value_bytes(weight.dims()));
+    compact += static_cast<double>(weight.storage().in(Layout::Packed).value_bytes(weight.shape()));
   }
   if (held == 0) return;
   fmt::print(stderr,

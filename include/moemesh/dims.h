@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <initializer_list>
@@ -10,8 +9,6 @@
 #include <memory>
 #include <utility>
 #include <vector>
-
-#include "moemesh/export.h"
 
 namespace moemesh {
 
@@ -21,6 +18,10 @@ using Shape = std::vector<int64_t>;
 template <class T, size_t Inline>
 class SmallVector {
  public:
+  using value_type = T;
+  using iterator = T*;
+  using const_iterator = const T*;
+
   SmallVector() = default;
   SmallVector(std::initializer_list<T> items) : SmallVector(items.begin(), items.end()) {}
   SmallVector(const std::vector<T>& items) : SmallVector(items.begin(), items.end()) {}
@@ -44,12 +45,16 @@ class SmallVector {
 
   [[nodiscard]] size_t size() const { return count_; }
   [[nodiscard]] bool empty() const { return count_ == 0; }
+  [[nodiscard]] const T* data() const { return begin(); }
+  [[nodiscard]] T* data() { return begin(); }
   [[nodiscard]] const T* begin() const { return spilled_ ? spilled_.get() : items_.data(); }
   [[nodiscard]] T* begin() { return spilled_ ? spilled_.get() : items_.data(); }
   [[nodiscard]] const T* end() const { return begin() + count_; }
   [[nodiscard]] T* end() { return begin() + count_; }
   const T& operator[](size_t index) const { return begin()[index]; }
   T& operator[](size_t index) { return begin()[index]; }
+  [[nodiscard]] const T& front() const { return *begin(); }
+  [[nodiscard]] T& front() { return *begin(); }
   [[nodiscard]] const T& back() const { return end()[-1]; }
   [[nodiscard]] T& back() { return end()[-1]; }
 
@@ -85,31 +90,7 @@ class SmallVector {
   std::unique_ptr<T[]> spilled_;  // all the items, once they have not fitted
 };
 
-/// Sizes or strides. They convert to and from a Shape.
+/// Sizes or strides. They convert to and from a Shape, and compare with one.
 using Dims = SmallVector<int64_t, 5>;
 
-namespace detail {
-
-/// Dims that can be lent as a Shape, which is made when it is first asked for.
-class MOEMESH_API LendableDims : public Dims {
- public:
-  LendableDims() = default;
-  LendableDims(const LendableDims& other) : Dims(other) {}
-  LendableDims& operator=(const LendableDims& other) {
-    return *this = static_cast<const Dims&>(other);
-  }
-  LendableDims& operator=(const Dims& dims) {
-    Dims::operator=(dims);
-    if (Shape* lent = lent_.load(std::memory_order_relaxed)) lent->assign(begin(), end());
-    return *this;
-  }
-  ~LendableDims() { delete lent_.load(std::memory_order_relaxed); }
-
-  [[nodiscard]] const Shape& lend() const;
-
- private:
-  mutable std::atomic<Shape*> lent_{nullptr};
-};
-
-}  // namespace detail
 }  // namespace moemesh

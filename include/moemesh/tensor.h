@@ -47,9 +47,7 @@ class MOEMESH_API Tensor {
   static Tensor from_list(std::vector<Tensor> parts);
 
   [[nodiscard]] bool defined() const { return place_.index() != 0; }
-  [[nodiscard]] const Dims& dims() const { return dims_; }
-  /// dims() as a vector, which the first call allocates.
-  [[nodiscard]] const Shape& shape() const { return dims_.lend(); }
+  [[nodiscard]] const Dims& shape() const { return dims_; }
   [[nodiscard]] int ndim() const { return static_cast<int>(dims_.size()); }
   [[nodiscard]] int64_t size(int dim) const { return dims_[checked_dim(dim)]; }
   [[nodiscard]] int64_t numel() const;
@@ -68,8 +66,6 @@ class MOEMESH_API Tensor {
     return reinterpret_cast<T*>(bytes());
   }
   [[nodiscard]] const Dims& byte_strides() const { return strides_; }
-  /// byte_strides() as a vector, which the first call allocates.
-  [[nodiscard]] const Shape& strides() const { return strides_.lend(); }
   [[nodiscard]] int64_t stride(int dim) const;
   [[nodiscard]] bool is_contiguous() const;
   [[nodiscard]] const std::shared_ptr<const void>& owner() const;
@@ -135,8 +131,8 @@ class MOEMESH_API Tensor {
   template <class View>
   void view_sides(const View& view);
 
-  detail::LendableDims dims_;
-  detail::LendableDims strides_;
+  Dims dims_;
+  Dims strides_;
   Storage storage_;
   Device device_;
   std::variant<std::monostate, Memory, Parts, Ranks> place_;

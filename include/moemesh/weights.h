@@ -25,7 +25,7 @@ struct FromBlocksOptions {
 };
 
 /// Views the bytes of `raw` as quantised weights of `shape`, in place.
-MOEMESH_API Tensor from_blocks(const Tensor& raw, DType format, Shape shape,
+MOEMESH_API Tensor from_blocks(const Tensor& raw, DType format, const Dims& shape,
                                const FromBlocksOptions& options = {});
 
 /// Rounds float weights to `format`, in blocks along the last dim.

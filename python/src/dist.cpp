@@ -169,7 +169,7 @@ nb::object piece_as_array(const DistArray& tensor, const Tensor& piece) {
 }
 
 std::string describe_dist_tensor(const DistArray& tensor) {
-  return "DistTensor(shape=" + repr_of(as_tuple(tensor.shape())) + ", dtype='" +
+  return "DistTensor(shape=" + repr_of(as_tuple(Shape(tensor.shape()))) + ", dtype='" +
          std::string(dtype_name(tensor.dtype())) +
          "', placements=" + repr_of(placements_list(tensor)) +
          ", mesh=" + describe_mesh(tensor.mesh()) + ")";

@@ -43,7 +43,7 @@ nb::object export_as(const Tensor& source, const DlpackType& type) {
   const nb::capsule owner(held.get(),
                           [](void* kept) noexcept { delete static_cast<Tensor*>(kept); });
   const Tensor& tensor = *held.release();
-  const std::vector<size_t> shape(tensor.dims().begin(), tensor.dims().end());
+  const std::vector<size_t> shape(tensor.shape().begin(), tensor.shape().end());
   Dims strides = tensor.byte_strides();
   for (int64_t& stride : strides) stride /= item_bytes;
   const auto make = [&]<class... ReadOnly>(ReadOnly...) -> nb::object {

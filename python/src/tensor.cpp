@@ -14,7 +14,7 @@ namespace {
 
 nb::tuple shape_of(const Tensor& tensor) {
   nb::list sizes;
-  for (const int64_t size : tensor.dims()) sizes.append(size);
+  for (const int64_t size : tensor.shape()) sizes.append(size);
   return nb::tuple(sizes);
 }
 
@@ -45,7 +45,7 @@ nb::object raw_bytes(const Tensor& tensor) {
     throw InvalidArgument("raw: expected a Tensor that has rows and is not packed");
   }
   const Tensor dense = without_gil([&] { return tensor.to(Device{}).contiguous(); });
-  Dims shape = dense.storage().cells(dense.dims());
+  Dims shape = dense.storage().cells(dense.shape());
   shape.back() *= dense.storage().cell_bytes();
   return numpy_of(Tensor::view(dense.bytes(), shape, DType::UInt8, {}, dense.owner()));
 }

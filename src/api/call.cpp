@@ -72,7 +72,7 @@ void Call::check_out(size_t index, const meta::Spec& spec) const {
   if (out->is_list() || out->is_distributed()) {
     fail("{} must be one array; got a {}", name, out->is_list() ? "list" : "DistTensor");
   }
-  if (out->dims() != spec.shape || out->storage() != Storage{spec.dtype} ||
+  if (out->shape() != spec.shape || out->storage() != Storage{spec.dtype} ||
       out->device() != result_device_) {
     fail("{} must be {} {} on {}; got {} on {}", name, dtype_name(spec.dtype),
          shape_text(spec.shape), device_name(result_device_), describe(*out),

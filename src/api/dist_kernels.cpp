@@ -107,7 +107,7 @@ void run_gradients_with_exchange(const DistCall& call, const RunGradients& run,
   const dist::ExpertBatch batch = exchange.dispatch(own.x, global_ids, own.weights);
   const Tensor out_grad = exchange.dispatch_more(own.out_grad);
   const auto room_for = [](const Tensor& gradient, const Tensor& input) {
-    return gradient.defined() ? Tensor::empty(input.dims(), DType::Float32) : Tensor();
+    return gradient.defined() ? Tensor::empty(input.shape(), DType::Float32) : Tensor();
   };
   const TokenTensors came{batch.x,
                           batch.ids,
@@ -122,7 +122,7 @@ void run_gradients_with_exchange(const DistCall& call, const RunGradients& run,
   if (!own.weights_grad.defined()) return;
   // A token's row from one rank has zeros in the slots of the others.
   if (!by_slot) return exchange.combine(came.weights_grad, own.weights_grad);
-  const Tensor slots = Tensor::empty(own.ids.dims(), DType::Float32);
+  const Tensor slots = Tensor::empty(own.ids.shape(), DType::Float32);
   exchange.collect(came.weights_grad, slots.unsqueeze(2));
   own.weights_grad.copy_from(slots);
 }

@@ -40,7 +40,7 @@ void mean(const DistCall& call, kernel::Mean::Run run, const Tensor& x,
 void mean_grad(const DistCall& call, kernel::MeanGrad::Run run, const Tensor& x,
                const Tensor& out_grad, const std::vector<int64_t>& axis, bool keepdim,
                const Tensor& x_grad) {
-  const Tensor weighted = Tensor::empty(out_grad.dims(), DType::Float32);
+  const Tensor weighted = Tensor::empty(out_grad.shape(), DType::Float32);
   weighted.copy_from(out_grad);
   weigh(weighted, share_of_count(x_grad, call.whole("x"), axis));
   run(x, weighted, axis, keepdim, x_grad);

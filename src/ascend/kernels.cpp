@@ -33,7 +33,7 @@ static_assert(same_choice<Activation>(moe_ascend::Activation::kSitu) == Activati
 bool finish_if_empty(const Tensor& output, const Tensor& ids, const Tensor& summed) {
   if (output.numel() == 0) return true;
   if (ids.numel() > 0 && summed.numel() > 0) return false;
-  overwrite(output, Tensor::zeros(output.dims(), output.dtype()));
+  overwrite(output, Tensor::zeros(output.shape(), output.dtype()));
   return true;
 }
 
@@ -124,7 +124,7 @@ void run_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, const Tenso
     FfnLaunches launches(queue, x, ids, {gate, up, down}, options);
     const DType wanted = expert_out.dtype();
     const bool in_place = wanted == launches.token_dtype() || wanted == DType::Float32;
-    const Tensor result = in_place ? expert_out : queue.scratch(expert_out.dims(), DType::Float32);
+    const Tensor result = in_place ? expert_out : queue.scratch(expert_out.shape(), DType::Float32);
     while (launches.advance()) launches.launch({}, launches.rows(result));
     if (!in_place) convert(queue, expert_out, result);
   });
@@ -170,7 +170,7 @@ void run_matmul(const Tensor& x, const Tensor& y, bool /*transpose_x*/, bool tra
   run_on(x.device(), [&](Queue& queue) {
     const auto [w, as_given] = dense_either_way(queue, y);
     const bool in_place = out.dtype() == DType::Float32;
-    const Tensor sums = in_place ? out : queue.scratch(out.dims(), DType::Float32);
+    const Tensor sums = in_place ? out : queue.scratch(out.shape(), DType::Float32);
     queue.launch(moe_ascend::MatmulCall{array_of(dense_tokens(queue, x, y.dtype())), w,
                                         as_given == transpose_y, array_of(sums)});
     if (!in_place) convert(queue, out, sums);

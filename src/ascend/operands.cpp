@@ -53,7 +53,7 @@ Tensor dense(Queue& queue, const Tensor& tensor, DType dtype) {
   if (!tensor.defined()) return {};
   if (!is_dense(tensor)) return queue.keep(host_copy(tensor, dtype).to(tensor.device()));
   if (tensor.dtype() == dtype) return tensor;
-  Tensor converted = queue.scratch(tensor.dims(), dtype);
+  Tensor converted = queue.scratch(tensor.shape(), dtype);
   convert(queue, converted, tensor);
   return converted;
 }

@@ -104,7 +104,7 @@ std::string decline_matmul(const Tensor& x, const Tensor& y, bool transpose_x,
 }
 
 std::string decline_add(const Tensor& x, const Tensor& y) {
-  return first_obstacle({{"broadcasting", x.dims() != y.dims()}}, {});
+  return first_obstacle({{"broadcasting", x.shape() != y.shape()}}, {});
 }
 
 }  // namespace moemesh::ascend

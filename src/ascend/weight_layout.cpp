@@ -66,7 +66,7 @@ Tensor floats_on_host(const Tensor& weight) {
 template <class OnStaged>
 Tensor copy_experts(const Tensor& source, DType dtype, Device device, OnStaged on_staged) {
   const int64_t rows = source.size(1);
-  Tensor copy = Tensor::empty(source.dims(), dtype, device);
+  Tensor copy = Tensor::empty(source.shape(), dtype, device);
   const Tensor staged = Tensor::empty({rows, source.size(2)}, dtype);
   const Tensor scales =
       Tensor::empty({source.size(0), rows, std::min<int64_t>(source.size(2), 1)}, DType::Float32);

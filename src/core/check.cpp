@@ -14,7 +14,7 @@ std::string describe(const Tensor& tensor) {
   if (!tensor.defined()) return "no tensor";
   return fmt::format("{}{}{} {}", tensor.is_distributed() ? "DistTensor of " : "",
                      tensor.storage().is_packed() ? "packed " : "", dtype_name(tensor.dtype()),
-                     shape_text(tensor.dims()));
+                     shape_text(tensor.shape()));
 }
 
 int64_t checked_numel(const Dims& shape) {

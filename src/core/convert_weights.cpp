@@ -31,7 +31,7 @@ Storage packed_storage(const Tensor& weight, const PackOptions& options) {
 
 Tensor allocate_packed(const Tensor& weight, const PackOptions& options) {
   const Storage storage = packed_storage(weight, options);
-  const Dims& shape = weight.dims();
+  const Dims& shape = weight.shape();
   std::byte* memory = options.memory.data();
   if (memory == nullptr) return Tensor::empty(shape, storage);
   const int64_t needed = packed_bytes(weight, options);
@@ -66,7 +66,7 @@ void for_panels_in(const char* function, const Tensor& packed, int64_t offset, i
     fail("{}: w must be packed; got {}", function, describe(packed));
   }
   const Storage stored{packed.dtype()};
-  const int64_t total = stored.value_bytes(packed.dims());
+  const int64_t total = stored.value_bytes(packed.shape());
   if (offset < 0 || count > total - offset) {
     fail("{}: {} bytes from {} lie outside the {} of {}", function, count, offset, total,
          describe(packed));
@@ -152,8 +152,8 @@ Layout affordable_layout(const Tensor& weight, int64_t model_bytes, int64_t held
 int64_t packed_bytes(const Tensor& weight, const PackOptions& options) {
   require_host_weight("packed_bytes", weight, 2);
   const Storage storage = packed_storage(weight, options);
-  storage.check(weight.dims());
-  return storage.value_bytes(weight.dims()) + storage.side_bytes(weight.dims());
+  storage.check(weight.shape());
+  return storage.value_bytes(weight.shape()) + storage.side_bytes(weight.shape());
 }
 
 Tensor reserve_packed(const Tensor& weight, const PackOptions& options) {
@@ -194,7 +194,7 @@ void write_bytes(const Tensor& packed, int64_t offset, std::span<const std::byte
   for_panels_in(
       "write_bytes", packed, offset, std::ssize(bytes),
       [&](const Tensor& panels, int64_t place) {
-        pack_into(Tensor::view(&bytes[place], panels.dims(), panels.dtype()), panels);
+        pack_into(Tensor::view(&bytes[place], panels.shape(), panels.dtype()), panels);
       },
       [&](const Tensor& panel, int64_t skipped, int64_t place, int64_t count) {
         const Tensor rows = unpack(panel);
@@ -208,7 +208,7 @@ void read_bytes(const Tensor& packed, int64_t offset, std::span<std::byte> bytes
       "read_bytes", packed, offset, std::ssize(bytes),
       [&](const Tensor& panels, int64_t place) {
         kernel::on<kernel::Unpack>(Backend::Cpu)(
-            panels, Tensor::view(&bytes[place], panels.dims(), panels.dtype()));
+            panels, Tensor::view(&bytes[place], panels.shape(), panels.dtype()));
       },
       [&](const Tensor& panel, int64_t skipped, int64_t place, int64_t count) {
         std::memcpy(&bytes[place], unpack(panel).bytes() + skipped, count);
@@ -218,7 +218,7 @@ void read_bytes(const Tensor& packed, int64_t offset, std::span<std::byte> bytes
 Tensor dequantize(const Tensor& weight) {
   require_host_weight("dequantize", weight, 1);
   if (weight.ndim() == 1) return dequantize(weight.unsqueeze(0)).select(0, 0);
-  Tensor values = Tensor::empty(weight.dims(), DType::Float32);
+  Tensor values = Tensor::empty(weight.shape(), DType::Float32);
   kernel::on<kernel::Dequantize>(Backend::Cpu)(weight, values);
   return values;
 }
@@ -226,7 +226,7 @@ Tensor dequantize(const Tensor& weight) {
 Tensor quantize(const Tensor& array, DType format) {
   check_quantize_arguments(array, format);
   if (array.ndim() == 1) return quantize(array.unsqueeze(0), format).select(0, 0);
-  Tensor result = Tensor::empty(array.dims(), usual_storage(format));
+  Tensor result = Tensor::empty(array.shape(), usual_storage(format));
   if (array.numel() == 0) return result;
   const auto encode = kernel::on<kernel::Quantize>(Backend::Cpu, format);
   if (array.storage().is_plain()) {

@@ -35,8 +35,8 @@ Tensor Scratch::Frame::tensor(const Dims& shape, DType dtype) {
 }
 
 Tensor Scratch::Frame::reshaped(const Tensor& source, const Dims& shape) {
-  if (source.dims() == shape || source.is_contiguous()) return source.reshaped(shape);
-  const Tensor copy = tensor(source.dims(), source.dtype());
+  if (source.shape() == shape || source.is_contiguous()) return source.reshaped(shape);
+  const Tensor copy = tensor(source.shape(), source.dtype());
   copy.copy_from(source);
   return copy.reshaped(shape);
 }

@@ -24,13 +24,6 @@ Tensor allocate_values(const Dims& shape, DType dtype, Layout layout, Device dev
 
 }  // namespace
 
-const Shape& detail::LendableDims::lend() const {
-  Shape* lent = lent_;
-  if (lent != nullptr) return *lent;
-  auto made = std::make_unique<Shape>(begin(), end());
-  return lent_.compare_exchange_strong(lent, made.get()) ? *made.release() : *lent;
-}
-
 Tensor Tensor::view(const void* data, const Dims& shape, DType dtype, const Dims& byte_strides,
                     std::shared_ptr<const void> owner, Device device, Layout layout) {
   Tensor tensor;
@@ -191,7 +184,7 @@ Tensor Tensor::with_sides(Sides sides, ScaleBlock block) const {
   storage.scale_dtype = scales.dtype();
   storage.scale_block = block;
   if (format.has_column_groups && scales.ndim() > 0) storage.scale_groups = scales.size(-1);
-  if (const Dims expected = storage.side_shape(Side::Scales, dims_); scales.dims() != expected) {
+  if (const Dims expected = storage.side_shape(Side::Scales, dims_); scales.shape() != expected) {
     fail("{}: weights {} in blocks of ({}, {}) need scales {}; got {}", format.name,
          shape_text(dims_), block.rows, block.cols, shape_text(expected), shape_text(scales.dims_));
   }
@@ -203,7 +196,7 @@ Tensor Tensor::with_sides(Sides sides, ScaleBlock block) const {
     if (!type) continue;
     const Dims expected = storage.side_shape(kSides.at(index), dims_);
     if (!std::holds_alternative<Memory>(given.place_) || given.storage_ != Storage{*type} ||
-        given.dims() != expected || given.device_ != device_) {
+        given.shape() != expected || given.device_ != device_) {
       fail("{} {} needs {} of {} {}; got {}", format.name, shape_text(dims_), kNames.at(index),
            dtype_name(*type), shape_text(expected), describe(given));
     }

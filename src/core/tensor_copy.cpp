@@ -136,12 +136,13 @@ void copy_rows(const Dims& cells, const Dims& to_strides, const Dims& from_strid
 
 /// Brings the bytes that a device view spans to the host, and views them the same way.
 Tensor download_span(const Tensor& tensor) {
-  if (tensor.numel() == 0) return Tensor::empty(tensor.dims(), tensor.dtype());
+  if (tensor.numel() == 0) return Tensor::empty(tensor.shape(), tensor.dtype());
   const auto [low, high] = spanned_bytes(tensor);
   const auto host = allocate_host(high - low, "a copy from the device");
   device_memory(tensor.device().backend)
       .download(tensor.device().index, host.get(), tensor.bytes() + low, high - low);
-  return Tensor::view(host.get() - low, tensor.dims(), tensor.dtype(), tensor.byte_strides(), host);
+  return Tensor::view(host.get() - low, tensor.shape(), tensor.dtype(), tensor.byte_strides(),
+                      host);
 }
 
 }  // namespace

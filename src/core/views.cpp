@@ -17,7 +17,7 @@ Addresses addresses_of(const Tensor& view) {
 }
 
 bool is_empty(const Tensor& tensor) {
-  return !tensor.defined() || std::ranges::count(tensor.dims(), 0) != 0;
+  return !tensor.defined() || std::ranges::count(tensor.shape(), 0) != 0;
 }
 
 bool meets(const Addresses& span, const Tensor& other) {
@@ -34,7 +34,7 @@ bool meets(const Addresses& span, const Tensor& other) {
 }  // namespace
 
 std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor) {
-  const Dims& shape = tensor.dims();
+  const Dims& shape = tensor.shape();
   int64_t low = 0;
   int64_t high = tensor.storage().cell_bytes();
   for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -55,7 +55,7 @@ bool overlaps(const Tensor& view, std::span<const Tensor* const> others) {
 // Each dim must step past all that the dims with shorter strides span.
 bool overlaps_itself(const Tensor& view) {
   if (is_empty(view)) return false;
-  const Dims& sizes = view.dims();
+  const Dims& sizes = view.shape();
   const auto step = [&](size_t dim) { return std::abs(view.byte_strides()[dim]); };
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     int64_t inner_span = view.storage().cell_bytes();
@@ -68,7 +68,7 @@ bool overlaps_itself(const Tensor& view) {
 }
 
 int64_t matrix_count(const Tensor& stack) {
-  return checked_numel({stack.dims().begin(), stack.dims().end() - 2});
+  return checked_numel({stack.shape().begin(), stack.shape().end() - 2});
 }
 
 Tensor matrix_at(Tensor stack, int64_t index) {
@@ -91,7 +91,7 @@ void copy_sides(const Tensor& source, const Tensor& target) {
 }
 
 Tensor without_scales(const Tensor& view) {
-  return Tensor::view(view.bytes(), view.dims(), view.dtype(), view.byte_strides(), view.owner(),
+  return Tensor::view(view.bytes(), view.shape(), view.dtype(), view.byte_strides(), view.owner(),
                       view.device(), view.layout());
 }
 

@@ -27,7 +27,7 @@ int64_t infer_scale_span(int64_t size, int64_t count) {
   return even;
 }
 
-Tensor view_codes(const Tensor& raw, DType format, const Shape& shape) {
+Tensor view_codes(const Tensor& raw, DType format, const Dims& shape) {
   if (!raw.defined() || raw.is_list() || raw.is_distributed() || raw.device() != Device{} ||
       raw.layout() != Layout::Strided || format_of(raw.dtype()).block_values != 1) {
     fail("from_blocks: raw must be one array of bytes on the CPU; got {}", describe(raw));
@@ -39,9 +39,9 @@ Tensor view_codes(const Tensor& raw, DType format, const Shape& shape) {
   }
   // Where an item of raw is a cell, as GPTQ's and AWQ's words are, any strides will do.
   const Storage& storage = codes.storage();
-  if (raw.dims() == storage.cells(codes.dims()) &&
+  if (raw.shape() == storage.cells(codes.shape()) &&
       raw.storage().cell_bytes() == storage.cell_bytes()) {
-    return Tensor::view(raw.bytes(), codes.dims(), format, raw.byte_strides(), raw.owner());
+    return Tensor::view(raw.bytes(), codes.shape(), format, raw.byte_strides(), raw.owner());
   }
   if (raw.is_contiguous()) return codes;
 
@@ -53,10 +53,10 @@ Tensor view_codes(const Tensor& raw, DType format, const Shape& shape) {
   for (int dim = 0; whole_rows && dim < outer; ++dim) row = row.select(0, 0);
   if (!whole_rows || !row.is_contiguous()) {
     fail("from_blocks: each row of raw must be contiguous; got {} with byte strides {}",
-         describe(raw), shape_text(raw.strides()));
+         describe(raw), shape_text(raw.byte_strides()));
   }
-  Shape strides = codes.strides();
-  std::copy_n(raw.strides().begin(), outer, strides.begin());
+  Dims strides = codes.byte_strides();
+  std::copy_n(raw.byte_strides().begin(), outer, strides.begin());
   return Tensor::view(raw.bytes(), codes.shape(), format, strides, raw.owner());
 }
 
@@ -81,14 +81,14 @@ Tensor::Sides sides_for(const Tensor& codes, const FromBlocksOptions& options) {
   Tensor factors = options.global_scale;
   if (format.has_row_factors) {
     if (scales.storage().cell_bytes() == 1) {
-      scales = Tensor::view(scales.bytes(), scales.dims(), DType::F8_E4M3, scales.byte_strides(),
+      scales = Tensor::view(scales.bytes(), scales.shape(), DType::F8_E4M3, scales.byte_strides(),
                             scales.owner(), scales.device());
     }
     static constexpr float kOne = 1;
     factors =
         factors.defined() ? factors.to(DType::Float32) : Tensor::view(&kOne, {}, DType::Float32);
     while (factors.ndim() < codes.ndim()) factors = factors.unsqueeze(factors.ndim());
-    factors = factors.broadcast_to(codes.storage().side_shape(Side::RowFactors, codes.dims()));
+    factors = factors.broadcast_to(codes.storage().side_shape(Side::RowFactors, codes.shape()));
   }
   Tensor groups = small_integers("groups", options.groups, scales.size(-1), DType::Int32);
   if (groups.ndim() > 0 && groups.ndim() < codes.ndim()) groups = groups.unsqueeze(-2);
@@ -98,8 +98,8 @@ Tensor::Sides sides_for(const Tensor& codes, const FromBlocksOptions& options) {
 
 }  // namespace
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): the released signature
-Tensor from_blocks(const Tensor& raw, DType format, Shape shape, const FromBlocksOptions& options) {
+Tensor from_blocks(const Tensor& raw, DType format, const Dims& shape,
+                   const FromBlocksOptions& options) {
   if (options.scales.defined()) format = as_weight_format(format);
   if (!is_weight_format(format)) fail("from_blocks: {} is no weight format", dtype_name(format));
   return with_given_sides(view_codes(raw, format, shape), options);

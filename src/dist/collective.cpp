@@ -14,7 +14,7 @@ std::vector<Message> messages_of(const std::vector<Parcel>& parcels) {
     if (parcel.data.numel() == 0) continue;
     const auto add = [&](const Tensor& part) {
       messages.push_back(
-          {parcel.peer, part.bytes(), part.storage().value_bytes(part.dims()), part.owner()});
+          {parcel.peer, part.bytes(), part.storage().value_bytes(part.shape()), part.owner()});
     };
     add(parcel.data);
     for_each_side(parcel.data, add);

@@ -127,7 +127,7 @@ Tensor dist::make_tensor(const Dims& shape, DType dtype, State state) {
 const dist::State& dist::state_of(const Tensor& tensor) { return Access::state(tensor); }
 
 dist::Key& dist::operator<<(Key& key, const Tensor& tensor) {
-  return key << tensor.defined() << tensor.dims() << tensor.storage();
+  return key << tensor.defined() << tensor.shape() << tensor.storage();
 }
 
 std::string dist::describe_placed(const Tensor& tensor) {

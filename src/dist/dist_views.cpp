@@ -26,7 +26,7 @@ DistTensor view_pieces(std::string_view op, const DistTensor& tensor, const Dims
   dist::State state = tensor.state();
   const Storage& storage = state.local.storage();
   const Tensor whole =
-      view(Tensor::view(nullptr, tensor.dims(), storage.dtype, {}, {}, {}, storage.layout));
+      view(Tensor::view(nullptr, tensor.shape(), storage.dtype, {}, {}, {}, storage.layout));
   if (state.coordinate) state.local = view(state.local);
   for (Placement& placement : state.placements) {
     if (placement.is_shard()) placement.dim = moved(placement.dim);
@@ -34,7 +34,7 @@ DistTensor view_pieces(std::string_view op, const DistTensor& tensor, const Dims
   dist::Key key;
   key << op << arguments << state.lineage.fingerprint;
   state.lineage = {op, key.fingerprint(), state.lineage.sketch};
-  return dist::make_tensor(whole.dims(), tensor.dtype(), std::move(state));
+  return dist::make_tensor(whole.shape(), tensor.dtype(), std::move(state));
 }
 
 }  // namespace

@@ -55,7 +55,7 @@ void keep_sum(const Tensor& tensor, const Placements& placements, const Tensor& 
   sum.local = piece;
   const uint64_t terms = state.kept_sum ? state.kept_sum->terms : fingerprint_term(state);
   state.kept_sum = std::make_shared<const KeptSum>(
-      KeptSum{make_tensor(tensor.dims(), tensor.dtype(), std::move(sum)), terms});
+      KeptSum{make_tensor(tensor.shape(), tensor.dtype(), std::move(sum)), terms});
 }
 
 }  // namespace moemesh::dist

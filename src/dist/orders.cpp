@@ -123,12 +123,12 @@ Order& Order::operator<<(const Tensor& tensor) {
     const int64_t offset = tensor.bytes() - first;
     const auto [begin, end] = spanned_bytes(tensor);
     if (offset + begin >= 0 && offset + end <= residents().tensors.at(number).numel()) {
-      return *this << Operand::ViewOfCopy << tensor.dtype() << tensor.dims() << number << offset
+      return *this << Operand::ViewOfCopy << tensor.dtype() << tensor.shape() << number << offset
                    << tensor.byte_strides();
     }
   }
-  *this << Operand::Values << tensor.dtype() << tensor.dims();
-  Tensor::view(append(tensor.nbytes()).data(), tensor.dims(), tensor.dtype()).copy_from(tensor);
+  *this << Operand::Values << tensor.dtype() << tensor.shape();
+  Tensor::view(append(tensor.nbytes()).data(), tensor.shape(), tensor.dtype()).copy_from(tensor);
   return *this;
 }
 
@@ -241,9 +241,9 @@ void Order::run_into(const Tensor& out) {
   std::vector<Tensor> pieces = exchange(0, world_.size());
   const Tensor own = pieces[0];
   const State& state = state_of(own);
-  if (out.dims() != own.dims() || out.storage() != own.storage() || overlaps_itself(out)) {
+  if (out.shape() != own.shape() || out.storage() != own.storage() || overlaps_itself(out)) {
     fail("{}: out must be {} and not overlap itself; got {}", task_,
-         describe(Tensor::view(nullptr, own.dims(), own.dtype())), describe(out));
+         describe(Tensor::view(nullptr, own.shape(), own.dtype())), describe(out));
   }
   pieces[0] = answer_of(own);
   const Shape& mesh = state.mesh.shape();

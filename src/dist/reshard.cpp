@@ -92,7 +92,7 @@ class Resharder {
 
   /// From `source`, where there are no terms, to `to` on `target`, where there are none either.
   void cross(const ProcessMesh& source, const ProcessMesh& target, const Placements& to) {
-    const Shape& shape = tensor_.shape();
+    const Dims& shape = tensor_.shape();
     const int self = rank();
     Routes routes{ranks_of_both(source, target), Box(shape.size()), Box(shape.size()), {}, {}};
     std::vector<int> split_dims;
@@ -199,7 +199,7 @@ class Resharder {
       }
       const Tensor place = view_box(result, routes.wanted, box);
       const bool direct = !routes.adds_terms && place.is_contiguous() && !place.scales().defined();
-      parts.push_back(direct ? place : Tensor::empty(place.dims(), held.storage()));
+      parts.push_back(direct ? place : Tensor::empty(place.shape(), held.storage()));
       receives.push_back({peer, parts.back()});
     }
     Shape lineages(routes.group.size(), static_cast<int64_t>(lineage_));
@@ -254,7 +254,7 @@ class Resharder {
     std::vector<Parcel> sums_in;
     for (size_t member = 0; member < group.size(); ++member) {
       own_terms.push_back(member == own ? own_term
-                                        : Tensor::empty(own_term.dims(), terms.storage()));
+                                        : Tensor::empty(own_term.shape(), terms.storage()));
       if (member == own) continue;
       terms_out.push_back({group[member], slice_of(terms, member)});
       terms_in.push_back({group[member], own_terms.back()});

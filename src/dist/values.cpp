@@ -43,7 +43,7 @@ uint64_t mix_bytes(uint64_t hash, const std::byte* data, int64_t count) {
 /// Spread evenly along the first dim, which counts tokens or experts, and at random along the rest.
 template <class Visit>
 void for_each_sample(const Tensor& view, int64_t samples, Visit visit) {
-  const Dims cells = view.storage().cells(view.dims());
+  const Dims cells = view.storage().cells(view.shape());
   const Dims& strides = view.byte_strides();
   const int64_t cell_bytes = view.storage().cell_bytes();
   const std::byte* first = view.bytes();
@@ -77,9 +77,9 @@ uint64_t mix_values(uint64_t hash, const Tensor& array, int64_t samples) {
       // Panels never count as contiguous.
       const bool is_dense =
           view.storage().is_packed() &&
-          spanned_bytes(view) == std::pair{int64_t{0}, view.storage().value_bytes(view.dims())};
+          spanned_bytes(view) == std::pair{int64_t{0}, view.storage().value_bytes(view.shape())};
       const Tensor dense = is_dense ? view : view.contiguous();
-      hash = mix_bytes(hash, dense.bytes(), dense.storage().value_bytes(dense.dims()));
+      hash = mix_bytes(hash, dense.bytes(), dense.storage().value_bytes(dense.shape()));
     }
   };
   add(array);

@@ -56,7 +56,7 @@ MoeRoutingTopkResult route_by_table(const LayerSpec& spec, const Tensor& x,
   const Tensor scores = ranked_scores.to(Device{});
   const Tensor tokens = token_ids.to(Device{}).to(DType::Int64).clone();
   const Tensor ids = Tensor::empty({x.size(0), spec.top_k}, DType::Int32);
-  const Tensor weights = Tensor::empty(ids.dims(), DType::Float32);
+  const Tensor weights = Tensor::empty(ids.shape(), DType::Float32);
   for (int64_t row = 0; row < x.size(0); ++row) {
     const int64_t token = tokens.data<int64_t>()[row];
     if (token < 0 || token >= spec.token_experts.size(0)) {

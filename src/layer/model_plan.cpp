@@ -97,7 +97,7 @@ void count_bytes(const ModelOutline& model, const ModelPlanOptions& options, Mod
     const ExpertWeights& experts = model.experts[layer];
     const auto is_as_before = [&](Tensor ExpertWeights::*stack) {
       const Tensor& before = model.experts[layer - 1].*stack;
-      return before.dims() == (experts.*stack).dims() &&
+      return before.shape() == (experts.*stack).shape() &&
              before.storage() == (experts.*stack).storage();
     };
     const bool repeats = layer > 0 && is_as_before(&ExpertWeights::gate) &&

@@ -14,7 +14,7 @@ namespace {
 
 /// Reshapes without a trip through dispatch wherever that is possible.
 Tensor with_shape(const Tensor& tensor, const Dims& shape) {
-  if (tensor.dims() == shape) return tensor;
+  if (tensor.shape() == shape) return tensor;
   if (!tensor.is_distributed()) return tensor.reshaped(shape);
   if (tensor.numel() > 0) return reshape(tensor, shape);
   // To reshape, a size of 0 means the input's.
@@ -24,13 +24,13 @@ Tensor with_shape(const Tensor& tensor, const Dims& shape) {
 
 /// [..., N] as [T, N]
 Tensor as_rows(const Tensor& tensor) {
-  const Dims leading(tensor.dims().begin(), tensor.dims().end() - 1);
+  const Dims leading(tensor.shape().begin(), tensor.shape().end() - 1);
   return with_shape(tensor, {checked_numel(leading), tensor.size(-1)});
 }
 
 /// [T, N] with the leading dims of `x` again, and on its device.
 Tensor like_tokens(const Tensor& rows, const Tensor& x) {
-  Dims shape = x.dims();
+  Dims shape = x.shape();
   shape.back() = rows.size(-1);
   return with_shape(rows.is_distributed() ? rows : rows.to(x.device()), shape);
 }
@@ -49,10 +49,10 @@ Tensor rows_with_ids(const LayerSpec& spec, const Tensor& x, const Tensor& token
     fail("MoeLayer: a layer that routes by token id takes no DistTensor");
   }
   Tensor rows = token_rows(spec, x);
-  if (token_ids.dims() != Dims(x.dims().begin(), x.dims().end() - 1) ||
+  if (token_ids.shape() != Dims(x.shape().begin(), x.shape().end() - 1) ||
       (token_ids.dtype() != DType::Int32 && token_ids.dtype() != DType::Int64)) {
     fail("MoeLayer: token_ids must be int32 or int64, with the leading dims of x {}; got {}",
-         shape_text(x.dims()), describe(token_ids));
+         shape_text(x.shape()), describe(token_ids));
   }
   return rows;
 }
@@ -168,11 +168,11 @@ std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x, const Tensor& token_i
 Tensor MoeLayer::experts(const Tensor& x, const Tensor& ids, const Tensor& weights) const {
   return state_->in_step(x, [&] {
     const Tensor rows = token_rows(spec(), x);
-    if (ids.ndim() != x.ndim() || weights.dims() != ids.dims() ||
-        !std::equal(x.dims().begin(), x.dims().end() - 1, ids.dims().begin())) {
+    if (ids.ndim() != x.ndim() || weights.shape() != ids.shape() ||
+        !std::equal(x.shape().begin(), x.shape().end() - 1, ids.shape().begin())) {
       fail(
           "MoeLayer: ids and weights must be [..., K] with the leading dims of x {}; got {} and {}",
-          shape_text(x.dims()), describe(ids), describe(weights));
+          shape_text(x.shape()), describe(ids), describe(weights));
     }
     return state_->run(x, rows, [&](const Tensor& placed) {
       return layer::routed_experts(spec(), placed, as_rows(ids), as_rows(weights));

@@ -123,7 +123,7 @@ Overlap overlap_with(const Tensor& stack, int rank, spmd::Range range) {
 template <class Visit>
 void for_each_overlap(std::string_view function, const Tensor& stack, int64_t offset, int64_t count,
                       Visit visit) {
-  const int64_t total = Storage{stack.dtype()}.value_bytes(stack.dims());
+  const int64_t total = Storage{stack.dtype()}.value_bytes(stack.shape());
   if (offset < 0 || count > total - offset) {
     fail("{}: {} bytes from {} lie outside the {} of {}", function, count, offset, total,
          describe(stack));
@@ -155,7 +155,7 @@ void check_outlines(const ExpertWeights& experts) {
   const auto& [gate, up, down] = experts;
   const bool is_ffn = up.ndim() == 3 && down.shape() == Shape{up.size(0), up.size(2), up.size(1)};
   if (up.ndim() != 3 || up.numel() == 0 || (down.defined() && !is_ffn) ||
-      (gate.defined() && (!is_ffn || gate.dims() != up.dims()))) {
+      (gate.defined() && (!is_ffn || gate.shape() != up.shape()))) {
     fail(
         "spread: expected gate and up [E, I, H] with down [E, H, I], or up alone; got {}, {} and "
         "{}",
@@ -182,7 +182,7 @@ Spread::Spread(const Tensor& outline, const ModelPlan& plan, const Placements& p
   try {
     Order order("reserve");
     const uint64_t number = numbers_.emplace_back(++order.residents().last_number);
-    order << number << outline.dims() << outline.storage().in(plan.layout) << Dims(plan.mesh)
+    order << number << outline.shape() << outline.storage().in(plan.layout) << Dims(plan.mesh)
           << placements[0] << placements[1];
     order.run();
     tensor_ = order.residents().tensors.at(number);

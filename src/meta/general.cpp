@@ -26,25 +26,25 @@ Dims distinct_axes(std::string_view name, const Dims& axes, const Tensor& x) {
 
 Specs unary(const Tensor& x) {
   require_float("x", x);
-  return {{x.dims(), x.dtype()}};
+  return {{x.shape(), x.dtype()}};
 }
 
 Specs binary(const Tensor& x, const Tensor& y) {
   require_float("x", x);
   require_float("y", y);
-  return {{broadcast_shapes("x and y", x.dims(), y.dims()), x.dtype()}};
+  return {{broadcast_shapes("x and y", x.shape(), y.shape()), x.dtype()}};
 }
 
 Specs swiglu(const Tensor& gate, const Tensor& up) {
   require_float("gate", gate);
   require_float("up", up);
-  return {{broadcast_shapes("gate and up", gate.dims(), up.dims()), gate.dtype()}};
+  return {{broadcast_shapes("gate and up", gate.shape(), up.shape()), gate.dtype()}};
 }
 
 Specs softmax(const Tensor& x, int64_t axis) {
   require_float("x", x);
   checked_axis("axis", axis, x);
-  return {{x.dims(), x.dtype()}};
+  return {{x.shape(), x.dtype()}};
 }
 
 Specs rms_norm(const Tensor& x, const Tensor& weight, float epsilon) {
@@ -54,12 +54,12 @@ Specs rms_norm(const Tensor& x, const Tensor& weight, float epsilon) {
   if (!std::isfinite(epsilon) || epsilon < 0) {
     fail("epsilon must be finite and not negative; got {}", epsilon);
   }
-  return {{x.dims(), x.dtype()}};
+  return {{x.shape(), x.dtype()}};
 }
 
 Specs topk(const Tensor& x, int64_t k, int64_t axis) {
   require_float("x", x);
-  Dims shape = x.dims();
+  Dims shape = x.shape();
   int64_t& size = shape[checked_axis("axis", axis, x)];
   if (k < 0 || k > size) fail("k must be from 0 to the axis' size {}; got {}", size, k);
   size = k;
@@ -79,7 +79,7 @@ Specs sum(const Tensor& x, const std::vector<int64_t>& axis, bool keepdim) {
 
 Specs transpose(const Tensor& x, const std::vector<int64_t>& perm) {
   require_plain("x", x);
-  if (perm.size() != x.dims().size()) {
+  if (perm.size() != x.shape().size()) {
     fail("perm must name all {} dims of {}; got {}", x.ndim(), describe(x), shape_text(perm));
   }
   distinct_axes("perm", perm, x);
@@ -100,8 +100,8 @@ Specs reshape(const Tensor& x, const std::vector<int64_t>& shape) {
     if (size == -1) {
       inferred = &size;
       size = 1;
-    } else if (size == 0 && dim < x.dims().size()) {
-      size = x.dims()[dim];
+    } else if (size == 0 && dim < x.shape().size()) {
+      size = x.shape()[dim];
     }
   }
   const int64_t known = checked_numel(sizes);

@@ -125,7 +125,7 @@ Specs moe_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, con
                   bool /*weight_input*/) {
   require_experts(x, ids, gate, up, down, options);
   require_slot_weights(weights, ids);
-  return {{x.dims(), x.dtype()}};
+  return {{x.shape(), x.dtype()}};
 }
 
 Specs grouped_matmul(const Tensor& x, const Tensor& ids, const Tensor& w) {

@@ -35,7 +35,7 @@ void require_shape(std::string_view name, const Tensor& tensor, std::string_view
   const auto fits = [](int64_t wanted, int64_t size) {
     return wanted == kAnySize || wanted == size;
   };
-  if (std::equal(sizes.begin(), sizes.end(), tensor.dims().begin(), tensor.dims().end(), fits)) {
+  if (std::equal(sizes.begin(), sizes.end(), tensor.shape().begin(), tensor.shape().end(), fits)) {
     return;
   }
   std::string known;
@@ -56,13 +56,13 @@ void require_optional(std::string_view name, const Tensor& tensor, std::string_v
 
 void require_out_grad(const Tensor& out_grad, const Spec& result) {
   require_float("out_grad", out_grad);
-  if (out_grad.dims() == result.shape) return;
+  if (out_grad.shape() == result.shape) return;
   fail("out_grad must have the result's shape {}; got {}", shape_text(result.shape),
        describe(out_grad));
 }
 
 Spec gradient_of(const Tensor& input, bool frozen) {
-  return {input.dims(), input.dtype(), input.defined() && is_float(input.dtype()) && !frozen};
+  return {input.shape(), input.dtype(), input.defined() && is_float(input.dtype()) && !frozen};
 }
 
 int checked_axis(std::string_view name, int64_t axis, const Tensor& tensor) {

@@ -16,7 +16,7 @@ bool is_scaled_bytes(const Tensor& weight) {
 }  // namespace
 
 Tensor as_bytes(const Tensor& weight) {
-  return Tensor::view(weight.bytes(), weight.dims(), DType::UInt8, weight.byte_strides(),
+  return Tensor::view(weight.bytes(), weight.shape(), DType::UInt8, weight.byte_strides(),
                       weight.owner());
 }
 

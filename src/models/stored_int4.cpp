@@ -42,7 +42,7 @@ Tensor float_scales(const ModelFiles& model, const WeightPieces& pieces, int dim
 /// writer that subtracted it from them has borrowed across nibbles.
 Tensor unpack_rows(const Tensor& words, int64_t rows, const NibbleOrder& order,
                    uint32_t raise = 0) {
-  Dims shape = words.dims();
+  Dims shape = words.shape();
   const int64_t groups = shape.back();
   shape.end()[-2] *= kPerWord;
   const Tensor values = Tensor::empty(shape, DType::Int8);
@@ -62,7 +62,7 @@ Tensor unpack_rows(const Tensor& words, int64_t rows, const NibbleOrder& order,
 Tensor packed_zero_points(const ModelFiles& model, const WeightPieces& pieces,
                           const Tensor& scales) {
   if (pieces.zero_points == nullptr) {
-    return Tensor::view(&kSymmetricZero, {}, DType::Int8).broadcast_to(scales.dims());
+    return Tensor::view(&kSymmetricZero, {}, DType::Int8).broadcast_to(scales.shape());
   }
   Shape shape = scales.shape();
   if (pieces.zero_points->dtype == DType::Int8) {

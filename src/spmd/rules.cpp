@@ -132,7 +132,7 @@ Signature reshape(const Tensor& x, const std::vector<int64_t>& shape) {
                       .paddle = {.keeps_partial = true}};
   if (x.numel() == 0) return signature;
   const std::string letters = letters_of(x);
-  const Shape& before = x.shape();
+  const Dims& before = x.shape();
   const Shape after = reshaped_sizes(x, shape);
   for (size_t in = 0, out = 0; in < before.size() && out < after.size();) {
     if ((before[in] == 1) != (after[out] == 1)) {

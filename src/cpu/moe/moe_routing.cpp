@@ -47,7 +47,7 @@ class Leaders {
 
 std::span<const float> bias_values(Scratch::Frame& frame, const Tensor& bias) {
   if (!bias.defined()) return {};
-  const Tensor values = frame.tensor(bias.dims(), DType::Float32);
+  const Tensor values = frame.tensor(bias.shape(), DType::Float32);
   values.copy_from(bias);
   return {values.data<float>(), static_cast<size_t>(values.numel())};
 }
@@ -238,7 +238,7 @@ void routing_topk_grad(const Tensor& x, const Tensor& router, const Tensor& out_
   const int64_t experts = router.size(0);
   Team team;
   Scratch::Frame frame(team.scratch());
-  const Tensor weights_grad = frame.tensor(out_grad.dims(), DType::Float32);
+  const Tensor weights_grad = frame.tensor(out_grad.shape(), DType::Float32);
   weights_grad.copy_from(out_grad);
   const Tensor logits_grad = frame.tensor({x.size(0), experts}, DType::Float32);
   route_tokens(team, x, whole_router, top_k, options,

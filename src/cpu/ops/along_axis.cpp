@@ -23,7 +23,7 @@ template <class Visit>
 void for_each_row(Team& team, std::initializer_list<Tensor> inputs, const Tensor& out,
                   const Visit& visit) {
   if (out.numel() == 0) return;
-  const Dims& shape = inputs.begin()->dims();
+  const Dims& shape = inputs.begin()->shape();
   for_each_piece(team, shape, out.ndim() - 1, [&](const Piece& piece, Scratch::Frame& frame) {
     Rows rows{};
     std::array<int64_t, 2> lengths{};
@@ -125,13 +125,13 @@ void run_rms_norm_grad(const Tensor& x, const Tensor& weight, const Tensor& out_
     }
   });
   if (!weight_grad.defined()) return;
-  Dims shape = x.dims();
+  Dims shape = x.shape();
   shape.back() = 1;
   const Tensor factors = frame.tensor(shape, DType::Float32);
   for_each_row(team, {x}, factors, [&](Rows rows, float* factor, Scratch::Frame&) {
     *factor = static_cast<float>(inverse_rms(rows[0], length, epsilon));
   });
-  evaluate(team, for_each_value<norm_weight_grad>, {x, factors, out_grad}, x.dims(), weight_grad);
+  evaluate(team, for_each_value<norm_weight_grad>, {x, factors, out_grad}, x.shape(), weight_grad);
 }
 
 /// Puts the places of the k largest values of `row` at the front of `order`.
@@ -148,10 +148,10 @@ void run_topk(const Tensor& x, int64_t k, int64_t axis, const Tensor& values,
   if (values.numel() == 0) return;
   const Tensor rows = with_axis_last(x, axis);
   const int64_t length = rows.size(-1);
-  for_each_piece(rows.dims(), rows.ndim() - 1, [&](const Piece& piece, Scratch::Frame& frame) {
+  for_each_piece(rows.shape(), rows.ndim() - 1, [&](const Piece& piece, Scratch::Frame& frame) {
     const Tensor source = as_floats(frame, piece.of(rows));
     const Tensor piece_indices = piece.of(with_axis_last(indices, axis));
-    const Tensor places = frame.tensor(piece_indices.dims(), DType::Int64);
+    const Tensor places = frame.tensor(piece_indices.shape(), DType::Int64);
     const auto order = frame.span<int64_t>(length);
     write_floats(frame, piece.of(with_axis_last(values, axis)), [&](float* results) {
       for (int64_t index = 0, count = source.numel() / length; index < count; ++index) {

@@ -65,46 +65,46 @@ void gating_grad(const float* const* operands, int64_t count, float* results) {
 template <Formula Combine>
 void run_binary(const Tensor& x, const Tensor& y, const Tensor& out) {
   Team team;
-  evaluate(team, Combine, {x, y}, out.dims(), out);
+  evaluate(team, Combine, {x, y}, out.shape(), out);
 }
 
 void run_silu(const Tensor& x, const Tensor& out) {
   Team team;
-  evaluate(team, silu_values, {x}, out.dims(), out);
+  evaluate(team, silu_values, {x}, out.shape(), out);
 }
 
 template <float (*OfY)(float)>
 void run_add_grad(const Tensor& /*x*/, const Tensor& /*y*/, const Tensor& out_grad,
                   const Tensor& x_grad, const Tensor& y_grad) {
   Team team;
-  evaluate(team, for_each_value<same>, {out_grad}, out_grad.dims(), x_grad);
-  evaluate(team, for_each_value<OfY>, {out_grad}, out_grad.dims(), y_grad);
+  evaluate(team, for_each_value<same>, {out_grad}, out_grad.shape(), x_grad);
+  evaluate(team, for_each_value<OfY>, {out_grad}, out_grad.shape(), y_grad);
 }
 
 void run_multiply_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad,
                        const Tensor& x_grad, const Tensor& y_grad) {
   Team team;
-  evaluate(team, for_each_value<times>, {out_grad, y}, out_grad.dims(), x_grad);
-  evaluate(team, for_each_value<times>, {out_grad, x}, out_grad.dims(), y_grad);
+  evaluate(team, for_each_value<times>, {out_grad, y}, out_grad.shape(), x_grad);
+  evaluate(team, for_each_value<times>, {out_grad, x}, out_grad.shape(), y_grad);
 }
 
 void run_divide_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, const Tensor& x_grad,
                      const Tensor& y_grad) {
   Team team;
-  evaluate(team, for_each_value<over>, {out_grad, y}, out_grad.dims(), x_grad);
-  evaluate(team, for_each_value<divisor_grad>, {x, y, out_grad}, out_grad.dims(), y_grad);
+  evaluate(team, for_each_value<over>, {out_grad, y}, out_grad.shape(), x_grad);
+  evaluate(team, for_each_value<divisor_grad>, {x, y, out_grad}, out_grad.shape(), y_grad);
 }
 
 void run_silu_grad(const Tensor& x, const Tensor& out_grad, const Tensor& x_grad) {
   Team team;
-  evaluate(team, gating_grad<false>, {out_grad, x}, out_grad.dims(), x_grad);
+  evaluate(team, gating_grad<false>, {out_grad, x}, out_grad.shape(), x_grad);
 }
 
 void run_swiglu_grad(const Tensor& gate, const Tensor& up, const Tensor& out_grad,
                      const Tensor& gate_grad, const Tensor& up_grad) {
   Team team;
-  evaluate(team, gating_grad<true>, {out_grad, up, gate}, out_grad.dims(), gate_grad);
-  evaluate(team, gating_grad<false>, {out_grad, up, gate}, out_grad.dims(), up_grad);
+  evaluate(team, gating_grad<true>, {out_grad, up, gate}, out_grad.shape(), gate_grad);
+  evaluate(team, gating_grad<false>, {out_grad, up, gate}, out_grad.shape(), up_grad);
 }
 
 const RegisterKernel<kernel::Add> kAddKernel({.run = run_binary<for_each_value<plus>>,

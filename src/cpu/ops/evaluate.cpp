@@ -11,7 +11,7 @@ namespace moemesh::cpu {
 void evaluate(Team& team, Formula formula, std::initializer_list<Tensor> operands,
               const Dims& shape, Tensor out, double divisor) {
   if (out.numel() == 0) return;
-  while (out.dims().size() < shape.size()) out = out.unsqueeze(0);
+  while (out.shape().size() < shape.size()) out = out.unsqueeze(0);
   Dims order;
   size_t kept = 0;
   for (int dim = 0; dim < out.ndim(); ++dim) {
@@ -47,7 +47,7 @@ void evaluate(Team& team, Formula formula, std::initializer_list<Tensor> operand
       }
     });
   };
-  for_each_piece(team, arranged[0].dims(), static_cast<int>(kept), run_piece);
+  for_each_piece(team, arranged[0].shape(), static_cast<int>(kept), run_piece);
 }
 
 }  // namespace moemesh::cpu

@@ -24,7 +24,7 @@ Tensor as_matrices(Tensor product, const Tensor& x, const Tensor& y) {
 
 /// Where item `item` of a batch lies in the leading dims of `operand`, which broadcast to it.
 Dims index_in(const Tensor& operand, const Dims& batch, int64_t item) {
-  Dims index(operand.dims().begin(), operand.dims().end() - 2);
+  Dims index(operand.shape().begin(), operand.shape().end() - 2);
   for (size_t back = 1; back <= index.size(); ++back) {
     const int64_t size = batch[batch.size() - back];
     index[index.size() - back] = index[index.size() - back] == 1 ? 0 : item % size;
@@ -51,7 +51,7 @@ void batched_linear(Team& team, const Tensor& left, const Tensor& right, const T
     return linear(team, frame.reshaped(left, {rows, left.size(-1)}), oriented(Matrix(right)),
                   out.reshaped({rows, out.size(-1)}));
   }
-  const Dims batch(out.dims().begin(), out.dims().end() - 2);
+  const Dims batch(out.shape().begin(), out.shape().end() - 2);
   const auto multiply_item = [&](int64_t item, Team& its_team) {
     const auto matrix_of = [&](Tensor stack) {
       for (const int64_t index : index_in(stack, batch, item)) stack = stack.select(0, index);
@@ -93,9 +93,9 @@ void linear_summing_broadcasts(Team& team, const Tensor& left, const Tensor& rig
     Dims shape = batch;
     for (const int dim : {-2, -1}) shape.push_back(operand.size(dim));
     const Tensor arranged = permuted(operand.broadcast_to(shape), order);
-    const auto* first_summed = arranged.dims().begin() + std::ssize(kept) + 1;
-    Dims folded(arranged.dims().begin(), first_summed);
-    folded.push_back(checked_numel(Dims(first_summed, arranged.dims().end())));
+    const auto* first_summed = arranged.shape().begin() + std::ssize(kept) + 1;
+    Dims folded(arranged.shape().begin(), first_summed);
+    folded.push_back(checked_numel(Dims(first_summed, arranged.shape().end())));
     return frame.reshaped(arranged, folded);
   };
   for (size_t index = summed.size(); index-- > 0;) {
@@ -108,9 +108,9 @@ void linear_summing_broadcasts(Team& team, const Tensor& left, const Tensor& rig
 /// leading dims cannot join the summed one, so products that x_grad sums are taken apart.
 void grad_through_weight(Team& team, const Tensor& grad, const Tensor& weight,
                          const Tensor& x_grad) {
-  Dims shape = grad.dims();
+  Dims shape = grad.shape();
   shape.back() = x_grad.size(-1);
-  if (shape == x_grad.dims()) return batched_linear(team, grad, weight, x_grad, true);
+  if (shape == x_grad.shape()) return batched_linear(team, grad, weight, x_grad, true);
   Scratch::Frame frame(team.scratch());
   const Tensor terms = frame.tensor(shape, DType::Float32);
   batched_linear(team, grad, weight, terms, true);
@@ -130,7 +130,7 @@ void run_matmul_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, b
   const Tensor y_nk = with_summed_dim_last(y, transpose_y);
   const Tensor x_grad_mk = with_summed_dim_last(x_grad, !transpose_x);
   const Tensor grad_mn = as_matrices(out_grad, x, y);
-  const Dims batch(grad_mn.dims().begin(), grad_mn.dims().end() - 2);
+  const Dims batch(grad_mn.shape().begin(), grad_mn.shape().end() - 2);
   Team team;
   if (y.storage().is_plain()) {
     linear_summing_broadcasts(team, grad_mn, y_nk.swap_dims(-2, -1), batch, x_grad_mk);

@@ -30,7 +30,7 @@ Piece first_piece(const Dims& shape, int free_dims) {
 
 Tensor as_floats(Scratch::Frame& frame, const Tensor& tensor) {
   if (holds_dense_floats(tensor)) return tensor;
-  Tensor floats = frame.tensor(tensor.dims(), DType::Float32);
+  Tensor floats = frame.tensor(tensor.shape(), DType::Float32);
   floats.copy_from(tensor);
   return floats;
 }

@@ -47,7 +47,7 @@ Tensor as_floats(Scratch::Frame& frame, const Tensor& tensor);
 template <class Fill>
 void write_floats(Scratch::Frame& frame, const Tensor& out, const Fill& fill) {
   if (holds_dense_floats(out)) return fill(out.data<float>());
-  const Tensor floats = frame.tensor(out.dims(), DType::Float32);
+  const Tensor floats = frame.tensor(out.shape(), DType::Float32);
   fill(floats.data<float>());
   out.copy_from(floats);
 }

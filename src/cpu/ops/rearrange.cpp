@@ -6,7 +6,7 @@ namespace moemesh::cpu {
 namespace {
 
 void copy_in_pieces(const Tensor& source, const Tensor& out) {
-  for_each_piece(out.dims(), out.ndim(), [&](const Piece& piece, Scratch::Frame&) {
+  for_each_piece(out.shape(), out.ndim(), [&](const Piece& piece, Scratch::Frame&) {
     piece.of(out).copy_from(piece.of(source));
   });
 }
@@ -17,7 +17,7 @@ void run_transpose(const Tensor& x, const std::vector<int64_t>& perm, const Tens
 
 /// The output has the sizes, which on a mesh are not those of the argument.
 void run_reshape(const Tensor& x, const std::vector<int64_t>& /*shape*/, const Tensor& out) {
-  copy_in_pieces(x, out.reshaped(x.dims()));
+  copy_in_pieces(x, out.reshaped(x.shape()));
 }
 
 void run_transpose_grad(const Tensor& /*x*/, const Tensor& out_grad,

@@ -26,17 +26,17 @@ struct Totals {
 
 template <bool Averages>
 void run_sum(const Tensor& x, const std::vector<int64_t>& axis, bool keepdim, const Tensor& out) {
-  const Totals totals(x.dims(), axis, keepdim, out);
+  const Totals totals(x.shape(), axis, keepdim, out);
   Team team;
-  evaluate(team, nullptr, {x}, x.dims(), totals.values, Averages ? totals.count : 1);
+  evaluate(team, nullptr, {x}, x.shape(), totals.values, Averages ? totals.count : 1);
 }
 
 template <bool Averages>
 void run_sum_grad(const Tensor& /*x*/, const Tensor& out_grad, const std::vector<int64_t>& axis,
                   bool keepdim, const Tensor& x_grad) {
-  const Totals totals(x_grad.dims(), axis, keepdim, out_grad);
+  const Totals totals(x_grad.shape(), axis, keepdim, out_grad);
   Team team;
-  evaluate(team, nullptr, {totals.values}, x_grad.dims(), x_grad, Averages ? totals.count : 1);
+  evaluate(team, nullptr, {totals.values}, x_grad.shape(), x_grad, Averages ? totals.count : 1);
 }
 
 const RegisterKernel<kernel::Sum> kSumKernel({.run = run_sum<false>, .strided_outputs = true});

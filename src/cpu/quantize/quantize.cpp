@@ -65,7 +65,7 @@ void encode_block_band(const float* values, const Tensor& band) {
 void quantize_band(Scratch& scratch, const Tensor& source, const Tensor& band) {
   if (is_float(band.dtype())) return band.copy_from(source);
   Scratch::Frame frame(scratch);
-  const Tensor floats = frame.tensor(source.dims(), DType::Float32);
+  const Tensor floats = frame.tensor(source.shape(), DType::Float32);
   floats.copy_from(source);
   const float* values = floats.data<float>();
   const auto is_special = [](float value) { return !std::isfinite(value); };

@@ -15,7 +15,7 @@ struct CArray : moemesh_array {
   CArray(const Tensor& tensor)
       : moemesh_array{
             tensor.bytes(), static_cast<moemesh_dtype>(tensor.dtype()), tensor.ndim(), {}, {}} {
-    std::ranges::copy(tensor.dims(), shape);
+    std::ranges::copy(tensor.shape(), shape);
     std::ranges::copy(tensor.byte_strides(), strides);
   }
   operator const moemesh_array*() const { return this; }

@@ -95,14 +95,13 @@ TEST(Half, EveryFloat16RoundTripsAndMidpointsGoToEven) {
   EXPECT_TRUE(std::isnan(bfloat16_to_float(float_to_bfloat16(NAN))));
 }
 
-TEST(Tensor, ShapesAreStillVectorsAtAnyRank) {
-  static_assert(std::is_same_v<decltype(Tensor().shape()), const std::vector<int64_t>&>);
+TEST(Tensor, ShapesConvertToVectorsAndCompareWithThemAtAnyRank) {
   Tensor tensor = counting({2, 3});
-  const Shape& lent = tensor.shape();
   for (int dim = 0; dim < 7; ++dim) tensor = tensor.unsqueeze(1);
-  EXPECT_EQ(lent, (Shape{2, 1, 1, 1, 1, 1, 1, 1, 3}));
+  const std::vector<int64_t> sizes = tensor.shape();
+  EXPECT_EQ(sizes, (Shape{2, 1, 1, 1, 1, 1, 1, 1, 3}));
   while (tensor.ndim() > 1) tensor = tensor.select(-2, tensor.size(-2) - 1);
-  EXPECT_EQ(lent, Shape{3});
+  EXPECT_EQ(tensor.shape(), Shape{3});
   EXPECT_EQ(tensor.bytes(), static_cast<const std::byte*>(tensor.owner().get()) + 12);
 }
 

@@ -8,7 +8,7 @@ namespace {
 class Packing : public ::testing::TestWithParam<Storage> {
  protected:
   [[nodiscard]] static std::vector<std::byte> codes_of(const Tensor& rows) {
-    return {rows.bytes(), rows.bytes() + rows.storage().value_bytes(rows.dims())};
+    return {rows.bytes(), rows.bytes() + rows.storage().value_bytes(rows.shape())};
   }
 
   std::mt19937 random_{3};
