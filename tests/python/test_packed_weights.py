@@ -123,3 +123,13 @@ def test_another_dtype_leaves_it_packed(models):
     assert torch.equal(packed.get_parameter(NAMES[2]), plain.get_parameter(NAMES[2]).bfloat16())
     assert outputs(peft.prepare_model_for_kbit_training(packed)).dtype == torch.float32
     assert packed.get_memory_footprint() <= footprint
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16])
+@pytest.mark.parametrize("device", ["cpu", "cpu:0", "cpu:1"])
+def test_a_move_to_the_cpu_by_any_name_leaves_it_packed(models, device, dtype):
+    expected = copy.deepcopy(models[1]).to(dtype)
+    moved = models[1].to(device, dtype, non_blocking=True)
+    assert torch.equal(outputs(moved), outputs(expected))
+    assert moved.get_memory_footprint() == expected.get_memory_footprint()
+    assert moved.get_parameter(NAMES[2]).to("cpu", copy=True).zero_().count_nonzero() == 0

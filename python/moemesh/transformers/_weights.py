@@ -173,8 +173,8 @@ class PackedWeight(Tensor):
             _refuse_change(str(func))
         if func in (aten.detach.default, aten.alias.default):
             return args[0]._as(args[0].dtype)
-        if func is aten._to_copy.default and _only_changes_dtype(args[0], kwargs):
-            return args[0]._as(kwargs["dtype"])
+        if func is aten._to_copy.default and _stays_packed(args[0], kwargs):
+            return args[0]._as(kwargs.get("dtype") or args[0].dtype)
         args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
         result = func(*args, **kwargs)
         return tree_map_only(Tensor, cls, result) if func.is_view else result
@@ -204,10 +204,12 @@ def _changes_nothing(func: Any, args: Any) -> bool:
     return func is aten.copy_.default and torch.equal(weight._values(), source.to(weight.dtype))
 
 
-def _only_changes_dtype(weight: Tensor, options: dict[str, Any]) -> bool:
-    dtype = options.get("dtype") or weight.dtype
-    stays = options.get("device") in (None, weight.device)
-    return stays and dtype.is_floating_point and dtype != weight.dtype
+def _stays_packed(weight: Tensor, options: dict[str, Any]) -> bool:
+    """Whether `to` was asked for another float dtype, or for the CPU by another name such as
+    "cpu:0". With the weight's own dtype and device, it was asked for a copy."""
+    dtype, device = options.get("dtype") or weight.dtype, options.get("device") or weight.device
+    is_copy = (dtype, device) == (weight.dtype, weight.device)
+    return device.type == "cpu" and dtype.is_floating_point and not is_copy
 
 
 def _is_low_rank_update(args: Any, kwargs: dict[str, Any]) -> bool:
