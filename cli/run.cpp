@@ -106,13 +106,14 @@ int run(const RunOptions& options) {
   const Tensor y = layer(placed).to(Device{});
   const double ms = 1e3 * clock.seconds();
   trace.stop();
+  // All ranks route together.
+  const Tensor ids = options.check ? layer.route(placed).first.to(Device{}) : Tensor();
   if (!reports(options.layer)) return 0;
 
   if (!options.output.empty()) write_output(options.output, y);
   if (!options.trace.empty()) trace.save(options.trace);
   std::optional<Check> check;
   if (options.check) {
-    const Tensor ids = layer.route(placed).first.to(Device{});
     const auto [routed_spec, routed_x] = as_routed(spec, x, layer, trace);
     check = check_result(routed_spec, routed_x, ids, y,
                          options.tolerance.value_or(promised_error(layer.spec(), x.dtype())));

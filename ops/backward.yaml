@@ -199,7 +199,7 @@ ops:
       - {name: k, type: int, doc: As in the forward op.}
       - *axis
     output: [*x_grad]
-    infer_meta: {func: topk_grad, spmd_rule: {func: softmax_grad, param: [x, axis]}}
+    infer_meta: {func: topk_grad, spmd_rule: {func: topk_grad, param: [x, axis]}}
     kernel: {func: topk_grad}
 
   - op: sum_grad

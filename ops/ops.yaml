@@ -101,7 +101,7 @@ ops:
          doc: "Weight the expert's input instead of its output, as Llama 4 does."}
     output:
       - {name: y, doc: "[T, H] in the dtype of x."}
-    infer_meta: {func: moe_experts, spmd_rule: {func: moe_experts, param: [weight_input]}}
+    infer_meta: {func: moe_experts, spmd_rule: {func: moe_experts, param: []}}
     kernel: {func: moe_experts}
     dist_kernel: moe_experts
     backward: [moe_experts_grad, moe_experts_weight_grad]
@@ -166,7 +166,7 @@ ops:
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
       - {name: out, doc: In the dtype of x.}
-    infer_meta: {func: binary, spmd_rule: multiply}
+    infer_meta: {func: binary, spmd_rule: binary}
     kernel: {func: multiply}
     backward: multiply_grad
 
@@ -177,7 +177,7 @@ ops:
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
       - {name: out, doc: In the dtype of x.}
-    infer_meta: {func: binary, spmd_rule: divide}
+    infer_meta: {func: binary, spmd_rule: binary}
     kernel: {func: divide}
     backward: divide_grad
 

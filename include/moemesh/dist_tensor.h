@@ -37,7 +37,8 @@ class MOEMESH_API DistTensor : public Tensor {
   [[nodiscard]] const dist::State& state() const;
 };
 
-/// Views this rank's piece of `array`, which is the same on every rank. Nothing is sent.
+/// Views this rank's piece of `array`, which must be the same on every rank. Ranks compare all of
+/// it. One whose floats differ from the first rank's by rounding gets a copy of those.
 MOEMESH_API DistTensor shard_tensor(const Tensor& array, const ProcessMesh& mesh,
                                     const Placements& placements);
 

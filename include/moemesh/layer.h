@@ -59,7 +59,7 @@ class MOEMESH_API MoeLayer {
   /// The same into `out`, as the ops' _out functions do it. x is [T, H], and there is no mesh.
   void forward_out(const Tensor& out, const Tensor& x) const;
 
-  /// Each token's ids and weights, [..., K].
+  /// Each token's ids and weights, [..., K]. On a mesh all ranks call it, and get the same.
   [[nodiscard]] std::pair<Tensor, Tensor> route(const Tensor& x) const;
   [[nodiscard]] std::pair<Tensor, Tensor> route(const Tensor& x, const Tensor& token_ids) const;
 

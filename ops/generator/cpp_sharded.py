@@ -117,6 +117,7 @@ def _function(op: Op) -> str:
             "    dist.allocate_local_outputs();",
             "    // 8. Run the dense kernel.",
             _kernel_call(op),
+            "    dist.settle_choices();",
             "  }",
             *_gradient_steps(op),
             "  // 9. Return.",

@@ -5,10 +5,10 @@
 
 #include "core/brief_lock.h"
 #include "core/check.h"
+#include "dist/copies.h"
 #include "dist/kept_sum.h"
 #include "dist/pieces.h"
 #include "dist/reshard.h"
-#include "dist/values.h"
 #include "moemesh/runtime.h"
 
 namespace moemesh::api {
@@ -55,19 +55,31 @@ DistCall::DistCall(Call& call, std::initializer_list<Input> inputs, dist::Key at
       key_(std::move(attributes)) {
   key_ << call.op() << mesh_.shape() << batch_invariant();
   lineage_.last_op = call.op();
+  if (is_on_mesh() && mesh_.size() > 1 && !dist::Unaccompanied::holds()) settle_plain_inputs();
   pieces_.reserve(inputs_.size());
   for (const auto& [name, tensor] : inputs_) {
     key_ << *tensor << tensor->is_distributed();
     pieces_.push_back(tensor);
-    if (tensor->is_distributed()) {
-      key_ << dist::placements_in_use(*tensor);
-      lineage_.add(dist::state_of(*tensor).lineage, pieces_.size());
-    } else if (tensor->defined() && is_on_mesh() && mesh_.size() > 1 &&
-               !dist::Unaccompanied::holds()) {
-      lineage_.add(dist::lineage_of(call.op(), *tensor, dist::kOperandBytes), pieces_.size());
-    }
+    if (!tensor->is_distributed()) continue;
+    key_ << dist::placements_in_use(*tensor);
+    lineage_.add(dist::state_of(*tensor).lineage.fingerprint);
   }
-  lineage_.fingerprint = dist::mix(lineage_.fingerprint, key_.fingerprint());
+  lineage_.add(key_.fingerprint());
+}
+
+void DistCall::settle_plain_inputs() {
+  const auto is_plain = [](const Input& input) {
+    return input.tensor->defined() && !input.tensor->is_distributed();
+  };
+  for (const Input& input : inputs_) {
+    if (is_plain(input)) plain_inputs_.push_back(*input.tensor);
+  }
+  if (plain_inputs_.empty()) return;
+  lineage_.add(dist::settle_rounding(call_.op(), mesh_, plain_inputs_));
+  const Tensor* settled = plain_inputs_.data();
+  for (Input& input : inputs_) {
+    if (is_plain(input)) input.tensor = settled++;
+  }
 }
 
 void DistCall::infer_sharding(const meta::Specs& global,
@@ -140,6 +152,19 @@ void DistCall::allocate_local_outputs() {
   }
 }
 
+void DistCall::settle_choices() {
+  if (layouts().choice_dims.empty()) return;
+  std::vector<Tensor> results;
+  for (const dist::State& state : outputs_) {
+    if (state.local.defined()) results.push_back(state.local);
+  }
+  dist::settle_choices(purpose(), mesh_, layouts().choice_dims, results);
+  auto settled = results.begin();
+  for (dist::State& state : outputs_) {
+    if (state.local.defined()) state.local = *settled++;
+  }
+}
+
 void DistCall::reshard_gradient(size_t output, std::string_view name, size_t input) {
   const auto& [shape, dtype, present] = global_[output];
   if (!present) return;
@@ -178,8 +203,7 @@ const Shape& DistCall::coordinate() const {
 }
 
 dist::Purpose DistCall::purpose() const {
-  return {call_.op(), dist::describe_placed(*inputs_[0].tensor) + ", ...", lineage_.fingerprint,
-          lineage_.sketch};
+  return {call_.op(), dist::describe_placed(*inputs_[0].tensor) + ", ...", lineage_.fingerprint};
 }
 
 spmd::Range DistCall::range_of(std::string_view name, int dim, const Shape& coordinate) const {

@@ -59,6 +59,8 @@ class DistCall {
   void reshard_inputs();
   void prepare_data();
   void allocate_local_outputs();
+  /// Where the op chooses, ranks that did the same work take the first one's outputs.
+  void settle_choices();
   void reshard_gradient(size_t output, std::string_view name, size_t input);
   Outputs finish();
 
@@ -87,13 +89,15 @@ class DistCall {
     bool has_rule;
   };
 
+  void settle_plain_inputs();
   [[nodiscard]] size_t index_of(std::string_view name) const;
   /// As the op sees them, which for a value that has been reduced is not Partial.
   [[nodiscard]] Placements placements_of(size_t input) const;
 
   Call& call_;
   std::vector<Input> inputs_;
-  const dist::State& lead_;  // of the first DistTensor
+  std::vector<Tensor> plain_inputs_;  // as the ranks have settled them
+  const dist::State& lead_;           // of the first DistTensor
   const ProcessMesh& mesh_;
   const std::optional<Shape>& coordinate_;
   dist::Key key_;  // all that the plan depends on

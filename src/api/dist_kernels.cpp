@@ -1,6 +1,9 @@
 // The dist_kernels of the MoE ops. They turn global expert ids into each rank's own, move tokens
 // where the layouts say so, and make a bad id on one rank an error on all.
 
+#include <algorithm>
+#include <cmath>
+
 #include "api/sharded_ops.h"
 #include "core/check.h"
 #include "core/memory.h"
@@ -135,6 +138,12 @@ void run_sharded_gradients(const DistCall& call, const RunGradients& run, TokenT
   });
 }
 
+bool has_infinity(const Tensor& values) {
+  const Tensor floats = values.to(Device{}).to(DType::Float32).clone();
+  return std::any_of(floats.data<float>(), floats.data<float>() + floats.numel(),
+                     [](float value) { return std::isinf(value); });
+}
+
 }  // namespace
 
 void grouped_matmul(const DistCall& call, kernel::GroupedMatmul::Run run, const Tensor& x,
@@ -155,7 +164,21 @@ void moe_expert_ffn(const DistCall& call, kernel::MoeExpertFfn::Run run, const T
 void moe_combine(const DistCall& call, kernel::MoeCombine::Run run, const Tensor& expert_out,
                  const Tensor& ids, const Tensor& weights, const Tensor& y) {
   run(expert_out, ids, weights, y);
-  dist::meet(call.purpose(), call.mesh().ranks());
+  const Placements& given = call.layouts().inputs.front();
+  const Shape own(call.mesh().size(), spmd::has_partial(given) && has_infinity(weights) ? 1 : 0);
+  const Shape infinite = dist::Collective(call.purpose(), call.mesh().ranks(), own).counts();
+  if (std::ranges::count(infinite, 1) == 0) return;
+  // Terms of mixed sign would give NaN. Their sum is weighted instead, and counts on one rank.
+  const dist::State terms{call.mesh(), given, call.coordinate(), expert_out, {"moe_combine"}};
+  const DistTensor sum = dist::reshard_within(
+      "moe_combine", "expert_out",
+      dist::make_tensor(call.whole("expert_out").shape(), DType::Float32, terms),
+      spmd::without_terms(given));
+  run(sum.state().local, ids, weights, y);
+  for (size_t mesh_dim = 0; mesh_dim < given.size(); ++mesh_dim) {
+    if (!given[mesh_dim].is_partial() || call.coordinate()[mesh_dim] == 0) continue;
+    return overwrite(y, Tensor::zeros(y.shape(), y.dtype()));
+  }
 }
 
 void moe_experts(const DistCall& call, kernel::MoeExperts::Run run, const Tensor& x,

@@ -33,8 +33,7 @@ Collective::Collective(const Purpose& purpose, std::vector<int> group, const Sha
   if (group_.size() < 2) return;
   if (Unaccompanied::holds()) fail("these weights' placements need an exchange between the ranks");
   turn_.emplace(world_, op_);
-  Header header{
-      .kind = Header::Kind::Ready, .fingerprint = purpose.fingerprint, .sketch = purpose.sketch};
+  Header header{.kind = Header::Kind::Ready, .fingerprint = purpose.fingerprint};
   header.set_text(fmt::format("{}({})", op_, purpose.detail));
   std::vector<Header> headers(group_.size(), header);
   for (size_t member = 0; member < headers.size(); ++member) {

@@ -12,12 +12,11 @@
 
 namespace moemesh::dist {
 
-/// What a rank is doing. Ranks that meet with different fingerprints or distant sketches throw.
+/// What a rank is doing. Ranks that meet with different fingerprints throw.
 struct Purpose {
   std::string_view op;
   std::string detail;  ///< For the error message.
   uint64_t fingerprint = 0;
-  Sketch sketch = {};
 };
 
 /// Contiguous data, on its way to or from a rank.

@@ -5,11 +5,11 @@
 #include "core/check.h"
 #include "core/formats.h"
 #include "core/tracing.h"
+#include "dist/copies.h"
 #include "dist/kept_sum.h"
 #include "dist/pieces.h"
 #include "dist/reshard.h"
 #include "dist/step.h"
-#include "dist/values.h"
 
 namespace moemesh {
 namespace {
@@ -73,26 +73,23 @@ DistTensor reshard_in_step(std::string_view op, const DistTensor& tensor,
                        [&] { return traced_reshard(op, tensor, placements, mesh); });
 }
 
-/// Meets the other ranks, checks that copies are equal, and returns the joined pieces' lineage.
-uint64_t join_pieces(dist::Purpose purpose, const dist::State& state) {
+/// Meets the other ranks, makes sure that copies are equal, and returns the joined pieces' lineage.
+uint64_t join_pieces(const dist::Purpose& purpose, dist::State& state) {
   const ProcessMesh& mesh = state.mesh;
   if (mesh.size() == 1) return 0;
-  // A serial number tells tensors apart even where their values are not read.
-  constexpr uint64_t kSerialMask = 0xffffff;
+  const std::vector<int> copy_dims = spmd::dims_with_copies(mesh.shape(), state.placements);
+  // Pieces without copies need not be read. A serial number tells them from other tensors'.
   static std::atomic<uint64_t> serial{0};
-  const dist::Lineage own = dist::lineage_of(purpose.op, state.local, dist::kShardedBytes);
-  if (state.placements == Placements(mesh.ndim())) purpose.sketch = own.sketch;
-  const auto mark =
-      static_cast<int64_t>((own.fingerprint & ~kSerialMask) | (++serial & kSerialMask));
-  const Shape marks = dist::Collective(purpose, mesh.ranks(), Shape(mesh.size(), mark)).counts();
+  const uint64_t mark = copy_dims.empty()
+                            ? ++serial
+                            : dist::settle_rounding(purpose.op, mesh, copy_dims, {&state.local, 1});
+  const Shape marks =
+      dist::Collective(purpose, mesh.ranks(), Shape(mesh.size(), static_cast<int64_t>(mark)))
+          .counts();
   uint64_t lineage = 0;
   for (int position = 0; position < mesh.size(); ++position) {
-    Shape at = spmd::coordinate_at(mesh.shape(), position);
-    for (int dim = 0; dim < mesh.ndim(); ++dim) {
-      if (state.placements[dim].is_replicate()) at[dim] = 0;
-    }
-    const auto original = spmd::position_of(mesh.shape(), at);
-    if (((marks[position] ^ marks[original]) & ~kSerialMask) != 0) {
+    const int64_t original = dist::original_of(mesh.shape(), copy_dims, position);
+    if (marks[position] != marks[original]) {
       fail<CommunicationError>("{}: ranks {} and {} disagree on the values of {}", purpose.op,
                                mesh.ranks()[original], mesh.ranks()[position], purpose.detail);
     }
@@ -122,6 +119,20 @@ struct dist::Access {
 
 Tensor dist::make_tensor(const Dims& shape, DType dtype, State state) {
   return Access::make(shape, dtype, std::move(state));
+}
+
+Tensor dist::as_copies(const Tensor& array, const ProcessMesh& mesh, const Lineage& lineage) {
+  State state{mesh, Placements(mesh.ndim()), mesh.coordinate(rank()), array, lineage};
+  if (!state.coordinate) state.local = stand_in(array, array.dtype());
+  return make_tensor(array.shape(), array.dtype(), std::move(state));
+}
+
+DistTensor dist::own_piece(const DistTensor& copies, const Placements& placements) {
+  // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
+  const std::string_view op = copies.state().lineage.last_op;
+  const tracing::Scope untraced(op);
+  return reshard_within(op, "array", copies,
+                        spmd::checked_placements(op, copies, copies.mesh().shape(), placements));
 }
 
 const dist::State& dist::state_of(const Tensor& tensor) { return Access::state(tensor); }
@@ -182,17 +193,13 @@ DistTensor shard_tensor(const Tensor& array, const ProcessMesh& mesh,
   constexpr std::string_view kOp = "shard_tensor";
   return dist::in_step(mesh.ranks(), kOp, [&] {
     require_plain_input(kOp, "array", array);
-    const Placements to = spmd::checked_placements(kOp, array, mesh.shape(), placements);
-    dist::State state{mesh, Placements(mesh.ndim()), mesh.coordinate(rank()), array, {kOp}};
-    if (!state.coordinate) {
-      state.local = dist::stand_in(array, array.dtype());
-    } else if (mesh.size() > 1) {
-      state.lineage = dist::lineage_of(kOp, array, dist::kShardedBytes);
+    spmd::checked_placements(kOp, array, mesh.shape(), placements);  // before the ranks meet
+    Tensor whole = array;
+    dist::Lineage lineage{kOp};
+    if (mesh.size() > 1 && mesh.coordinate(rank())) {
+      lineage.fingerprint = dist::settle_rounding(kOp, mesh, {&whole, 1});
     }
-    // Taking one's own piece is not a reshard, and the trace of an enclosing op does not list it.
-    const tracing::Scope untraced(kOp);
-    return dist::reshard_within(
-        kOp, "array", dist::make_tensor(array.shape(), array.dtype(), std::move(state)), to);
+    return dist::own_piece(dist::as_copies(whole, mesh, lineage), placements);
   });
 }
 

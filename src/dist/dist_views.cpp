@@ -33,7 +33,7 @@ DistTensor view_pieces(std::string_view op, const DistTensor& tensor, const Dims
   }
   dist::Key key;
   key << op << arguments << state.lineage.fingerprint;
-  state.lineage = {op, key.fingerprint(), state.lineage.sketch};
+  state.lineage = {op, key.fingerprint()};
   return dist::make_tensor(whole.shape(), tensor.dtype(), std::move(state));
 }
 

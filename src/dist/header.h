@@ -4,8 +4,6 @@
 #include <cstdint>
 #include <string_view>
 
-#include "dist/sketch.h"
-
 namespace moemesh::dist {
 
 /// What one rank tells another as they meet, or in place of coming.
@@ -19,8 +17,7 @@ struct Header {
   uint64_t meetings = 0;
   uint64_t outer_call = 0;
   uint64_t position = 0;
-  Sketch sketch{};
-  std::array<char, 396> text{};  ///< What the rank is doing, or its error.
+  std::array<char, 464> text{};  ///< What the rank is doing, or its error.
 
   [[nodiscard]] bool is_error() const {
     return kind == Kind::CallersMistake || kind == Kind::Failed;

@@ -8,8 +8,6 @@
 namespace moemesh::dist {
 namespace {
 
-uint64_t fingerprint_term(const State& state) { return fingerprint_values(state.local, INT64_MAX); }
-
 /// How far an all-reduce has come, as a reduce-scatter and then an all-gather.
 int reduction_steps(const Placement& placement) {
   return placement.is_partial() ? 0 : placement.is_shard() ? 1 : 2;
@@ -26,12 +24,11 @@ Tensor in_use(std::string_view op, std::string_view argument, const Tensor& tens
   const State& state = state_of(tensor);
   if (!state.kept_sum) return tensor;
   if (!state.coordinate) return state.kept_sum->value;
-  const uint64_t terms = fingerprint_term(state);
+  const uint64_t terms = fingerprint_values(state.local);
   Key key;
   key << op << tensor << state.placements << placements_in_use(tensor) << state.lineage.fingerprint;
   const Shape own(state.mesh.size(), terms == state.kept_sum->terms ? 0 : 1);
-  const Purpose purpose{op, describe_placed(tensor) + ", already reduced", key.fingerprint(),
-                        state.lineage.sketch};
+  const Purpose purpose{op, describe_placed(tensor) + ", already reduced", key.fingerprint()};
   const Shape changed = Collective(purpose, state.mesh.ranks(), own).counts();
   if (std::ranges::count(changed, 1) > 0) {
     state.kept_sum = std::make_shared<const KeptSum>(
@@ -53,7 +50,7 @@ void keep_sum(const Tensor& tensor, const Placements& placements, const Tensor& 
   State sum = state;
   sum.placements = placements;
   sum.local = piece;
-  const uint64_t terms = state.kept_sum ? state.kept_sum->terms : fingerprint_term(state);
+  const uint64_t terms = state.kept_sum ? state.kept_sum->terms : fingerprint_values(state.local);
   state.kept_sum = std::make_shared<const KeptSum>(
       KeptSum{make_tensor(tensor.shape(), tensor.dtype(), std::move(sum)), terms});
 }

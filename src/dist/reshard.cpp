@@ -58,8 +58,7 @@ class Resharder {
         tensor_(tensor),
         local_(std::move(local)),
         now_(std::move(placements)),
-        lineage_(lineage.fingerprint),
-        sketch_(lineage.sketch) {}
+        lineage_(lineage.fingerprint) {}
 
   [[nodiscard]] const Tensor& local() const { return local_; }
   [[nodiscard]] uint64_t lineage() const { return lineage_; }
@@ -70,7 +69,7 @@ class Resharder {
     const Box held = spmd::box_at(tensor_.shape(), mesh.shape(), now_, coordinate);
     const Box wanted = spmd::box_at(tensor_.shape(), mesh.shape(), step.to, coordinate);
     if (step.move == spmd::Move::Slice) {
-      local_ = view_box(local_, held, wanted);
+      keep_part(held, wanted);
     } else if (step.move == spmd::Move::ZeroFill) {
       zero_fill(step.to, coordinate, held, wanted);
     } else if (step.move == spmd::Move::AllReduce) {
@@ -101,6 +100,7 @@ class Resharder {
     }
     const std::optional<Shape> own = source.coordinate(self);
     if (own) routes.held = spmd::box_at(shape, source.shape(), now_, *own);
+    bool all_stay = source.size() == target.size() && tensor_.numel() > 0;
     for (int position = 0; position < target.size(); ++position) {
       const int receiver = target.ranks()[position];
       const std::optional<Shape> inside = source.coordinate(receiver);
@@ -110,6 +110,8 @@ class Resharder {
       const Box wanted =
           spmd::box_at(shape, target.shape(), to, spmd::coordinate_at(target.shape(), position));
       if (receiver == self) routes.wanted = wanted;
+      all_stay = all_stay && inside &&
+                 spmd::covers(spmd::box_at(shape, source.shape(), now_, *inside), wanted);
       for (const Shape& at : spmd::coordinates_along(source.shape(), copy, split_dims)) {
         if (at == own) add_overlap(routes.destinations, receiver, routes.held, wanted);
         if (receiver != self) continue;
@@ -117,19 +119,12 @@ class Resharder {
                     spmd::box_at(shape, source.shape(), now_, at));
       }
     }
-    // Ranks outside the source may hold any stand-in, so they learn the lineage instead.
-    Key key = format_key();
-    key << now_ << source.shape() << source.ranks() << to << target.shape() << target.ranks();
     const Device device = local_.device();
-    const Shape lineages = exchange({op_, detail(to), key.fingerprint(), own ? sketch_ : Sketch{}},
-                                    "send_receive", routes);
-    for (int position = 1; position < source.size(); ++position) {
-      if (lineages[position] == lineages.front()) continue;
-      fail<CommunicationError>("{}: ranks {} and {} disagree on the values of {}", op_,
-                               source.ranks().front(), source.ranks()[position],
-                               describe_placed(tensor_));
+    if (all_stay) {
+      keep_part(routes.held, routes.wanted);
+    } else {
+      send_across(source, target, to, routes);
     }
-    lineage_ = lineages.front();
     local_ = local_.to(device);
     now_ = to;
   }
@@ -155,7 +150,30 @@ class Resharder {
   [[nodiscard]] Purpose purpose(const Placements& to, const ProcessMesh& mesh) const {
     Key key = format_key();
     key << now_ << to << mesh.shape() << mesh.ranks() << lineage_;
-    return {op_, detail(to), key.fingerprint(), sketch_};
+    return {op_, detail(to), key.fingerprint()};
+  }
+
+  void send_across(const ProcessMesh& source, const ProcessMesh& target, const Placements& to,
+                   const Routes& routes) {
+    // Ranks outside the source may hold any stand-in, so they learn the lineage instead.
+    Key key = format_key();
+    key << now_ << source.shape() << source.ranks() << to << target.shape() << target.ranks();
+    const Shape lineages = exchange({op_, detail(to), key.fingerprint()}, "send_receive", routes);
+    for (int position = 1; position < source.size(); ++position) {
+      if (lineages[position] == lineages.front()) continue;
+      fail<CommunicationError>("{}: ranks {} and {} disagree on the values of {}", op_,
+                               source.ranks().front(), source.ranks()[position],
+                               describe_placed(tensor_));
+    }
+    lineage_ = lineages.front();
+  }
+
+  /// `wanted` lies inside `held`, or is empty.
+  void keep_part(const Box& held, const Box& wanted) {
+    const bool is_inside =
+        spmd::box_shape(spmd::intersect(held, wanted)) == spmd::box_shape(wanted);
+    local_ = is_inside ? view_box(local_, held, wanted)
+                       : Tensor::empty(spmd::box_shape(wanted), local_.storage());
   }
 
   void zero_fill(const Placements& to, const Shape& coordinate, const Box& held,
@@ -273,7 +291,6 @@ class Resharder {
   Tensor local_;
   Placements now_;
   uint64_t lineage_;
-  Sketch sketch_;
   int64_t bytes_sent_ = 0;
 };
 

@@ -5,7 +5,6 @@
 #include <string_view>
 
 #include "dist/key.h"
-#include "dist/sketch.h"
 #include "moemesh/dist_tensor.h"
 
 namespace moemesh::dist {
@@ -16,13 +15,8 @@ namespace moemesh::dist {
 struct Lineage {
   std::string_view last_op;  ///< A literal.
   uint64_t fingerprint = 0;
-  Sketch sketch = {};
 
-  /// Takes in an op's input number `input`.
-  void add(const Lineage& other, size_t input) {
-    fingerprint = mix(fingerprint, other.fingerprint);
-    sketch.add(other.sketch, input);
-  }
+  void add(uint64_t source) { fingerprint = mix(fingerprint, source); }
 };
 
 struct KeptSum;
@@ -39,6 +33,12 @@ struct State {
 
 /// A distributed tensor of this global shape. Its layout and device are those of `state.local`.
 Tensor make_tensor(const Dims& shape, DType dtype, State state);
+
+/// `array` as replicated, unread. Ranks whose `lineage` differs throw when they next meet.
+Tensor as_copies(const Tensor& array, const ProcessMesh& mesh, const Lineage& lineage);
+
+/// Such copies in other placements. Nothing is sent.
+DistTensor own_piece(const DistTensor& copies, const Placements& placements);
 
 /// The state of a distributed `tensor`.
 const State& state_of(const Tensor& tensor);

@@ -32,23 +32,18 @@ void check_headers(std::string_view op, const Header& own, int own_rank,
       fail<CommunicationError>("{}: rank {} failed: {}", op, group[member], header.text.data());
     }
   }
-  // Nearness does not carry over, so all compare with one member. Some may have read no floats.
-  const auto model = std::ranges::max_element(
-      headers, {}, [](const Header& header) { return header.sketch.arrays; });
   for (size_t member = 0; member < group.size(); ++member) {
     const Header& header = headers[member];
     if (header.kind == Header::Kind::Leaving) {
       fail<CommunicationError>("{}: rank {} has exited, and rank {} needs it for {}", op,
                                group[member], own_rank, own.text.data());
     }
-    const bool is_near =
-        header.sketch.arrays != model->sketch.arrays || header.sketch.is_near(model->sketch);
-    if (header.fingerprint == own.fingerprint && is_near) continue;
+    if (header.fingerprint == own.fingerprint) continue;
     if (header.text == own.text) {
       fail<CommunicationError>(
           "{}: ranks {} and {} both call {}, but they disagree on the values of an array, the "
           "weights, a shape, a placement or an option, here or in an earlier op",
-          op, is_near ? own_rank : group[model - headers.begin()], group[member], own.text.data());
+          op, own_rank, group[member], own.text.data());
     }
     fail<CommunicationError>("{}: the ranks disagree: rank {} calls {}, but rank {} calls {}", op,
                              own_rank, own.text.data(), group[member], header.text.data());

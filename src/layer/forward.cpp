@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
+#include "moemesh/dist_tensor.h"
 
 namespace moemesh::layer {
 namespace {
@@ -14,7 +15,10 @@ MoeRoutingTopkResult route_to_shared(const LayerSpec& spec, const Tensor& x) {
                             {.score = Score::Sigmoid, .renormalize = false});
   }
   // A softmax of one logit is 1. A device computes that, where it would have to wait for an upload.
-  if (spec.router.device() != Device{}) return moe_routing_topk(x, spec.router.slice(0, 0, 1), 1);
+  if (const Tensor& router = spec.router; router.device() != Device{}) {
+    if (router.is_distributed()) return moe_routing_topk(x, DistTensor(router).slice(0, 0, 1), 1);
+    return moe_routing_topk(x, router.slice(0, 0, 1), 1);
+  }
   static constexpr float kOne = 1.0F;
   const Shape shape = {x.size(0), 1};
   return {Tensor::zeros(shape, DType::Int32),

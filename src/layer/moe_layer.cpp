@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <atomic>
 
 #include "core/check.h"
 #include "core/formats.h"
@@ -76,6 +77,18 @@ int64_t LayerSpec::nbytes() const {
 struct MoeLayer::State {
   LayerSpec spec;
   std::optional<layer::MeshPlan> mesh_plan;
+  /// Of a layer without a mesh, once a DistTensor has come. It is 0 until then.
+  mutable std::atomic<uint64_t> fingerprint{0};
+
+  /// Returns work(spec), with the weights in the form that suits `rows`.
+  template <class Work>
+  [[nodiscard]] auto with_weights_for(const Tensor& rows, const Work& work) const {
+    if (!rows.is_distributed()) return work(spec);
+    if (mesh_plan) return work(mesh_plan->spec());
+    const ProcessMesh& mesh = dist::state_of(rows).mesh;
+    if (fingerprint == 0 && mesh.size() > 1) fingerprint = layer::fingerprint_weights(spec);
+    return work(layer::with_copies(spec, mesh, fingerprint));
+  }
 
   /// Returns work(). On a mesh that is one step, so that ranks leave it together after an error.
   template <class Work>
@@ -85,9 +98,13 @@ struct MoeLayer::State {
     return dist::in_step(mesh.ranks(), "MoeLayer", work);
   }
 
-  /// `block` on the rows of `x`, with the result in the shape and the place of `x`.
+  /// `work` on the rows of `x`, with the result in the shape and the place of `x`.
   Tensor run(const Tensor& x, const Tensor& rows,
-             const std::function<Tensor(const Tensor&)>& block) const {
+             const std::function<Tensor(const LayerSpec&, const Tensor&)>& work) const {
+    const auto block = [&](const Tensor& placed) {
+      return with_weights_for(placed,
+                              [&](const LayerSpec& weights) { return work(weights, placed); });
+    };
     const Tensor y = like_tokens(mesh_plan ? mesh_plan->run(rows, block) : block(rows), x);
     return x.is_distributed() ? layer::finished_like(y, x) : y;
   }
@@ -101,7 +118,8 @@ MoeLayer MoeLayer::load(const std::string& path, const LoadOptions& options) {
 }
 
 MoeLayer::MoeLayer(LayerSpec spec, const LoadOptions& options) {
-  State state;
+  const auto made = std::make_shared<State>();
+  State& state = *made;
   run_together(options.mesh, "MoeLayer", [&] {
     layer::check_layer_spec(spec);
     layer::check_plan(options.plan);
@@ -112,7 +130,7 @@ MoeLayer::MoeLayer(LayerSpec spec, const LoadOptions& options) {
       state.spec = layer::place(std::move(spec), options);
     }
   });
-  state_ = std::make_shared<const State>(std::move(state));
+  state_ = made;
 }
 
 const LayerSpec& MoeLayer::spec() const { return state_->spec; }
@@ -124,8 +142,8 @@ std::vector<std::string> MoeLayer::plan() const {
 
 Tensor MoeLayer::operator()(const Tensor& x) const {
   return state_->in_step(x, [&] {
-    return state_->run(x, token_rows(spec(), x), [&](const Tensor& rows) {
-      return layer::forward(spec(), rows, layer::route(spec(), rows));
+    return state_->run(x, token_rows(spec(), x), [](const LayerSpec& own, const Tensor& rows) {
+      return layer::forward(own, rows, layer::route(own, rows));
     });
   });
 }
@@ -135,8 +153,9 @@ Tensor MoeLayer::operator()(const Tensor& x, const Tensor& token_ids) const {
   return state_->in_step(x, [&] {
     const Tensor tokens = rows_with_ids(spec(), x, token_ids);
     const auto routing = layer::route_by_table(spec(), tokens, token_ids);
-    return state_->run(x, tokens,
-                       [&](const Tensor& rows) { return layer::forward(spec(), rows, routing); });
+    return state_->run(x, tokens, [&](const LayerSpec& own, const Tensor& rows) {
+      return layer::forward(own, rows, routing);
+    });
   });
 }
 
@@ -150,12 +169,17 @@ void MoeLayer::forward_out(const Tensor& out, const Tensor& x) const {
 }
 
 std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x) const {
-  const auto work = [&] {
-    const auto [ids, weights] = layer::route(spec(), token_rows(spec(), x));
-    return std::pair{like_tokens(ids, x), like_tokens(weights, x)};
-  };
-  // Plain tokens are routed by this rank alone.
-  return x.is_distributed() ? state_->in_step(x, work) : work();
+  return state_->in_step(x, [&] {
+    const bool joins_mesh = state_->mesh_plan && !x.is_distributed();
+    Tensor rows = token_rows(spec(), x);
+    if (joins_mesh) rows = state_->mesh_plan->shard_tokens(rows);
+    const auto [ids, weights] = state_->with_weights_for(
+        rows, [&](const LayerSpec& own) { return layer::route(own, rows); });
+    const auto returned = [&](const Tensor& result) {
+      return like_tokens(joins_mesh ? DistTensor(result).full() : result, x);
+    };
+    return std::pair{returned(ids), returned(weights)};
+  });
 }
 
 std::pair<Tensor, Tensor> MoeLayer::route(const Tensor& x, const Tensor& token_ids) const {
@@ -174,8 +198,8 @@ Tensor MoeLayer::experts(const Tensor& x, const Tensor& ids, const Tensor& weigh
           "MoeLayer: ids and weights must be [..., K] with the leading dims of x {}; got {} and {}",
           shape_text(x.shape()), describe(ids), describe(weights));
     }
-    return state_->run(x, rows, [&](const Tensor& placed) {
-      return layer::routed_experts(spec(), placed, as_rows(ids), as_rows(weights));
+    return state_->run(x, rows, [&](const LayerSpec& own, const Tensor& placed) {
+      return layer::routed_experts(own, placed, as_rows(ids), as_rows(weights));
     });
   });
 }

@@ -90,9 +90,10 @@ Estimate call_cost(const LayerSpec& spec, const Shape& mesh, const Roles& roles,
                    const LayerPlanOptions& call, const LayerPlan& traffic) {
   Estimate time = experts_cost(spec.experts, spec.top_k, call.tokens, mesh, roles, call.machine);
   if (spmd::mesh_size(mesh) == 1) return time;
-  // Every step is a header and a payload. The ids' checks and the all-reduce's second half add two.
+  // Every step is a header and a payload. The checks of x, the routing and the ids, and the
+  // all-reduce's second half, add four.
   const auto hops =
-      static_cast<double>(2 * (traffic.exchange.size() + traffic.y.reshard.size()) + 2);
+      static_cast<double>(2 * (traffic.exchange.size() + traffic.y.reshard.size()) + 4);
   // Plans differ little in what it costs to start their messages, so that is left out.
   return time +=
          traffic_cost(static_cast<double>(traffic.bytes_sent_per_rank()), 0, hops, call.machine);

@@ -10,22 +10,28 @@
 #include "spmd/layout.h"
 
 namespace moemesh::layer {
-namespace {
 
-/// Once the layer is cut up, no rank can tell that another's pieces come from other weights.
-void require_same_weights(const LayerSpec& spec, const ProcessMesh& mesh) {
-  if (mesh.size() == 1 || !mesh.coordinate(rank())) return;
+uint64_t fingerprint_weights(const LayerSpec& spec) {
   dist::Key key;
   const auto add = [&](const Tensor* weight) {
-    key << *weight << dist::fingerprint_values(*weight, dist::kShardedBytes);
+    key << *weight
+        << (weight->is_distributed() ? 0 : dist::fingerprint_values(*weight, drop_pages));
   };
   std::ranges::for_each(matrices_of(spec), add);
   std::ranges::for_each(biases_of(spec), add);
   add(&spec.token_experts);
-  dist::meet({"MoeLayer", fmt::format("layer {}", spec.layer), key.fingerprint()}, mesh.ranks());
+  return key.fingerprint();
 }
 
-}  // namespace
+LayerSpec with_copies(LayerSpec spec, const ProcessMesh& mesh, uint64_t fingerprint) {
+  const auto replicate = [&](Tensor* weight) {
+    if (!weight->defined() || weight->is_distributed()) return;
+    *weight = dist::as_copies(*weight, mesh, {"MoeLayer", fingerprint});
+  };
+  std::ranges::for_each(matrices_of(spec), replicate);
+  std::ranges::for_each(biases_of(spec), replicate);
+  return spec;
+}
 
 MeshPlan::MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::string& plan,
                    const Machine& machine)
@@ -34,21 +40,28 @@ MeshPlan::MeshPlan(const LayerSpec& spec, const ProcessMesh& mesh, const std::st
       // A sliced shared expert needs all the tokens on each rank.
       follows_tokens_(plan == "auto" && !spec.shared.up.defined()) {}
 
-LayerSpec MeshPlan::place_share(LayerSpec spec, const LoadOptions& options) const {
+LayerSpec MeshPlan::place_share(LayerSpec spec, const LoadOptions& options) {
+  // Once the layer is cut up, no rank can tell that another's pieces come from other weights.
+  uint64_t fingerprint = 0;
+  if (mesh_.size() > 1 && mesh_.coordinate(rank())) {
+    fingerprint = fingerprint_weights(spec);
+    dist::meet({"MoeLayer", fmt::format("layer {}", spec.layer), fingerprint}, mesh_.ranks());
+  }
   const std::vector<PlacedWeight> weights = expert_placements(spec, roles_);
   std::vector<Shape> shapes;
-  require_same_weights(spec, mesh_);
   for (const PlacedWeight& weight : weights) {
     shapes.push_back(weight.tensor->shape());
-    const Tensor whole = *weight.tensor;
-    *weight.tensor = shard_tensor(whole, mesh_, weight.placements).state().local;
-    drop_pages(whole);  // The samples that ranks compare lie in the others' shares too.
+    *weight.tensor =
+        dist::own_piece(dist::as_copies(*weight.tensor, mesh_, {"MoeLayer"}), weight.placements)
+            .state()
+            .local;
   }
   spec = place(spec, options);
   for (size_t index = 0; index < weights.size(); ++index) {
     Tensor& tensor = *weights[index].tensor;
     tensor = from_local(tensor, mesh_, weights[index].placements, shapes[index]);
   }
+  spec_ = with_copies(spec, mesh_, fingerprint);
   return spec;
 }
 
@@ -66,12 +79,13 @@ Placements MeshPlan::token_placements(const Placements& given) const {
   return placements;
 }
 
+DistTensor MeshPlan::shard_tokens(const Tensor& rows) const {
+  if (!mesh_.coordinate(rank())) fail("MoeLayer: rank {} is not on the layer's mesh", rank());
+  return shard_tensor(rows, mesh_, token_placements(Placements(roles_.size())));
+}
+
 Tensor MeshPlan::run(const Tensor& rows, const std::function<Tensor(const Tensor&)>& block) const {
-  if (!rows.is_distributed()) {
-    if (!mesh_.coordinate(rank())) fail("MoeLayer: rank {} is not on the layer's mesh", rank());
-    const Placements tokens = token_placements(Placements(roles_.size()));
-    return DistTensor(block(shard_tensor(rows, mesh_, tokens))).full();
-  }
+  if (!rows.is_distributed()) return DistTensor(block(shard_tokens(rows))).full();
   const DistTensor given = rows;
   if (given.mesh() != mesh_) {
     fail("MoeLayer: x must lie on the layer's mesh; reshard with a mesh moves it");

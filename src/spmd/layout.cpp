@@ -112,6 +112,10 @@ int64_t box_numel(const Box& box) {
   return numel;
 }
 
+bool covers(const Box& held, const Box& wanted) {
+  return box_numel(intersect(held, wanted)) == box_numel(wanted);
+}
+
 int first_bad_cut(const Spec& tensor, const Shape& mesh, const Placements& placements) {
   for (const Placement& placement : placements) {
     if (!placement.is_shard()) continue;
@@ -168,6 +172,16 @@ Placements checked_placements(std::string_view op, const Tensor& tensor, const S
         shape_text(mesh));
   }
   return placements;
+}
+
+std::vector<int> dims_with_copies(const Shape& mesh, const Placements& placements) {
+  std::vector<int> mesh_dims;
+  for (size_t mesh_dim = 0; mesh_dim < mesh.size(); ++mesh_dim) {
+    if (placements[mesh_dim].is_replicate() && mesh[mesh_dim] > 1) {
+      mesh_dims.push_back(static_cast<int>(mesh_dim));
+    }
+  }
+  return mesh_dims;
 }
 
 Placements without_terms(Placements placements) {

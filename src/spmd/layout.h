@@ -54,6 +54,8 @@ Box whole_box(const Shape& shape);
 Box intersect(const Box& first, const Box& second);
 Shape box_shape(const Box& box);
 int64_t box_numel(const Box& box);
+/// Whether `held` has all the values of `wanted`, of which there may be none.
+bool covers(const Box& held, const Box& wanted);
 
 /// The first dim that `placements` would cut inside one of the tensor's granules, or -1. Cuts that
 /// the tensor already has do not count: a piece that was packed on its own may start anywhere.
@@ -70,6 +72,9 @@ inline bool has_partial(const Placements& placements) {
   return std::any_of(placements.begin(), placements.end(),
                      [](const Placement& placement) { return placement.is_partial(); });
 }
+
+/// The mesh dims along which several ranks hold the same piece.
+std::vector<int> dims_with_copies(const Shape& mesh, const Placements& placements);
 
 /// `placements` with Replicate for each Partial.
 Placements without_terms(Placements placements);

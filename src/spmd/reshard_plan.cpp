@@ -7,13 +7,24 @@
 namespace moemesh::spmd {
 namespace {
 
-/// Whether `mesh_dim` cuts the same ranges under both. That depends on the mesh dims before it,
-/// whose pieces it cuts.
-bool keeps_its_cuts(const Placements& from, const Placements& to, size_t mesh_dim) {
+/// Whether `mesh_dim` cuts the same ranges under both, whatever their granules. That depends on the
+/// mesh dims before it, whose pieces it cuts.
+bool keeps_its_cuts(const Shape& shape, const Shape& mesh, const Placements& from,
+                    const Placements& to, size_t mesh_dim) {
   const int dim = from[mesh_dim].dim;
+  bool has_other_granules = false;
   for (size_t outer = 0; outer <= mesh_dim; ++outer) {
-    if ((from[outer].splits(dim) || to[outer].splits(dim)) && from[outer] != to[outer])
+    if (from[outer].splits(dim) != to[outer].splits(dim) && mesh[outer] > 1) return false;
+    has_other_granules =
+        has_other_granules || (from[outer].splits(dim) && from[outer] != to[outer]);
+  }
+  const Shape outer_mesh(mesh.begin(), mesh.begin() + static_cast<int64_t>(mesh_dim) + 1);
+  for (int64_t position = 0; has_other_granules && position < mesh_size(outer_mesh); ++position) {
+    const Shape at = coordinate_at(outer_mesh, position);
+    if (range_at(shape[dim], dim, outer_mesh, from, at) !=
+        range_at(shape[dim], dim, outer_mesh, to, at)) {
       return false;
+    }
   }
   return true;
 }
@@ -42,7 +53,8 @@ class ReshardPlanner {
     bool only_gathers = true;
     for (size_t mesh_dim = 0; mesh_dim < mesh_.size(); ++mesh_dim) {
       const bool reduces = now_[mesh_dim].is_partial() && !to[mesh_dim].is_partial();
-      const bool recuts = now_[mesh_dim].is_shard() && !keeps_its_cuts(now_, to, mesh_dim);
+      const bool recuts =
+          now_[mesh_dim].is_shard() && !keeps_its_cuts(tensor_.shape, mesh_, now_, to, mesh_dim);
       if (mesh_[mesh_dim] == 1 || !(reduces || recuts)) continue;
       step.mesh_dims.push_back(static_cast<int>(mesh_dim));
       if (reduces) terms *= mesh_[mesh_dim];
@@ -59,6 +71,7 @@ class ReshardPlanner {
         values += terms * box_numel(wanted) - box_numel(intersect(wanted, held));
       }
       step.bytes = bytes_of(values, local_dtype(tensor_.dtype, now_));
+      if (values == 0 && checked_numel(tensor_.shape) > 0) step = {Move::Slice, to, {}};
     }
     push(std::move(step));
   }
@@ -77,6 +90,7 @@ class ReshardPlanner {
         copies *= mesh_[mesh_dim];
       }
     }
+    if (group == 1) return push({Move::Slice, to, {}});
     const int64_t values = checked_numel(tensor_.shape) * copies * (group - 1);
     step.bytes = bytes_of(values, local_dtype(tensor_.dtype, now_)) +
                  bytes_of(values, local_dtype(tensor_.dtype, to));

@@ -27,7 +27,9 @@ struct ReshardStep {
 };
 
 /// At most four steps, whatever the mesh: what shrinks the pieces, an all-reduce, what grows them,
-/// and new terms. Mesh dims whose pieces stay as they are take part in none.
+/// and new terms. Mesh dims whose pieces stay as they are take part in none, and a step in which
+/// no rank would send anything is a Slice. Ranks still meet over an empty tensor, since one that
+/// wrongly has no tokens must not leave the others waiting.
 std::vector<ReshardStep> plan_reshard(const Spec& tensor, const Shape& mesh, const Placements& to);
 
 }  // namespace moemesh::spmd

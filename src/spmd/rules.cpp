@@ -28,14 +28,9 @@ size_t from_front(int64_t axis, const Tensor& tensor) {
   return static_cast<size_t>(axis < 0 ? axis + tensor.ndim() : axis);
 }
 
-Signature broadcasting(const Tensor& x, const Tensor& y, std::vector<std::vector<int>> linear) {
-  const int ndim = std::max(x.ndim(), y.ndim());
-  const std::string out = plain_letters(ndim, ndim);
-  return {.inputs = {plain_letters(x.ndim(), ndim), plain_letters(y.ndim(), ndim)},
-          .outputs = {out},
-          .linear = std::move(linear),
-          .batch = all_but_last(out),
-          .broadcasts = true};
+Signature choosing(Signature signature) {
+  signature.chooses = true;
+  return signature;
 }
 
 Signature along_axis(const Tensor& x, int64_t axis, size_t outputs) {
@@ -96,19 +91,28 @@ Signature gradients_from_shapes(Signature forward, const std::vector<int>& tenso
 
 Signature unary(const Tensor& x) { return {.inputs = {letters_of(x)}, .outputs = {letters_of(x)}}; }
 
-Signature add(const Tensor& x, const Tensor& y) { return broadcasting(x, y, {{0, 1}}); }
+Signature binary(const Tensor& x, const Tensor& y) {
+  const int ndim = std::max(x.ndim(), y.ndim());
+  const std::string out = plain_letters(ndim, ndim);
+  return {.inputs = {plain_letters(x.ndim(), ndim), plain_letters(y.ndim(), ndim)},
+          .outputs = {out},
+          .batch = all_but_last(out),
+          .broadcasts = true};
+}
 
-Signature multiply(const Tensor& x, const Tensor& y) { return broadcasting(x, y, {{0}, {1}}); }
+Signature add(const Tensor& x, const Tensor& y) {
+  Signature signature = binary(x, y);
+  signature.linear = {{0, 1}};
+  return signature;
+}
 
-Signature divide(const Tensor& x, const Tensor& y) { return broadcasting(x, y, {{0}}); }
-
-Signature swiglu(const Tensor& gate, const Tensor& up) { return broadcasting(gate, up, {{1}}); }
+Signature swiglu(const Tensor& gate, const Tensor& up) { return binary(gate, up); }
 
 Signature softmax(const Tensor& x, int64_t axis) { return along_axis(x, axis, 1); }
 
 Signature rms_norm(const Tensor& x) { return along_axis(x, -1, 1); }
 
-Signature topk(const Tensor& x, int64_t axis) { return along_axis(x, axis, 2); }
+Signature topk(const Tensor& x, int64_t axis) { return choosing(along_axis(x, axis, 2)); }
 
 Signature sum(const Tensor& x, const std::vector<int64_t>& axis, bool keepdim) {
   std::string out = axis.empty() ? std::string(x.ndim(), kWhole) : letters_of(x);
@@ -158,8 +162,7 @@ Signature reshape(const Tensor& x, const std::vector<int64_t>& shape) {
 Signature matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y) {
   const int batch_dims = std::max({x.ndim(), y.ndim(), 2}) - 2;
   const std::string batch = plain_letters(batch_dims, batch_dims);
-  Signature signature{
-      .outputs = {batch}, .linear = {{0}, {1}}, .batch = batch + 'm', .broadcasts = true};
+  Signature signature{.outputs = {batch}, .batch = batch + 'm', .broadcasts = true};
   const auto add_operand = [&](const Tensor& operand, std::string matrix, char kept, bool swap) {
     if (operand.ndim() == 1) return signature.inputs.push_back("k");
     if (swap) {
@@ -174,26 +177,23 @@ Signature matmul(const Tensor& x, const Tensor& y, bool transpose_x, bool transp
   return signature;
 }
 
-Signature moe_routing_topk() { return {.inputs = {"t."}, .outputs = {"t.", "t."}, .batch = "t"}; }
+Signature moe_routing_topk() {
+  return choosing({.inputs = {"t."}, .outputs = {"t.", "t."}, .batch = "t"});
+}
 
 Signature moe_expert_ffn() { return experts_signature({}, "tk."); }
 
+/// The one product that passes terms, which are K times the size of its result. It computes in
+/// float32, and its dist_kernel sees to weights that are not finite.
 Signature moe_combine() {
-  return {.inputs = {"tkh", "tk", "tk"}, .outputs = {"th"}, .linear = {{0}, {2}}, .batch = "t"};
+  return {.inputs = {"tkh", "tk", "tk"}, .outputs = {"th"}, .linear = {{0}}, .batch = "t"};
 }
 
-Signature moe_experts(bool weight_input) {
-  Signature signature = experts_signature({"tk"}, "t.");
-  if (!weight_input) signature.linear = {{2}};
-  return signature;
-}
+Signature moe_experts() { return experts_signature({"tk"}, "t."); }
 
 /// A slot's result comes from the one rank that holds its expert, so the ranks' results add up.
 Signature grouped_matmul(const Tensor& x) {
-  return {.inputs = {x.ndim() == 3 ? "tki" : "ti", "tk", "eoi"},
-          .outputs = {"tko"},
-          .linear = {{0}, {2}},
-          .batch = "t"};
+  return {.inputs = {x.ndim() == 3 ? "tki" : "ti", "tk", "eoi"}, .outputs = {"tko"}, .batch = "t"};
 }
 
 Signature moe_routing_topk_grad() { return gradients(moe_routing_topk(), 2, {0, 1}); }
@@ -202,16 +202,14 @@ Signature moe_expert_ffn_grad() { return gradients(moe_expert_ffn(), 5, {0, 2, 3
 
 Signature moe_combine_grad() { return gradients(moe_combine(), 3, {0, 2}); }
 
-Signature moe_experts_grad() { return gradients(moe_experts(false), 6, {0, 2}); }
+Signature moe_experts_grad() { return gradients(moe_experts(), 6, {0, 2}); }
 
-Signature moe_experts_weight_grad() { return gradients(moe_experts(false), 6, {3, 4, 5}); }
+Signature moe_experts_weight_grad() { return gradients(moe_experts(), 6, {3, 4, 5}); }
 
 Signature grouped_matmul_grad(const Tensor& x) { return gradients(grouped_matmul(x), 3, {0, 2}); }
 
 Signature matmul_grad(const Tensor& x, const Tensor& y, bool transpose_x, bool transpose_y) {
-  Signature signature = gradients(matmul(x, y, transpose_x, transpose_y), 2, {0, 1});
-  signature.linear = {{2}, {0, 1}};
-  return signature;
+  return gradients(matmul(x, y, transpose_x, transpose_y), 2, {0, 1});
 }
 
 Signature unary_grad(const Tensor& x) { return gradients(unary(x), 1, {0}); }
@@ -221,7 +219,7 @@ Signature add_grad(const Tensor& x, const Tensor& y) {
 }
 
 Signature binary_grad(const Tensor& x, const Tensor& y) {
-  return gradients(broadcasting(x, y, {}), 2, {0, 1});
+  return gradients(binary(x, y), 2, {0, 1});
 }
 
 Signature swiglu_grad(const Tensor& gate, const Tensor& up) { return binary_grad(gate, up); }
@@ -229,6 +227,8 @@ Signature swiglu_grad(const Tensor& gate, const Tensor& up) { return binary_grad
 Signature softmax_grad(const Tensor& x, int64_t axis) {
   return gradients(softmax(x, axis), 1, {0});
 }
+
+Signature topk_grad(const Tensor& x, int64_t axis) { return gradients(topk(x, axis), 1, {0}); }
 
 Signature rms_norm_grad(const Tensor& x) { return gradients(rms_norm(x), 2, {0, 1}); }
 

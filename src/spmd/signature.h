@@ -23,10 +23,16 @@ struct Signature {
   std::vector<std::string> outputs{};
 
   /// Each entry lists inputs in which the op is linear together, so that they may stay Partial.
+  /// It must be so for any values. A product is not: its factor may be infinite, and its kernel may
+  /// round each term to 16 or 8 bits.
   std::vector<std::vector<int>> linear{};
 
   /// Inputs that only give a gradient its shape. They stay as they come, whatever their letters.
   std::vector<int> unread{};
+
+  /// The op makes a discrete choice, which rounding may turn either way. Of the ranks that do the
+  /// same work, the first one's results count.
+  bool chooses = false;
 
   /// The letters that grow with the batch. Batch-invariant mode hides their sizes from the costs.
   std::string batch{};
@@ -86,6 +92,7 @@ struct Layouts {
   std::vector<Placements> outputs;
   std::vector<int> exchange_dims;                  ///< Where the signature's exchange happens.
   std::vector<std::vector<ReshardStep>> reshards;  ///< How each input gets there.
+  std::vector<int> choice_dims;  ///< Along these, ranks take the first one's outputs.
 };
 
 Layouts infer_layouts(const Problem& problem, TieBreak tie_break);

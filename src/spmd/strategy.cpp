@@ -62,6 +62,25 @@ bool cuts_coincide(const Problem& problem, const Signature::Run& run, const Layo
   return true;
 }
 
+/// A gradient op makes its forward op's choice again, and must make it on the same ranks. So
+/// neither out_grad nor the outputs have a say in the layout.
+Problem as_when_first_chosen(Problem problem) {
+  if (const int out_grad = problem.signature.paddle.follower; out_grad >= 0) {
+    problem.inputs[out_grad] = {
+        .shape = {}, .granules = {}, .placements = Placements(problem.mesh.size())};
+    problem.signature.inputs[out_grad].clear();
+  }
+  problem.outputs.clear();
+  problem.signature.outputs.clear();
+  return problem;
+}
+
+std::vector<Strategy> choose_strategies(const Problem& problem, TieBreak tie_break) {
+  if (tie_break == TieBreak::First) return first_strategies(problem);
+  return cheapest_strategies(problem.signature.chooses ? as_when_first_chosen(problem) : problem,
+                             tie_break == TieBreak::BatchInvariantCost);
+}
+
 }  // namespace
 
 Signature resolved_signature(const Problem& problem) {
@@ -129,10 +148,10 @@ TieBreak cost_tie_break() {
 Layouts infer_layouts(const Problem& problem, TieBreak tie_break) {
   Problem resolved = problem;
   resolved.signature = resolved_signature(problem);
-  Layouts layouts = read_layouts(
-      resolved, tie_break == TieBreak::First
-                    ? first_strategies(resolved)
-                    : cheapest_strategies(resolved, tie_break == TieBreak::BatchInvariantCost));
+  Layouts layouts = read_layouts(resolved, choose_strategies(resolved, tie_break));
+  if (problem.signature.chooses) {
+    layouts.choice_dims = dims_with_copies(problem.mesh, layouts.outputs.front());
+  }
   align_runs(resolved, layouts);
   for (size_t input = 0; input < problem.inputs.size(); ++input) {
     if (!problem.signature.reads(input)) layouts.inputs[input] = problem.inputs[input].placements;

@@ -292,11 +292,11 @@ def large_message():
 
 def lose_a_rank(how):
     mesh = mm.ProcessMesh((2,))
-    mm.barrier(mesh)
+    x = mm.shard_tensor(normal(4), mesh, [S(0)])
     if how == "stall":
         mm.set_timeout(0.3)
     if mm.rank() == 0:
-        mm.softmax(mm.shard_tensor(normal(4), mesh, [S(0)]))
+        mm.softmax(x)
     elif how == "stall":
         time.sleep(600)
 

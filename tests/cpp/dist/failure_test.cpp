@@ -6,7 +6,6 @@
 
 #include "dist/ranks.h"
 #include "dist/step.h"
-#include "dist/values.h"
 
 namespace moemesh::test {
 namespace {
@@ -118,40 +117,6 @@ TEST(Failure, OtherValuesOfTheSameShapeAreFound) {
   });
 }
 
-TEST(Failure, ActivationsThatRanksRoundDifferentlyAreAccepted) {
-  on_mesh({2}, [](const ProcessMesh& mesh) {
-    const Tensor x = sixteenths({4, 4}, 1);
-    const Tensor own = x.clone();
-    own.data<float>()[0] += 1e-7F * static_cast<float>(rank());
-    const Tensor w = sixteenths({4, 4}, 2);
-    const Tensor y = DistTensor(matmul(own, shard_tensor(w, mesh, {Shard(0)}))).full();
-    EXPECT_LT(relative_error(y, matmul(x, w)), 1e-5);
-    EXPECT_LT(relative_error(shard_tensor(own, mesh, {Shard(0)}).full(), x), 1e-5);
-
-    // Differences of a percent must not add up along a chain of ops.
-    const Tensor coarse = x.clone();
-    for (int index = 0; index < 16; ++index) coarse.data<float>()[index] *= 1 + 0.01F * rank();
-    Tensor sum = shard_tensor(coarse, mesh, {Shard(0)});
-    for (int step = 0; step < 50; ++step) sum = add(step % 10 == 0 ? add(sum, sum) : sum, coarse);
-    EXPECT_NO_THROW(static_cast<void>(DistTensor(sum).full()));
-  });
-}
-
-TEST(Failure, AFingerprintFollowsTheValuesAndNotTheirStrides) {
-  const Tensor values = sixteenths({3, 5, 32}, 1);
-  const Tensor strided = values.swap_dims(0, 2).clone().swap_dims(0, 2);
-  const Tensor other = values.clone();
-  other.select(0, 2).copy_from(sixteenths({5, 32}, 2));
-  for (const int64_t in_full : {int64_t{0}, dist::kShardedBytes}) {
-    const auto of = [&](const Tensor& array) { return dist::fingerprint_values(array, in_full); };
-    EXPECT_EQ(of(values), of(strided));
-    EXPECT_EQ(of(pack(values)), of(pack(strided)));
-    EXPECT_NE(of(values), of(other));
-    EXPECT_NE(of(pack(values)), of(pack(other)));
-    EXPECT_NE(of(quantize(values, DType::FP8_E4M3)), of(quantize(other, DType::FP8_E4M3)));
-  }
-}
-
 TEST(Failure, ErrorsOnAllRanksAndQuietCallsOnOneDoNoHarm) {
   on_mesh({3}, [](const ProcessMesh& mesh) {
     const Tensor x = shard_tensor(sixteenths({4}, 1), mesh, {Shard(0)});
@@ -198,8 +163,8 @@ TEST(Failure, RanksThatCatchAnErrorAtDifferentDepthsKeepRaising) {
 
 TEST(Failure, ARankThatExitsIsNoticedAtOnce) {
   on_mesh({3}, [](const ProcessMesh& mesh) {
-    if (rank() == 1) return;
     const Tensor x = shard_tensor(sixteenths({4}, 1), mesh, {Shard(0)});
+    if (rank() == 1) return;
     for (int attempt = 0; attempt < 2; ++attempt) {
       EXPECT_THAT(message_of<CommunicationError>([&] { softmax(x); }),
                   StartsWith("softmax: rank 1 has exited"));
@@ -209,11 +174,11 @@ TEST(Failure, ARankThatExitsIsNoticedAtOnce) {
 
 TEST(Failure, ARankThatStallsTimesTheOthersOut) {
   const double usual = timeout();
-  set_timeout(0.05);
   std::latch given_up(2);
   on_mesh({2}, [&](const ProcessMesh& mesh) {
+    const Tensor x = shard_tensor(sixteenths({4}, 1), mesh, {Shard(0)});
     if (rank() == 0) {
-      const Tensor x = shard_tensor(sixteenths({4}, 1), mesh, {Shard(0)});
+      set_timeout(0.05);
       EXPECT_THAT(message_of<CommunicationError>([&] { softmax(x); }),
                   StartsWith("softmax: rank 0 timed out after 0.05 s of waiting for rank 1"));
       EXPECT_THAT(message_of<CommunicationError>([&] { barrier(mesh); }), HasSubstr("out of step"));

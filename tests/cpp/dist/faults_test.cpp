@@ -114,8 +114,8 @@ TEST(Sweep, AFaultAnywhereGivesNoWrongNumberAndNoHang) {
     for (int victim = 0; victim < ranks; ++victim) {
       Outcome mistake;
       run(program, batches, Fault::BadArgument, victim, 0, mistake);
-      // Where the call is one function of the library, all leave it together and go on.
-      EXPECT_EQ(mistake.right_at_end, program.mesh.size() == 1 ? ranks : 0) << program.name;
+      // The ranks meet in the function that fails, so all leave it together and go on.
+      EXPECT_EQ(mistake.right_at_end, ranks) << program.name;
       Outcome skipped;
       if (!program.has_own_data) run(program, batches, Fault::SkippedCall, victim, 0, skipped);
       for (int point = 0;; ++point) {

@@ -105,6 +105,44 @@ TEST(Reshard, ADimThatStaysIsNotGathered) {
   });
 }
 
+TEST(Reshard, OneThatMovesNothingIsNoCollective) {
+  on_mesh({2, 1, 2}, [](const ProcessMesh& mesh) {
+    const auto expect_quiet = [&](const Shape& shape, const char* from, const char* to,
+                                  const ProcessMesh& target) {
+      const Tensor whole = sixteenths(shape, 1, DType::Float16);
+      const DistTensor source = spread(whole, mesh, parse_placements(from));
+      // Only one rank makes the call, so it would fail if it waited for the others.
+      if (rank() == 3) {
+        const Trace trace;
+        const DistTensor moved = reshard(source, parse_placements(to), target);
+        EXPECT_TRUE(trace.events().at(0).collectives.empty()) << from << " to " << to;
+        EXPECT_EQ(relative_error(moved.local(), expected_piece(whole, target, moved.placements())),
+                  0);
+      }
+    };
+    expect_quiet({8, 8}, "S0,R,S1", "S0/4,R,S1/2", mesh);
+    expect_quiet({8, 8}, "S0/2,R,S0", "S0,R,S0/2", mesh);
+    expect_quiet({8, 8}, "S0,P,R", "S0,R,R", mesh);
+    expect_quiet({1, 1}, "S0,R,R", "S1,R,R", mesh);
+    expect_quiet({8, 8}, "S0,R,S0", "S0", ProcessMesh({4}));
+  });
+}
+
+TEST(Reshard, EveryPairOfGranulesKeepsTheValues) {
+  const Tensor whole = sixteenths({12}, 1);
+  const auto placements = [](int choice) {
+    const auto one = [](int granule) { return granule == 0 ? Placement{} : Shard(0, granule); };
+    return Placements{one(choice / 4), one(choice % 4)};
+  };
+  on_mesh({2, 2}, [&](const ProcessMesh& mesh) {
+    for (int from = 0; from < 16; ++from) {
+      const DistTensor source = shard_tensor(whole, mesh, placements(from));
+      for (int to = 0; to < 16; ++to)
+        expect_holds(reshard(source, placements(to)), whole, placements(to));
+    }
+  });
+}
+
 TEST(Reshard, MovesBetweenMeshes) {
   on_ranks(4, [] {
     const Tensor whole = sixteenths({5, 3}, 1, DType::Float16);

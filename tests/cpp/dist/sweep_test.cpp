@@ -3,6 +3,7 @@
 
 #include <cstdlib>
 #include <random>
+#include <set>
 
 #include "dist/ranks.h"
 
@@ -12,10 +13,19 @@ namespace {
 using Tensors = std::vector<Tensor>;
 using Op = std::function<Tensors(const Tensors&)>;
 
-/// Above this many combinations on one mesh, a seeded sample of an eighth as many stands in.
+/// Above this many combinations on one mesh, a seeded sample of this many stands in.
 size_t sweep_limit() {
   const char* chosen = std::getenv("MOEMESH_SWEEP_LIMIT");
   return chosen != nullptr ? std::strtoull(chosen, nullptr, 10) : 256;
+}
+
+/// Distinct numbers below `count`: all of them, or as many as the limit allows.
+std::set<uint64_t> sample_of(uint64_t count) {
+  std::mt19937_64 random(1);
+  std::set<uint64_t> chosen;
+  const uint64_t wanted = std::min<uint64_t>(count, sweep_limit());
+  while (chosen.size() < wanted) chosen.insert(random() % count);
+  return chosen;
 }
 
 void sweep_on(const ProcessMesh& mesh, const Tensors& inputs, const Op& op, double tolerance) {
@@ -29,10 +39,7 @@ void sweep_on(const ProcessMesh& mesh, const Tensors& inputs, const Op& op, doub
     }
     combinations *= spreads.size();
   }
-  std::mt19937_64 random(1);
-  const uint64_t limit = sweep_limit();
-  for (uint64_t turn = 0; turn < (combinations <= limit ? combinations : limit / 8); ++turn) {
-    uint64_t digits = combinations <= limit ? turn : random() % combinations;
+  for (uint64_t digits : sample_of(combinations)) {
     Tensors chosen;
     for (const Tensors& spreads : forms) {
       // A view is a new value, which has kept no sum from an earlier turn.

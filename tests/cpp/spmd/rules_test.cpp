@@ -52,9 +52,9 @@ TEST(Rules, TermsPassOnlyWhereTheOpIsLinearInThem) {
   const SpmdInput terms = placed({8, 8}, "P");
   const SpmdInput copies = placed({8, 8}, "R");
   EXPECT_EQ(by_cost("add", {2}, {terms, copies}), "[P] [P] -> [P]");
-  EXPECT_EQ(by_cost("multiply", {2}, {copies, terms}), "[R] [P] -> [P]");
+  EXPECT_EQ(by_cost("multiply", {2}, {copies, terms}), "[R] [R] -> [R]");
   EXPECT_EQ(by_cost("multiply", {2}, {terms, terms}), "[R] [R] -> [R]");
-  EXPECT_EQ(by_cost("swiglu", {2}, {copies, terms}), "[R] [P] -> [P]");
+  EXPECT_EQ(by_cost("sum", {2}, {terms}), "[P] -> [P]");
   // A sum is scattered only if another input is already split.
   EXPECT_EQ(by_cost("swiglu", {2}, {terms, copies}), "[R] [R] -> [R]");
   EXPECT_EQ(by_cost("swiglu", {2}, {terms, placed({8, 8}, "S0")}), "[S(0)] [S(0)] -> [S(0)]");
