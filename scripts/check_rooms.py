@@ -32,7 +32,7 @@ PUBLIC_HEADERS = {
     "ascend": "ascend",
     "api": "ops pending",
     "io": "checkpoint files",
-    "models": "layer_spec model_outline",
+    "models": "gguf_names layer_spec model_outline",
     "layer": "layer layer_plan machine model_plan",
     "c_api": "c_api c_ops",
     "everything": "moemesh",

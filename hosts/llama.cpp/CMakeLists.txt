@@ -3,7 +3,8 @@
 set(kit ${PROJECT_BINARY_DIR}/moemesh-llama.cpp)
 file(GLOB sources CONFIGURE_DEPENDS *.cpp)
 file(GLOB headers CONFIGURE_DEPENDS *.h)
-set(c_api ${PROJECT_SOURCE_DIR}/include/moemesh/c_api.h ${PROJECT_SOURCE_DIR}/include/moemesh/export.h
+set(public ${PROJECT_SOURCE_DIR}/include/moemesh)
+set(c_api ${public}/c_api.h ${public}/export.h ${public}/gguf_names.h
           ${MOEMESH_GENERATED_DIR}/include/moemesh/c_ops.h)
 
 add_custom_target(moemesh_llama_sources

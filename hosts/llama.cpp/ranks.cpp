@@ -7,6 +7,8 @@
 #include <cstdlib>
 #include <string>
 
+#include "moemesh/gguf_names.h"
+
 namespace moemesh::llama {
 namespace {
 
@@ -37,9 +39,8 @@ bool take_ranks() {
 
 /// Other stacks of floats are activations, in a program without llama.cpp's loader.
 bool is_stack_of_experts(const ggml_tensor& tensor) {
-  const bool is_named_so = std::string_view(tensor.name).find("exps") != std::string::npos;
   return tensor.data == nullptr && can_be_weights(tensor) && tensor.ne[2] > 1 &&
-         (tensor.type != GGML_TYPE_F32 || is_named_so);
+         (tensor.type != GGML_TYPE_F32 || gguf::Name::read(tensor.name).is_of_experts());
 }
 
 /// The tensors that are cut alike. `gate` is `up` where they are fused.
@@ -51,20 +52,20 @@ struct Stacks {
 
 /// The stacks that llama.cpp's names put beside `down`, if their shapes agree.
 std::optional<Stacks> network_of(ggml_tensor* down, std::span<ggml_tensor* const> stacks) {
-  constexpr std::string_view kDown = "ffn_down_";
-  const size_t place = std::string_view(down->name).find(kDown);
-  if (place == std::string::npos) return std::nullopt;
-  const auto beside = [&](const char* part, int64_t halves) -> ggml_tensor* {
-    const std::string name = std::string(down->name).replace(place, kDown.size(), part);
+  const gguf::Name down_name = gguf::Name::read(down->name);
+  const gguf::FfnStems* stems = down_name.stacked_network();
+  if (stems == nullptr || down_name.stem != stems->down) return std::nullopt;
+  const auto beside = [&](std::string_view stem, int64_t halves) -> ggml_tensor* {
+    const std::string name = down_name.with(stem).text();
     const auto found = std::ranges::find_if(stacks, [&](const ggml_tensor* stack) {
       return stack->name == name && stack->ne[0] == down->ne[1] &&
              stack->ne[1] == halves * down->ne[0] && stack->ne[2] == down->ne[2];
     });
     return found == stacks.end() ? nullptr : *found;
   };
-  if (ggml_tensor* both = beside("ffn_gate_up_", 2)) return Stacks{both, both, down};
-  ggml_tensor* up = beside("ffn_up_", 1);
-  return up == nullptr ? std::nullopt : std::optional(Stacks{beside("ffn_gate_", 1), up, down});
+  if (ggml_tensor* both = beside(stems->gate_up, 2)) return Stacks{both, both, down};
+  ggml_tensor* up = beside(stems->up, 1);
+  return up == nullptr ? std::nullopt : std::optional(Stacks{beside(stems->gate, 1), up, down});
 }
 
 std::vector<Stacks> group_stacks(std::vector<ggml_tensor*> stacks) {

@@ -7,6 +7,7 @@
 
 #include "arguments.h"
 #include "convert.h"
+#include "moemesh/gguf_names.h"
 #include "moemesh/layer.h"
 
 namespace moemesh::python {
@@ -53,6 +54,48 @@ nb::dict tensor_table(const Checkpoint& checkpoint) {
 nb::object metadata_of(const Checkpoint& checkpoint) {
   const std::string json = without_gil([&] { return checkpoint.metadata_json(); });
   return nb::module_::import_("json").attr("loads")(json);
+}
+
+/// For moemesh.transformers.
+void bind_gguf_names(nb::module_& module) {
+  using namespace gguf;
+  constexpr std::pair<const char*, std::string_view> kStems[] = {
+      {"embedding", kEmbedding},
+      {"final_norm", kFinalNorm},
+      {"head", kHead},
+      {"rope_divisors", kRopeDivisors},
+      {"attention_norm", kAttentionNorm},
+      {"query", kQuery},
+      {"key", kKey},
+      {"value", kValue},
+      {"query_key_value", kQueryKeyValue},
+      {"attention_output", kAttentionOutput},
+      {"query_norm", kQueryNorm},
+      {"key_norm", kKeyNorm},
+      {"sinks", kSinks},
+      {"norm_after_attention", kNormAfterAttention},
+      {"ffn_norm", kFfnNorm},
+      {"router", kRouter},
+      {"gate", kExperts.gate},
+      {"up", kExperts.up},
+      {"gate_up", kExperts.gate_up},
+      {"down", kExperts.down},
+      {"shared_router", kSharedRouter},
+      {"shared_gate", kShared.gate},
+      {"shared_up", kShared.up},
+      {"shared_down", kShared.down}};
+  nb::dict stems;
+  for (const auto& [role, stem] : kStems) stems[role] = stem;
+  module.attr("_gguf_stems") = stems;
+  module.def("_read_gguf_name", [](nb::handle text) {
+    const std::string bytes = encode_name("_read_gguf_name", "text", text);
+    const Name name = Name::read(bytes);
+    return nb::make_tuple(name.layer, decode_name(std::string(name.stem)),
+                          decode_name(std::string(name.suffix)));
+  });
+  module.def("_spell_gguf_name", [](int layer, std::string_view stem, std::string_view suffix) {
+    return Name{layer, stem, suffix}.text();
+  });
 }
 
 }  // namespace
@@ -120,6 +163,7 @@ void bind_checkpoint(nb::module_& module) {
           },
           nb::arg("layer"), "One layer's tensors and options. Reads no weights.");
 
+  bind_gguf_names(module);
   module.def("model_families", model_families, "The families that MoeLayer.load knows.");
   module.def(
       "drop_pages",

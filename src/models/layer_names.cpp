@@ -1,5 +1,10 @@
 #include "models/layer_names.h"
 
+#include <deque>
+#include <string>
+
+#include "moemesh/gguf_names.h"
+
 namespace moemesh::io {
 
 const LayerNames& safetensors_names() {
@@ -63,33 +68,38 @@ const LayerNames& safetensors_names() {
 }
 
 const LayerNames& gguf_names() {
+  static std::deque<std::string> spelled;
+  const auto name = [](std::string_view stem, std::string_view suffix = ".weight") {
+    return std::string_view(spelled.emplace_back(gguf::Name{-1, stem, suffix}.text()));
+  };
+  using gguf::kDense, gguf::kExperts, gguf::kShared;
   static const LayerNames names = {
-      .stems = {"blk."},
+      .stems = {gguf::kLayerPrefix},
       .blocks = {""},
-      .router = {"ffn_gate_inp.weight"},
-      .logit_bias = {"ffn_gate_inp.bias"},
-      .select_bias = {"exp_probs_b.bias", "exp_probs_b"},
-      .experts = {.gate = {"ffn_gate_exps.weight", "ffn_gate.#.weight"},
-                  .up = {"ffn_up_exps.weight", "ffn_up.#.weight"},
-                  .gate_up = {"ffn_gate_up_exps.weight"},
-                  .down = {"ffn_down_exps.weight", "ffn_down.#.weight"}},
-      .expert_biases = {.gate = {"ffn_gate_exps.bias"},
-                        .up = {"ffn_up_exps.bias"},
-                        .gate_up = {"ffn_gate_up_exps.bias"},
-                        .down = {"ffn_down_exps.bias"}},
-      .shared = {.gate = {"ffn_gate_shexp.weight"},
-                 .up = {"ffn_up_shexp.weight"},
+      .router = {name(gguf::kRouter)},
+      .logit_bias = {name(gguf::kRouter, ".bias")},
+      .select_bias = {name(gguf::kSelectBias, ".bias"), gguf::kSelectBias},
+      .experts = {.gate = {name(kExperts.gate), name(kDense.gate, ".#.weight")},
+                  .up = {name(kExperts.up), name(kDense.up, ".#.weight")},
+                  .gate_up = {name(kExperts.gate_up)},
+                  .down = {name(kExperts.down), name(kDense.down, ".#.weight")}},
+      .expert_biases = {.gate = {name(kExperts.gate, ".bias")},
+                        .up = {name(kExperts.up, ".bias")},
+                        .gate_up = {name(kExperts.gate_up, ".bias")},
+                        .down = {name(kExperts.down, ".bias")}},
+      .shared = {.gate = {name(kShared.gate)},
+                 .up = {name(kShared.up)},
                  .gate_up = {},
-                 .down = {"ffn_down_shexp.weight"}},
-      .shared_router = {"ffn_gate_inp_shexp.weight"},
-      .latent_in = {"ffn_latent_down.weight", "ffn_routed_down.weight"},
-      .latent_out = {"ffn_latent_up.weight", "ffn_routed_up.weight"},
-      .latent_norm = {"ffn_routed_norm.weight"},
-      .router_norm = {"ffn_gate_inp.scale"},
-      .experts_norm = {"pre_ffw_norm_2.weight"},
+                 .down = {name(kShared.down)}},
+      .shared_router = {name(gguf::kSharedRouter)},
+      .latent_in = {name(gguf::kLatentIn[0]), name(gguf::kLatentIn[1])},
+      .latent_out = {name(gguf::kLatentOut[0]), name(gguf::kLatentOut[1])},
+      .latent_norm = {name(gguf::kLatentNorm)},
+      .router_norm = {name(gguf::kRouter, ".scale")},
+      .experts_norm = {name(gguf::kExpertsNorm)},
       .expert_factors = {},
-      .token_experts = {"ffn_gate_tid2eid.weight"},
-      .dense_ffn = {"ffn_gate", "ffn_up", "ffn_down"},
+      .token_experts = {name(gguf::kTokenExperts)},
+      .dense_ffn = {kDense.gate, kDense.up, kDense.down},
       .keys = {.num_experts = {"expert_count"},
                .top_k = {"expert_used_count"},
                .hidden_size = {"embedding_length"},

@@ -6,6 +6,7 @@
 #include "models/describe_layer.h"
 #include "models/outline_config.h"
 #include "models/outline_formats.h"
+#include "moemesh/gguf_names.h"
 
 namespace moemesh {
 namespace io {
@@ -20,13 +21,13 @@ class GgufOutliner {
   ModelOutline read() {
     const Config config = model_.text_config();
     outline_.type = model_.model_type();
-    const Tensor embedding = outline(model_.at("token_embd.weight"), MatrixKind::Other);
+    const TensorInfo& table = model_.at(gguf::Name{.stem = gguf::kEmbedding}.text());
+    const Tensor embedding = outline(table, MatrixKind::Other);
     outline_.vocabulary = embedding.size(0);
     outline_.hidden_size = embedding.size(-1);
     add_weights(outline_.embedding, embedding);
-    const TensorInfo* head = model_.find("output.weight");
-    add_weights(outline_.head, outline(head != nullptr ? *head : model_.at("token_embd.weight"),
-                                       MatrixKind::Head));
+    const TensorInfo* head = model_.find(gguf::Name{.stem = gguf::kHead}.text());
+    add_weights(outline_.head, outline(head != nullptr ? *head : table, MatrixKind::Head));
     // llama.cpp leaves out the layers that predict further tokens.
     const int64_t layers = config.count({"block_count"}).value_or(0) -
                            config.count({"nextn_predict_layers"}).value_or(0);
@@ -40,7 +41,11 @@ class GgufOutliner {
   }
 
  private:
-  [[nodiscard]] std::string prefix() const { return fmt::format("blk.{}.", outline_.layers); }
+  [[nodiscard]] std::string in_layer(std::string_view stem, std::string_view suffix) const {
+    return gguf::Name{static_cast<int>(outline_.layers), stem, suffix}.text();
+  }
+
+  [[nodiscard]] std::string prefix() const { return in_layer("", ""); }
 
   [[nodiscard]] Tensor outline(const TensorInfo& info, MatrixKind kind) const {
     if (format_ && info.shape.size() > 1) return outline_in(*format_, kind, info.shape);
@@ -51,30 +56,28 @@ class GgufOutliner {
     return Tensor::view(nullptr, info.shape, info.dtype);
   }
 
-  [[nodiscard]] Tensor stack(std::string name, std::string_view from, std::string_view to) const {
-    const TensorInfo* info = model_.find(name.replace(name.find(from), from.size(), to));
+  [[nodiscard]] Tensor stack(const gguf::Name& name) const {
+    const TensorInfo* info = model_.find(name.text());
     return info != nullptr && info->shape.size() == 3 ? outline(*info, MatrixKind::Expert)
                                                       : Tensor();
   }
 
   /// The size of one dim of a matrix of this layer; 0 if it has none of that name.
-  [[nodiscard]] int64_t size_of(const char* name, int dim) const {
-    const TensorInfo* info = model_.find(prefix() + name + ".weight");
+  [[nodiscard]] int64_t size_of(std::string_view stem, int dim) const {
+    const TensorInfo* info = model_.find(in_layer(stem, ".weight"));
     return info != nullptr && info->shape.size() == 2 ? info->shape[dim] : 0;
   }
 
-  void add_experts(const std::string& down_name) {
-    constexpr std::string_view kDown = "ffn_down_";
-    ExpertWeights experts{stack(down_name, kDown, "ffn_gate_"), stack(down_name, kDown, "ffn_up_"),
-                          stack(down_name, kDown, kDown)};
-    if (const Tensor both = stack(down_name, kDown, "ffn_gate_up_"); both.defined()) {
+  void add_experts(const gguf::Name& name, const gguf::FfnStems& stems) {
+    ExpertWeights experts{stack(name.with(stems.gate)), stack(name.with(stems.up)), stack(name)};
+    if (const Tensor both = stack(name.with(stems.gate_up)); both.defined()) {
       experts.gate = experts.up = outline_in(both.dtype(), MatrixKind::Expert,
                                              {both.size(0), both.size(1) / 2, both.size(2)});
     }
     const Tensor& down = experts.down;
     if (down.numel() == 0 ||
         experts.up.shape() != Shape{down.size(0), down.size(2), down.size(1)}) {
-      fail_in(model_.path, "tensor {} has no up projection that suits it", quote(down_name));
+      fail_in(model_.path, "tensor {} has no up projection that suits it", quote(name.text()));
     }
     outline_.experts.push_back(std::move(experts));
   }
@@ -83,23 +86,25 @@ class GgufOutliner {
     const std::string layer = prefix();
     for (auto info = model_.lower_bound(layer);
          info != model_.tensors.end() && info->name.starts_with(layer); ++info) {
-      const auto has = [&](const char* part) { return info->name.find(part) != std::string::npos; };
-      if (info->shape.size() != 3 || !has("exps")) {
-        const bool stays_float = has("ffn_gate_inp") || !info->name.ends_with(".weight");
+      const gguf::Name name = gguf::Name::read(info->name);
+      const gguf::FfnStems* network = name.stacked_network();
+      if (info->shape.size() != 3 || !name.is_of_experts()) {
+        const bool stays_float =
+            name.stem.starts_with(gguf::kRouter) || !name.suffix.ends_with(".weight");
         add_weights(outline_.others,
                     outline(*info, stays_float ? MatrixKind::Router : MatrixKind::Other));
-      } else if (has("ffn_down_")) {
-        add_experts(info->name);
-      } else if (!has("ffn_")) {
+      } else if (network == nullptr) {
         outline_.experts.push_back({.up = outline(*info, MatrixKind::Expert)});
+      } else if (name.stem == network->down) {
+        add_experts(name, *network);
       }
     }
-    if (model_.has_prefix(layer + "ssm_")) return;
-    const int64_t width = size_of("attn_output", 1);
+    if (model_.has_prefix(in_layer(gguf::kStateSpacePrefix, ""))) return;
+    const int64_t width = size_of(gguf::kAttentionOutput, 1);
     outline_.attention_width += width;
-    outline_.cached_values += size_of("attn_k", 0) + size_of("attn_v", 0) +
-                              size_of("attn_kv_a_mqa", 0) +
-                              std::max<int64_t>(size_of("attn_qkv", 0) - width, 0);
+    outline_.cached_values += size_of(gguf::kKey, 0) + size_of(gguf::kValue, 0) +
+                              size_of(gguf::kLatentKeyValue, 0) +
+                              std::max<int64_t>(size_of(gguf::kQueryKeyValue, 0) - width, 0);
   }
 
   const ModelFiles& model_;

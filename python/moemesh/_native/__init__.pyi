@@ -5,3 +5,8 @@ from .layer import *  # noqa: F403
 from .ops import *  # noqa: F403
 
 __version__: str
+
+_gguf_stems: dict[str, str]
+
+def _read_gguf_name(text: str) -> tuple[int, str, str]: ...
+def _spell_gguf_name(layer: int, stem: str, suffix: str) -> str: ...
