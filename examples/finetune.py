@@ -23,6 +23,7 @@ add = parser.add_argument
 add("model", help="a Hugging Face folder, a Hub id or a .gguf file")
 add("text", type=Path)
 add("--output", help="the folder to save the adapter in")
+add("--gguf-output", help="the file to save it in for llama.cpp's --lora")
 add("--steps", type=int, default=12)
 add("--tokens", type=int, default=128, help="in each step")
 add("--rank", type=int, default=8, help="of the adapters")
@@ -74,3 +75,5 @@ for step in range(args.steps):
         print(f"step {step + 1}: loss {loss.item():.4f}", flush=True)
 if args.output and mm.rank() == 0:
     model.save_pretrained(args.output)
+if args.gguf_output and mm.rank() == 0:
+    moemesh.transformers.save_gguf_adapter(model, args.gguf_output)

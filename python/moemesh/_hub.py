@@ -1,6 +1,7 @@
 """Turns a Hugging Face Hub id into a local path."""
 
 import os
+import posixpath
 import re
 
 _HUB_ID = re.compile(r"(?P<repo>\w[\w.-]*/\w[\w.-]*)(/(?P<gguf>[^*?\[]+\.gguf))?", re.ASCII)
@@ -10,6 +11,7 @@ _SAFETENSORS_MODEL = [
     "model*.safetensors",
     "model.safetensors.index.json",
 ]
+_ADAPTER = ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"]
 
 
 def as_hub_id(path: str) -> re.Match[str] | None:
@@ -25,8 +27,11 @@ def as_hub_id(path: str) -> re.Match[str] | None:
     return hub_id
 
 
-def locate(path: str) -> str:
-    """Downloads what a Hub id names if need be; returns other paths as they are."""
+def locate(path: str, with_adapter: bool = False) -> str:
+    """Downloads what a Hub id names if need be; returns other paths as they are.
+
+    A peft adapter is part of a whole repository. `with_adapter` also takes one beside a GGUF file.
+    """
     hub_id = as_hub_id(path)
     if hub_id is None:
         return path
@@ -39,6 +44,8 @@ def locate(path: str) -> str:
 
     gguf = hub_id["gguf"]
     wanted = [re.sub(r"-\d{5}-of-", "-?????-of-", gguf)] if gguf else _SAFETENSORS_MODEL
+    if with_adapter or not gguf:
+        wanted = wanted + [posixpath.join(posixpath.dirname(gguf or ""), name) for name in _ADAPTER]
     try:
         folder = str(snapshot_download(hub_id["repo"], allow_patterns=wanted))
     except Exception as error:  # The client's errors have no common base.

@@ -125,8 +125,12 @@ def test_the_banded_loss_is_transformers_own(dtype, shifted):
     assert mt.optimize(plain).loss_function is print
 
 
-def test_lora_on_the_drop_in():
-    model = with_lora(family_model("gpt-oss"))
+@pytest.mark.parametrize("checkpointing", [False, True])
+@pytest.mark.parametrize("name", ["gpt-oss", "qwen3"])
+def test_lora_on_the_drop_in(name, checkpointing):
+    model = with_lora(family_model(name)).train()
+    if checkpointing:
+        model.activation_checkpointing_enable()
     expected = gradients(model)
     model.set_experts_implementation("moemesh")
     assert_close(gradients(model), expected)
@@ -190,6 +194,7 @@ def test_the_example_follows_its_reference(tmp_path, monkeypatch, capsys):
     path = save_gguf(wide_model("granitemoe"), "granitemoe", tmp_path / "m.gguf", "q4_0")
     (tmp_path / "text").write_text("hi, this is all of it")
     options = f"--steps 4 --tokens 16 --learning-rate 0.01 --output {tmp_path}/adapter".split()
+    options += ["--gguf-output", f"{tmp_path}/adapter.gguf"]
     curves = []
     for reference in [], ["--reference"]:
         monkeypatch.setattr(sys, "argv", ["", str(path), f"{tmp_path}/text", *options, *reference])
@@ -199,3 +204,6 @@ def test_the_example_follows_its_reference(tmp_path, monkeypatch, capsys):
     assert curves[0] == pytest.approx(curves[1], abs=2e-3)
     assert curves[0][3] < curves[0][0] - 0.1
     assert (tmp_path / "adapter/adapter_model.safetensors").exists()
+    assert (
+        "blk.1.ffn_up_exps.weight.lora_b" in mm.Checkpoint.open(tmp_path / "adapter.gguf").tensors()
+    )

@@ -5,7 +5,6 @@ import itertools
 import pickle
 import types
 import weakref
-from contextlib import nullcontext
 
 import pytest
 
@@ -236,9 +235,8 @@ def test_optimize_goes_on_after_ctrl_c(packs, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         mt.optimize(model)
     assert error(outputs(model), expected) < 1e-5
-    with pytest.raises(RuntimeError, match="cannot be saved") if packs else nullcontext():
-        model.save_pretrained(tmp_path)
-    assert any(tmp_path.iterdir()) == (packs == 0)
+    model.save_pretrained(tmp_path)
+    assert error(outputs(type(model).from_pretrained(tmp_path)), expected) < 1e-5
 
     mt.optimize(model)
     assert repr(model) == repr(mt.optimize(family_model("qwen3")))
@@ -264,14 +262,10 @@ def test_rows_that_do_not_fit_the_format():
         mt.optimize(model.double())
 
 
-def test_what_a_packed_model_refuses(tmp_path):
+def test_what_a_packed_model_refuses():
     model = mt.optimize(family_model("granite"))
-    for save in (lambda: model.save_pretrained(tmp_path), model.state_dict):
-        with pytest.raises(RuntimeError, match="cannot be saved"):
-            save()
     with pytest.raises(RuntimeError, match="cannot be saved"):
         pickle.dumps(model.lm_head)
-    assert list(tmp_path.iterdir()) == []
     with pytest.raises(ValueError, match="only moemesh can read them"):
         model.set_experts_implementation("eager")
     with pytest.raises(ValueError, match="already packed"):

@@ -110,7 +110,7 @@ def save_gguf(model, architecture, path, format="q8_0", change=lambda tensors: N
         if values.ndim == 1 or stored.endswith("bias") or "gate_inp" in stored:
             tensors[stored] = (values, None)
             continue
-        kind = gguf_type(format if "_exps" in stored else "q8_0")
+        kind = gguf_type(format if "_exps" in stored or format == "f32" else "q8_0")
         blocks = gguf.quantize(values, kind)
         values[...] = gguf.dequantize(blocks, kind)
         tensors[stored] = (blocks, kind)
@@ -163,6 +163,8 @@ def _add_keys(writer, config):
     writer.add_head_count(config.num_attention_heads)
     writer.add_head_count_kv(config.num_key_value_heads)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_expert_feed_forward_length(WIDTH)
     writer.add_expert_count(E)
     writer.add_expert_used_count(K)
     writer.add_rope_freq_base(config.rope_parameters["rope_theta"])
@@ -172,6 +174,8 @@ def _add_keys(writer, config):
         writer.add_rope_scaling_orig_ctx_len(YARN["original_max_position_embeddings"])
     for name, add in {
         "head_dim": writer.add_key_length,
+        "shared_intermediate_size": writer.add_expert_shared_feed_forward_length,
+        "shared_expert_intermediate_size": writer.add_expert_shared_feed_forward_length,
         "sliding_window": writer.add_sliding_window,
         "attention_multiplier": writer.add_attention_scale,
         "embedding_multiplier": writer.add_embedding_scale,
@@ -180,6 +184,8 @@ def _add_keys(writer, config):
     }.items():
         if value := getattr(config, name, None):
             add(value)
+    if head_dim := getattr(config, "head_dim", None):
+        writer.add_value_length(head_dim)
 
 
 def _add_tokenizer(writer):

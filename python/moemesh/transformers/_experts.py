@@ -1,5 +1,6 @@
 """Runs an experts module of transformers, whether its weights are torch's own or packed."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -7,11 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import grouped_mm_experts_forward
 
+import moemesh as mm
 from moemesh.torch import moe_experts
+from moemesh.torch._held import Held
 from moemesh.torch._unfused import Activation, Projection
 
 from ._activation import activation_of
 from ._adapted import adapted_experts
+from ._batches import on_one_batch
 from ._layout import is_transposed, matrix_names, split_gate_and_up
 from ._weights import LowRankSum, stored_of
 
@@ -59,6 +63,21 @@ def _checked_activation(module: nn.Module) -> tuple[Any, ...] | None:
 
 
 def _weighted_sum(
+    x: Tensor, ids: Tensor, weights: Tensor, projections: list[Projection], activation: Activation
+) -> Tensor:
+    for weight, *_ in projections:
+        if (
+            isinstance(weight, Held)
+            and isinstance(held := weight.tensor, mm.DistTensor)
+            and held.mesh.size > 1
+        ):
+            experts = functools.partial(_run_projections, activation=activation)
+            y: Tensor = on_one_batch(experts, held.mesh, x, ids, weights, projections)
+            return y
+    return _run_projections(x, ids, weights, projections, activation)
+
+
+def _run_projections(
     x: Tensor, ids: Tensor, weights: Tensor, projections: list[Projection], activation: Activation
 ) -> Tensor:
     if projections[0].lora_a is not None or projections[-1].lora_a is not None:
@@ -111,6 +130,10 @@ def experts_forward(
     module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """The function behind experts_implementation="moemesh"."""
+    # peft computes an adapted weight when it is first read. Checkpointing needs that in one order,
+    # whether or not this call measures the activation.
+    for name in matrix_names(module):
+        getattr(module, name)
     activation = _checked_activation(module)
     if activation is None:
         flagged: Any = _WithTrueFlags(module)

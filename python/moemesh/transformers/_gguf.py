@@ -6,7 +6,6 @@ The library's table of families reads the MoE blocks. This adds what lies around
 import functools
 import math
 import operator
-import re
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -15,28 +14,11 @@ import transformers
 
 import moemesh as mm
 
+from ._gguf_names import BLOCK_MODULES, LAYER_MODULES, MODEL_MODULES, QKV, Name
 from ._modules import take_rows
 from ._vocabulary import Vocabulary
 
-_MODEL_TENSORS = {
-    "token_embd.weight": "model.embed_tokens.weight",
-    "output_norm.weight": "model.norm.weight",
-    "output.weight": "lm_head.weight",
-}
-# Below a layer; the first of the names that the model has is the one meant.
-_LAYER_TENSORS = {
-    "attn_norm": ["input_layernorm"],
-    "attn_q": ["self_attn.q_proj"],
-    "attn_k": ["self_attn.k_proj"],
-    "attn_v": ["self_attn.v_proj"],
-    "attn_output": ["self_attn.o_proj"],
-    "attn_q_norm": ["self_attn.q_norm"],
-    "attn_k_norm": ["self_attn.k_norm"],
-    "attn_sinks": ["self_attn.sinks"],
-    "ffn_norm": ["post_attention_layernorm"],
-    "post_attention_norm": ["post_attention_layernorm"],
-}
-_ROUTERS = ("mlp.gate", "mlp.router", "block_sparse_moe.router")
+_ROPE_DIVISORS = str(Name("rope_divisors"))
 
 
 class _Part(NamedTuple):
@@ -119,33 +101,41 @@ def _qwen2(keys: _Keys, spec: mm.LayerSpec) -> dict[str, Any]:
 
 
 class _Architecture(NamedTuple):
+    model_types: tuple[str, ...]
     config: Callable[[_Keys, mm.LayerSpec], dict[str, Any]]
     # llama.cpp rotates neighbouring values of a head where transformers rotates its two halves.
     interleaves_heads: bool = False
     truncates_yarn: bool = True
 
 
-_ARCHITECTURES = {
-    "gpt-oss": _Architecture(_gpt_oss, truncates_yarn=False),
-    "granitemoe": _Architecture(_granite, interleaves_heads=True),
-    "llama": _Architecture(_mixtral, interleaves_heads=True),
-    "olmoe": _Architecture(_olmoe),
-    "qwen2moe": _Architecture(_qwen2),
-    "qwen3moe": _Architecture(_qwen3),
+ARCHITECTURES = {
+    "gpt-oss": _Architecture(("gpt_oss",), _gpt_oss, truncates_yarn=False),
+    "granitemoe": _Architecture(
+        ("granitemoe", "granitemoeshared"), _granite, interleaves_heads=True
+    ),
+    "llama": _Architecture(("mixtral",), _mixtral, interleaves_heads=True),
+    "olmoe": _Architecture(("olmoe",), _olmoe),
+    "qwen2moe": _Architecture(("qwen2_moe",), _qwen2),
+    "qwen3moe": _Architecture(("qwen3_moe",), _qwen3),
 }
+
+
+def transformers_order(rows: int, head_dim: int) -> Any:
+    """For each of transformers' rows of q or k, its place among the file's interleaved ones."""
+    return np.arange(rows).reshape(-1, head_dim // 2, 2).swapaxes(1, 2).ravel()
 
 
 class GgufSource:
     keeps_embeddings = True
 
     def __init__(self, checkpoint: mm.Checkpoint) -> None:
-        if checkpoint.model_type not in _ARCHITECTURES:
+        if checkpoint.model_type not in ARCHITECTURES:
             raise ValueError(
                 f"{checkpoint.path}: cannot build a whole model of the GGUF architecture "
-                f"{checkpoint.model_type!r}; expected one of {', '.join(_ARCHITECTURES)}"
+                f"{checkpoint.model_type!r}; expected one of {', '.join(ARCHITECTURES)}"
             )
         self.checkpoint = checkpoint
-        self._architecture = _ARCHITECTURES[checkpoint.model_type]
+        self._architecture = ARCHITECTURES[checkpoint.model_type]
         keys = _Keys(checkpoint)
         self._specs = [checkpoint.describe_layer(layer) for layer in checkpoint.moe_layers()]
         spec = self._specs[0]
@@ -164,18 +154,20 @@ class GgufSource:
         vocabulary = Vocabulary(checkpoint.path, keys.all)
         self._stops = vocabulary.stop_ids()
         self.config: Any = transformers.AutoConfig.for_model(
-            vocab_size=checkpoint.tensor("token_embd.weight").shape[0],
+            vocab_size=checkpoint.tensor(str(Name("embedding"))).shape[0],
             hidden_size=spec.hidden_size,
             num_hidden_layers=keys["block_count"],
             num_attention_heads=heads,
             num_key_value_heads=key_heads,
             head_dim=self._head_dim,
-            attention_bias=not names.isdisjoint(("blk.0.attn_q.bias", "blk.0.attn_qkv.bias")),
+            attention_bias=any(
+                str(Name(role, 0, ".bias")) in names for role in ("query", "query_key_value")
+            ),
             rms_norm_eps=keys["attention.layer_norm_rms_epsilon"],
             max_position_embeddings=keys["context_length"],
             rope_parameters=self._rope(keys),
             num_experts_per_tok=spec.top_k,
-            tie_word_embeddings="output.weight" not in names,
+            tie_word_embeddings=str(Name("head")) not in names,
             bos_token_id=vocabulary.id_of("bos"),
             eos_token_id=vocabulary.id_of("eos"),
             pad_token_id=vocabulary.id_of("padding"),
@@ -215,15 +207,15 @@ class GgufSource:
             raise ValueError(f"{path}: rope scaling must be linear or yarn; got {kind!r}")
         if kind != "yarn":
             keys.require("rope.scaling.attn_factor", 1)
-        if "rope_freqs.weight" not in self._names:
+        if _ROPE_DIVISORS not in self._names:
             return rope
         if kind == "yarn":
-            raise ValueError(f"{path}: rope_freqs.weight together with yarn is not supported")
+            raise ValueError(f"{path}: {_ROPE_DIVISORS} together with yarn is not supported")
         # LongRoPE is transformers' one way to divide each frequency by a number of its own.
-        stored = mm.dequantize(self.checkpoint.tensor("rope_freqs.weight"))
+        stored = mm.dequantize(self.checkpoint.tensor(_ROPE_DIVISORS))
         if stored.shape != (self._head_dim // 2,):
             raise ValueError(
-                f"{path}: tensor rope_freqs.weight is {list(stored.shape)}; "
+                f"{path}: tensor {_ROPE_DIVISORS} is {list(stored.shape)}; "
                 f"expected [{self._head_dim // 2}]"
             )
         divisors = (stored * rope.get("factor", 1)).tolist()
@@ -240,34 +232,36 @@ class GgufSource:
         in_blocks = {name for spec in self._specs for name in spec.stored_names}
         for spec in self._specs:
             yield from _parts_of_block(spec)
-        names = self._names - in_blocks - {"rope_freqs.weight"}
-        scales = {f"{name[:-6]}scale" for name in names if _takes_factor(name)} & names
+        names = self._names - in_blocks - {_ROPE_DIVISORS}
+        scales = {_factor_of(name) for name in names} & names
         for name in sorted(names - scales):
-            factor = name.removesuffix("weight") + "scale"
+            factor = _factor_of(name)
             scale = self.checkpoint.tensor(factor) if factor in scales else None
             if scale is not None and scale.shape != (1,):
                 raise ValueError(
                     f"{self.checkpoint.path}: tensor {factor} is {list(scale.shape)}; expected [1]"
                 )
-            for part, rows in self._projections_in(name):
+            for label, part, rows in self._projections_in(name):
                 read = functools.partial(self._read_rows, name, part, rows)
-                yield part, _Part(_spellings(part), read, scale)
+                yield label, _Part(_spellings(part), read, scale)
 
-    def _projections_in(self, name: str) -> list[tuple[str, slice]]:
-        if ".attn_qkv." not in name:
-            return [(name, slice(None))]
+    def _projections_in(self, stored: str) -> list[tuple[str, Name, slice]]:
+        name = Name.read(stored)
+        if name.role != "query_key_value":
+            return [(stored, name, slice(None))]
         starts = self._qkv_rows.tolist()
         # The last is open, so that rows too many show as a wrong shape.
         rows = map(slice, starts[:3], [*starts[1:3], None])
-        return list(zip((name.replace("qkv", part) for part in "qkv"), rows, strict=True))
+        parts = [name._replace(role=role) for role in QKV]
+        return list(zip(map(str, parts), parts, rows, strict=True))
 
-    def _read_rows(self, stored: str, part: str, rows: slice) -> mm.Tensor:
+    def _read_rows(self, stored: str, part: Name, rows: slice) -> mm.Tensor:
         weight: mm.Tensor = self.checkpoint.tensor(stored)[rows]
-        if not (self._architecture.interleaves_heads and re.search(r"\.attn_[qk]\.", part)):
+        if not (self._architecture.interleaves_heads and part.role in ("query", "key")):
             return weight
         if len(weight) % self._head_dim:
             return weight  # The caller reports the shape.
-        order = np.arange(len(weight)).reshape(-1, self._head_dim // 2, 2).swapaxes(1, 2).ravel()
+        order = transformers_order(len(weight), self._head_dim)
         if weight.ndim == 1:
             return mm.asarray(mm.dequantize(weight)[order])
         ordered = take_rows(weight, order)
@@ -304,28 +298,28 @@ def _parts_of_block(spec: mm.LayerSpec) -> Iterator[tuple[str, _Part]]:
     """All but the routed experts."""
 
     def part(
-        what: str, targets: list[str], read: Callable[[], Any], scale: Any = None
+        role: str, read: Callable[[], Any], scale: Any = None, suffix: str = ".weight"
     ) -> tuple[str, _Part]:
-        names = [f"model.layers.{spec.layer}.{target}" for target in targets]
+        names = [f"model.layers.{spec.layer}.{module}{suffix}" for module in BLOCK_MODULES[role]]
+        what = role.replace("_", " ") + ("'s bias" if suffix == ".bias" else "")
         return f"{what} of layer {spec.layer}", _Part(names, read, scale)
 
-    yield part("router", [f"{name}.weight" for name in _ROUTERS], lambda: spec.router)
+    yield part("router", lambda: spec.router)
     if (bias := spec.routing_options["logit_bias"]) is not None:
-        yield part("router's bias", [f"{name}.bias" for name in _ROUTERS], lambda: bias)
+        yield part("router", lambda: bias, suffix=".bias")
     if spec.shared_router is not None:
-        yield part("shared router", ["mlp.shared_expert_gate.weight"], lambda: spec.shared_router)
+        yield part("shared_router", lambda: spec.shared_router)
     if spec.shared is None:
         return
     gate, up, down = (functools.partial(operator.getitem, stack, 0) for stack in spec.shared)
     gate_scale, up_scale, down_scale = spec.shared_scales
-    downs = ["mlp.shared_expert.down_proj.weight", "shared_mlp.output_linear.weight"]
-    yield part("shared down", downs, down, down_scale)
+    yield part("shared_down", down, down_scale)
     if spec.family == "granitemoe":
-        both = functools.partial(_joined, [(gate(), gate_scale), (up(), up_scale)])
-        yield part("shared gate and up", ["shared_mlp.input_linear.weight"], both)
+        halves = [(gate(), gate_scale), (up(), up_scale)]
+        yield part("shared_gate_up", functools.partial(_joined, halves))
     else:
-        yield part("shared gate", ["mlp.shared_expert.gate_proj.weight"], gate, gate_scale)
-        yield part("shared up", ["mlp.shared_expert.up_proj.weight"], up, up_scale)
+        yield part("shared_gate", gate, gate_scale)
+        yield part("shared_up", up, up_scale)
 
 
 def _joined(halves: list[tuple[Any, Any]]) -> mm.Tensor:
@@ -339,15 +333,17 @@ def _joined(halves: list[tuple[Any, Any]]) -> mm.Tensor:
     return mm.asarray(np.concatenate(values))
 
 
-def _takes_factor(stored: str) -> bool:
-    return bool(re.fullmatch(r"(output|blk\.\d+\.attn_([qkv]|qkv|output))\.weight", stored))
+def _factor_of(stored: str) -> str:
+    """The name that the matrix's scale would have; empty if llama.cpp gives it none."""
+    name = Name.read(stored)
+    takes_one = name.role in ("head", *QKV, "query_key_value", "attention_output")
+    return str(name._replace(suffix=".scale")) if takes_one and name.suffix == ".weight" else ""
 
 
-def _spellings(stored: str) -> list[str]:
-    parts = re.fullmatch(r"blk\.(\d+)\.(\w+)(\.weight|\.bias|)", stored)
-    if parts is None:
-        return [_MODEL_TENSORS.get(stored, "")]
-    layer, stem, suffix = parts.groups()
-    modules = _LAYER_TENSORS.get(stem, [])
-    ends = (suffix,) if suffix == ".bias" else (suffix, "")
-    return [f"model.layers.{layer}.{name}{end}" for name in modules for end in ends]
+def _spellings(name: Name) -> list[str]:
+    if name.layer < 0:
+        is_known = name.role in MODEL_MODULES and name.suffix == ".weight"
+        return [MODEL_MODULES[name.role] + name.suffix] if is_known else []
+    ends = {".weight": (".weight", ""), ".bias": (".bias",), "": ("",)}.get(name.suffix, ())
+    modules = LAYER_MODULES.get(name.role, [])
+    return [f"model.layers.{name.layer}.{module}{end}" for module in modules for end in ends]

@@ -4,7 +4,6 @@ import functools
 import os
 import re
 from collections import defaultdict
-from pathlib import Path
 from typing import Any, Literal
 
 import torch
@@ -16,6 +15,7 @@ from moemesh.torch._held import Held
 from moemesh.torch._operator import follow_torch_threads
 from moemesh.torch._unfused import Projection
 
+from ._adapter_files import load_adapter, open_with_adapter
 from ._experts import projections_of
 from ._gguf import GgufSource
 from ._hook import NAME
@@ -30,7 +30,7 @@ from ._optimize import (
     pack_linears,
     seal,
 )
-from ._ranks import on_all_ranks
+from ._ranks import on_all_ranks, require_same
 from ._safetensors import SafetensorsSource
 from ._weights import Stored, expand, packed_parameter
 
@@ -54,13 +54,14 @@ def from_pretrained(
 
     `path` is whatever Checkpoint.open takes. `dtype` is that of the activations: by default the
     config's, or float32 for GGUF. `pack` may name a layout of mm.pack; without it, weights are read
-    from the mapped file. With `mesh`, each rank loads only its share of the experts. `options`
-    override config values. A peft adapter in the model's folder is loaded too.
+    from the mapped file. With `mesh`, each rank keeps only its share of the experts. `options`
+    override config values. A peft adapter in the model's folder is loaded too, and the folder of an
+    adapter alone gives its base model with it.
     """
     if experts_implementation != NAME:
         raise ValueError(f'from_pretrained: experts_implementation can only be "{NAME}"')
     convert = _converter(pack)
-    checkpoint = mm.Checkpoint.open(path)
+    checkpoint, adapter = open_with_adapter(path)
     if not checkpoint.moe_layers():
         raise ValueError(f"{checkpoint.path}: the model has no MoE layers")
     source = (GgufSource if checkpoint.container == "gguf" else SafetensorsSource)(checkpoint)
@@ -90,16 +91,18 @@ def from_pretrained(
     if generation_config := source.generation_config():
         model.generation_config = generation_config
 
+    if checkpoint.container == "gguf":
+        model._gguf_tensor_names = frozenset(checkpoint.weight_names())
+
     experts = checked_experts(model)
-    seal(model, mesh)
     for name, activation in experts.items():
         module = model.get_submodule(name)
         pack_experts(module, _stored_experts(checkpoint, name, module), activation, convert, mesh)
-    _pack_matrices(model, source, matrices, convert)
-    pack_linears(model, linear_names(model), convert, in_place_if_tied=True)
-    folder = Path(checkpoint.files[0]).parent
-    if checkpoint.container != "gguf" and (folder / "adapter_config.json").exists():
-        model.load_adapter(str(folder))
+    seal(model, mesh)
+    _pack_matrices(model, source, matrices, convert, mesh)
+    pack_linears(model, linear_names(model), convert, mesh, in_place_if_tied=True)
+    if adapter is not None:
+        load_adapter(model, adapter)
     return model.requires_grad_(False)
 
 
@@ -217,7 +220,13 @@ def _stored_experts(checkpoint: mm.Checkpoint, name: str, module: nn.Module) -> 
     ]
 
 
-def _pack_matrices(model: Any, source: Source, matrices: dict[str, str], convert: Convert) -> None:
+def _pack_matrices(
+    model: Any,
+    source: Source,
+    matrices: dict[str, str],
+    convert: Convert,
+    mesh: "mm.ProcessMesh | None",
+) -> None:
     for name, tied_to in model.all_tied_weights_keys.items():
         if stored := matrices.get(tied_to.removesuffix(".weight")):
             matrices.setdefault(name.removesuffix(".weight"), stored)
@@ -226,6 +235,7 @@ def _pack_matrices(model: Any, source: Source, matrices: dict[str, str], convert
         users[stored].append(model.get_submodule(name))
     for stored, modules in users.items():
         weight, factor = source.read(stored), source.factor(stored)
+        require_same(f"weights; they differ in {stored}", [weight, factor], mesh)
         is_table = [isinstance(module, nn.Embedding) for module in modules]
         table = Held(weight) if any(is_table) else None
         matrix = table if table and all(is_table) else Held(convert(weight))

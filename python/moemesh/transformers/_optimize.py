@@ -3,7 +3,7 @@
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
@@ -17,11 +17,14 @@ from moemesh.torch._unfused import Activation, Projection
 from ._activation import activation_of
 from ._experts import describe_mismatch, projections_of
 from ._hook import NAME, supply_missing_hooks
+from ._in_step import keep_ranks_in_step
 from ._layout import is_experts, joiner, matrix_names
 from ._loss import use_banded_loss
 from ._modules import PackedExperts, PackedLinear, packed_experts, packed_experts_class
-from ._ranks import keep_ranks_in_step, on_all_ranks, own_experts
-from ._weights import Stored, packed_parameter, refuse_saving
+from ._peft import own_modules, refuse_merges_early, unmerge_adapters, without_peft_model
+from ._ranks import on_all_ranks, own_experts, require_same
+from ._state import keep_packed_out_of_state
+from ._weights import Stored, packed_parameter
 
 Model = TypeVar("Model", bound=nn.Module)
 Convert = Callable[[Any], mm.Tensor]
@@ -30,8 +33,6 @@ FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 # For rows that are no multiple of 256: a format with blocks of 32 that is at least as precise.
 _SMALL_BLOCKS = {"q3_k": "q4_0", "q4_k": "q5_0", "q5_k": "q5_1", "q6_k": "q8_0", "iq4_xs": "iq4_nl"}
 _ROUTER_NAMES = {"gate", "router", "shared_expert_gate"}
-# The names under which peft's wrappers keep the module that they wrap.
-_WRAPPED_NAMES = ("base_layer", "original_module")
 
 
 @on_all_ranks
@@ -46,13 +47,11 @@ def optimize(
 
     `format` quantises the experts and `dense_format` the linear layers; None keeps their values.
     With `mesh`, each rank keeps only its share of the experts. If the call is stopped, the model
-    still runs, and another call packs the rest. peft's adapters stay as they are.
+    still runs, and another call packs the rest. peft's adapters stay, unmerged.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"optimize: model must be a torch module; got {type(model).__name__}")
-    # A PeftModel passes attributes on to the model inside, which is the one to change.
-    base = model.get_base_model() if hasattr(type(model), "get_base_model") else model  # type: ignore[operator]
-    _pack_model(base, format, dense_format, mesh)
+    _pack_model(without_peft_model(model), format, dense_format, mesh)
     return model
 
 
@@ -73,6 +72,7 @@ def _pack_model(
     depths = [_module(model, name).in_features for name in linears]
     convert_dense = _converter("dense_format", dense_format, depths)
 
+    unmerge_adapters(model)
     follow_torch_threads()
     try:
         with torch.no_grad():
@@ -80,30 +80,19 @@ def _pack_model(
                 module = _module(model, name)
                 pack_experts(module, projections_of(module), activation, convert_experts, mesh)
     finally:
-        # A model that was stopped before its first change can still be saved.
         if packed_experts(model):
             seal(model, mesh)
-    pack_linears(model, linears, convert_dense, in_place_if_tied=dense_format is None)
+    pack_linears(model, linears, convert_dense, mesh, in_place_if_tied=dense_format is None)
 
 
 def _module(model: nn.Module, name: str) -> Any:
     return model.get_submodule(name)
 
 
-def _own_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, Any]]:
-    """As named_modules, without the adapters and trainable copies that peft has added."""
-    children = dict(module.named_children())
-    wrapped = [name for name in _WRAPPED_NAMES if name in children]
-    if not wrapped:
-        yield path, module
-    for name in wrapped or children:
-        yield from _own_modules(children[name], f"{path}.{name}" if path else name)
-
-
 def checked_experts(model: nn.Module) -> dict[str, Activation]:
     """The activation of each experts module that is not yet packed, by the module's name."""
     found = {}
-    for name, module in _own_modules(model):
+    for name, module in own_modules(model):
         if is_experts(module) and not isinstance(module, PackedExperts):
             if (dtype := module.down_proj.dtype) not in FLOATS:
                 raise ValueError(
@@ -125,7 +114,7 @@ def linear_names(model: nn.Module) -> list[str]:
     """Routers stay in torch: they are small, and rounding them would change the experts chosen."""
     return [
         name
-        for name, module in _own_modules(model)
+        for name, module in own_modules(model)
         if type(module) is nn.Linear and _ROUTER_NAMES.isdisjoint(name.split("."))
     ]
 
@@ -183,7 +172,11 @@ def pack_experts(
 
 
 def pack_linears(
-    model: nn.Module, names: list[str], convert: Convert, in_place_if_tied: bool
+    model: nn.Module,
+    names: list[str],
+    convert: Convert,
+    mesh: "mm.ProcessMesh | None",
+    in_place_if_tied: bool,
 ) -> None:
     """A weight that is tied to the embeddings cannot be freed, so a copy would only add memory."""
     uses = Counter(id(weight) for _, weight in model.named_parameters(remove_duplicate=False))
@@ -191,21 +184,9 @@ def pack_linears(
         linear = _module(model, name)
         weight: Tensor = linear.weight
         if not (in_place_if_tied and uses[id(weight)] > 1):
+            require_same(f"weights; they differ in {name}", [weight], mesh)
             weight = packed_parameter(Stored((Held(convert(weight.detach())),), (None,)), weight)
         linear.__class__, linear.weight = PackedLinear, weight
-
-
-def _save_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """Otherwise transformers would write the config and only then ask for the weights."""
-    if not model._hf_peft_config_loaded:
-        refuse_saving()
-    return type(model).save_pretrained(model, *args, **kwargs)
-
-
-def _refuse_own_state(model: nn.Module, prefix: str, keep_vars: bool) -> None:
-    """peft picks its adapters out of the whole state. Nobody else could store it."""
-    if not prefix and not hasattr(model, "peft_config"):
-        refuse_saving()
 
 
 def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
@@ -215,11 +196,11 @@ def _memory_footprint(model: nn.Module, return_buffers: bool = True) -> int:
 
 def seal(model: Any, mesh: "mm.ProcessMesh | None") -> None:
     """Prepares the model as a whole for holding packed modules."""
-    model.register_state_dict_pre_hook(_refuse_own_state)
+    keep_packed_out_of_state(model)
+    refuse_merges_early()
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation(NAME)
-        model.save_pretrained = types.MethodType(_save_adapter, model)
         model.get_memory_footprint = types.MethodType(_memory_footprint, model)
         use_banded_loss(model)
     if mesh is not None:
-        keep_ranks_in_step(model, mesh)
+        keep_ranks_in_step(model, mesh, [one for one in model.modules() if is_experts(one)])

@@ -1,0 +1,208 @@
+"""Brings the ranks into step wherever a model is entered: at its top, or at any module on the way
+down to its experts.
+
+Ranks with other tokens, parameters or dropout would add up their experts' parts of different texts.
+"""
+
+import contextvars
+import functools
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import keystr, tree_leaves_with_path
+from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+
+import moemesh as mm
+
+from ._peft import own_modules
+from ._ranks import differ, first_ranks, gather
+from ._weights import stored_of
+
+# Inside a call for which the ranks are in step: whether each has a batch of its own.
+_own_batches = contextvars.ContextVar[bool | None]("own_batches", default=None)
+# What steers a module besides its tensors, in torch and in peft.
+_SETTINGS = ("training", "p", "scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
+
+
+def _is_data_parallel() -> bool:
+    """As under Trainer or accelerate, which give each process a batch of its own."""
+    processes = torch.distributed
+    return (
+        processes.is_available() and processes.is_initialized() and processes.get_world_size() > 1
+    )
+
+
+def _is_in_backward() -> bool:
+    """A call that comes now is one that checkpointing repeats."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def is_in_step() -> bool:
+    return _own_batches.get() is not None or _is_in_backward()
+
+
+def has_own_batch() -> bool:
+    return _is_data_parallel() if (known := _own_batches.get()) is None else known
+
+
+@torch.compiler.disable  # type: ignore[untyped-decorator]
+def _take_first_random_state(mesh: "mm.ProcessMesh") -> Tensor | None:
+    """Returns the state to go back to. It draws no number, so a call that is repeated from the same
+    state drops the same values."""
+    own = torch.get_rng_state()
+    first = first_ranks(own, mesh).clone()
+    torch.set_rng_state(first)
+    return None if torch.equal(first, own) else own
+
+
+def _arrays_and_numbers(args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
+    for path, value in tree_leaves_with_path((args, dict(sorted(kwargs.items())))):
+        if isinstance(value, Tensor | np.ndarray | int | float):
+            yield from (keystr(path), value)
+
+
+class _Ranks:
+    """The ranks of one model. Each of its entries has this object."""
+
+    def __init__(self, model: nn.Module, mesh: "mm.ProcessMesh") -> None:
+        self.model, self.mesh = model, mesh
+        self._compared: dict[str, tuple[int, int]] = {}
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_Ranks":
+        return _Ranks(memo.get(id(self.model), self.model), self.mesh)
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
+    def call(self, module: nn.Module, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        if _own_batches.get() is not None:
+            return getattr(type(module), name)(module, *args, **kwargs)
+        call = functools.partial(self._call_in_step, module, name, args, kwargs)
+        # Checkpointing ends a repeated call by an exception, which is no failure.
+        return call() if _is_in_backward() else mm.run_together(self.mesh, name, call)
+
+    @torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
+    def _call_in_step(self, module: nn.Module, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        own = _is_data_parallel() if _is_in_backward() else self._compare(name, args, kwargs)
+        random_state = None if own else _take_first_random_state(self.mesh)
+        token = _own_batches.set(own)
+        try:
+            return getattr(type(module), name)(module, *args, **kwargs)
+        finally:
+            _own_batches.reset(token)
+            if random_state is not None:
+                torch.set_rng_state(random_state)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _compare(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+        """Returns whether each rank has a batch of its own."""
+        may_differ = name == "forward" and _is_data_parallel()
+        # With a backward pass to come, even the same tokens may meet other losses.
+        must_part = may_differ and torch.is_grad_enabled()
+        outline: list[Any] = [may_differ, must_part]
+        tensors: dict[str, Tensor] = {}
+        for path, module in self.model.named_modules():
+            outline += [path, *map(vars(module).get, _SETTINGS)]
+            for leaf, tensor in (module._parameters | module._buffers).items():
+                if tensor is not None and not stored_of(tensor):
+                    tensors[f"{path}.{leaf}"] = tensor
+                    outline += [leaf, tensor.dtype, tensor.shape, tensor.requires_grad]
+        suspects = self._may_have_changed(tensors)
+        arguments = _arrays_and_numbers(args, kwargs)
+        other_outline, other_arguments, other_values = differ(
+            [[outline], arguments, [list(suspects), *suspects.values()]], self.mesh
+        )
+        if other_outline:
+            raise ValueError(
+                f"{name}: every rank of the mesh must have the same adapters, train the same "
+                "parameters and be in the same mode"
+            )
+        if other_arguments and not may_differ:
+            raise ValueError(f"{name}: every rank of the mesh must pass the same arguments")
+        if other_values:
+            self._share(list(tensors.values()))
+        self._compared = {path: _stamp(tensor) for path, tensor in tensors.items()}
+        return bool(must_part or other_arguments)
+
+    def _may_have_changed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Reading all the embeddings for each token would cost as much as the token. An optimizer
+        or peft may write without a trace, so their tensors are always read."""
+        base = {path for path, _ in own_modules(self.model)}
+        return {
+            path: tensor
+            for path, tensor in tensors.items()
+            if path.rpartition(".")[0] not in base
+            or (tensor.requires_grad and torch.is_grad_enabled())
+            or self._compared.get(path) != _stamp(tensor)
+        }
+
+    def _share(self, tensors: list[Tensor]) -> None:
+        """peft starts each rank's adapters at random values of its own. The first rank's count."""
+        verdicts = differ([[tensor] for tensor in tensors], self.mesh)
+        for tensor, differs in zip(tensors, verdicts, strict=True):
+            if differs:
+                tensor.data.copy_(first_ranks(tensor, self.mesh))
+
+
+def _stamp(tensor: Tensor) -> tuple[int, int]:
+    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+
+
+class _SharedStop(StoppingCriteriaList):
+    """Stops a sequence on all ranks once any rank's criteria say so."""
+
+    def __init__(self, criteria: StoppingCriteriaList, mesh: "mm.ProcessMesh") -> None:
+        super().__init__(criteria)
+        self.mesh = mesh
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = super().__call__(*args, **kwargs)
+        return torch.from_numpy(gather(own.tolist(), self.mesh).any(axis=0))
+
+
+def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+    return model._mesh_ranks.call(model, "generate", args, kwargs)
+
+
+def _get_stopping_criteria(model: Any, *args: Any, **kwargs: Any) -> Any:
+    mesh = model._mesh_ranks.mesh
+    criteria = type(model)._get_stopping_criteria(model, *args, **kwargs)
+    # These follow from the tokens alone, so they need no vote at each token.
+    may_differ = any(type(one) not in (EosTokenCriteria, MaxLengthCriteria) for one in criteria)
+    return _SharedStop(criteria, mesh) if gather([may_differ], mesh).any() else criteria
+
+
+def _get_logits_processor(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Ranks on other processors round differently, and would part at a tie between two words."""
+    mesh = model._mesh_ranks.mesh
+
+    def first_ranks_scores(input_ids: Tensor, scores: Tensor) -> Tensor:
+        return first_ranks(scores, mesh) if differ([[scores]], mesh)[0] else scores
+
+    processors = type(model)._get_logits_processor(model, *args, **kwargs)
+    return type(processors)([*processors, first_ranks_scores])
+
+
+def _guard_forward(module: nn.Module, ranks: _Ranks) -> None:
+    # transformers reads the signature.
+    @functools.wraps(type(module).forward)
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._mesh_ranks.call(self, "forward", args, kwargs)
+
+    vars(module).update(_mesh_ranks=ranks, forward=types.MethodType(forward, module))
+
+
+def keep_ranks_in_step(model: Any, mesh: "mm.ProcessMesh", experts: list[nn.Module]) -> None:
+    """Guards the modules that hold any of `experts`, which compare their inputs themselves."""
+    if mesh.size == 1:
+        return
+    ranks, inner = _Ranks(model, mesh), set(experts)
+    for _, module in own_modules(model):
+        if module not in inner and not inner.isdisjoint(module.modules()):
+            _guard_forward(module, ranks)
+            if hasattr(module, "_get_logits_processor"):
+                module.generate = types.MethodType(_generate, module)
+                module._get_stopping_criteria = types.MethodType(_get_stopping_criteria, module)
+                module._get_logits_processor = types.MethodType(_get_logits_processor, module)
