@@ -1,6 +1,6 @@
 #include "report.h"
 
-#include <fmt/core.h>
+#include <fmt/ranges.h>
 
 namespace moemesh::cli {
 namespace {
@@ -20,13 +20,13 @@ Json formats_json(const ExpertWeights& weights) {
 
 std::string formats_text(const ExpertWeights& weights) {
   const Json formats = formats_json(weights);
-  std::string text;
+  std::vector<std::string> parts;
   bool uniform = true;
   for (const auto& entry : formats.items()) {
     uniform = uniform && entry.value() == formats["up"];
-    text += (text.empty() ? "" : ", ") + entry.key() + " " + entry.value().get<std::string>();
+    parts.push_back(entry.key() + " " + entry.value().get<std::string>());
   }
-  return uniform ? formats["up"].get<std::string>() : text;
+  return uniform ? formats["up"].get<std::string>() : fmt::to_string(fmt::join(parts, ", "));
 }
 
 std::string routing_text(const LayerSpec& spec) {
@@ -54,11 +54,11 @@ void print_field(std::string_view name, std::string_view value) {
 }
 
 std::string joined(const Json& items) {
-  std::string text;
+  std::vector<std::string> texts;
   for (const Json& item : items) {
-    text += (text.empty() ? "" : ", ") + (item.is_string() ? item.get<std::string>() : item.dump());
+    texts.push_back(item.is_string() ? item.get<std::string>() : item.dump());
   }
-  return text;
+  return fmt::to_string(fmt::join(texts, ", "));
 }
 
 std::string bytes_text(int64_t bytes) {

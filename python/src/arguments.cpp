@@ -1,5 +1,7 @@
 #include "arguments.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -148,10 +150,8 @@ size_t Arguments::index_among(std::span<const std::string_view> choices, const c
                               nb::handle value) const {
   const auto found = std::find(choices.begin(), choices.end(), text(name, value));
   if (found != choices.end()) return static_cast<size_t>(found - choices.begin());
-  std::string known;
-  for (const std::string_view choice : choices) known.append(known.empty() ? "" : ", ") += choice;
-  throw InvalidArgument(subject(name) + " must be one of " + known + "; got " +
-                        nb::repr(value).c_str());
+  throw InvalidArgument(fmt::format("{} must be one of {}; got {}", subject(name),
+                                    fmt::join(choices, ", "), nb::repr(value).c_str()));
 }
 
 }  // namespace moemesh::python

@@ -108,12 +108,12 @@ const std::vector<NamedArguments::Argument>& NamedArguments::tensors() const {
 namespace {
 
 api::sharded::OutlinedOp find_outlined_op(const std::string& name) {
-  std::string known;
+  std::vector<std::string_view> known;
   for (const api::sharded::OutlinedOp& op : api::sharded::outlined_ops()) {
     if (op.name == name) return op;
-    known.append(known.empty() ? "" : ", ").append(op.name);
+    known.emplace_back(op.name);
   }
-  fail("infer_spmd: unknown op '{}'; expected one of {}", name, known);
+  fail("infer_spmd: unknown op '{}'; expected one of {}", name, fmt::join(known, ", "));
 }
 
 SpmdResult infer_outlined(const api::sharded::OutlinedOp& op, const Shape& mesh,

@@ -1,14 +1,12 @@
 #include "core/check.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 namespace moemesh {
 
-std::string shape_text(const Dims& shape) {
-  std::string text = "[";
-  for (const int64_t size : shape) text += (text.size() > 1 ? ", " : "") + std::to_string(size);
-  return text + "]";
-}
+std::string shape_text(const Dims& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 std::string describe(const Tensor& tensor) {
   if (!tensor.defined()) return "no tensor";

@@ -1,6 +1,9 @@
 #include "core/formats.h"
 
+#include <fmt/ranges.h>
+
 #include <string>
+#include <vector>
 
 #include "core/check.h"
 
@@ -30,11 +33,11 @@ DType parse_dtype(std::string_view name) {
 }
 
 std::string format_names(bool (*qualifies)(DType)) {
-  std::string names;
+  std::vector<std::string_view> names;
   for (const Format& format : kFormats) {
-    if (qualifies(format.dtype)) names.append(names.empty() ? "" : ", ").append(format.name);
+    if (qualifies(format.dtype)) names.push_back(format.name);
   }
-  return names;
+  return fmt::to_string(fmt::join(names, ", "));
 }
 
 }  // namespace moemesh

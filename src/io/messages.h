@@ -32,9 +32,4 @@ auto about_tensor(std::string_view path, std::string_view tensor, const Body& bo
   }
 }
 
-/// Appends `item` to a list with commas.
-inline void append_item(std::string& list, std::string_view item) {
-  list.append(list.empty() ? "" : ", ").append(item);
-}
-
 }  // namespace moemesh::io

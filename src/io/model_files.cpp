@@ -1,5 +1,7 @@
 #include "io/model_files.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "core/formats.h"
@@ -55,13 +57,13 @@ const TensorInfo& ModelFiles::at(std::string_view name) const {
 Tensor ModelFiles::view(const TensorInfo& info) const {
   const InputFile& file = files.at(static_cast<size_t>(info.file));
   if (!info.supported) {
-    std::string known;
+    std::vector<std::string_view> known;
     for (const Format& format : kFormats) {
       const bool storable = is_gguf ? format.gguf_id >= 0 : !format.safetensors_name.empty();
-      if (storable && is_weight_format(format.dtype)) append_item(known, format.name);
+      if (storable && is_weight_format(format.dtype)) known.push_back(format.name);
     }
     fail_in(file.path, "tensor {} has the unsupported type {}; the supported ones are {}",
-            quote(info.name), quote(info.type), known);
+            quote(info.name), quote(info.type), fmt::join(known, ", "));
   }
   require_whole(file);
   return Tensor::view(file.bytes.data() + info.offset, info.shape, info.dtype, {}, file.owner);

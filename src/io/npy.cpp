@@ -1,5 +1,7 @@
 #include "io/npy.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <charconv>
@@ -107,12 +109,13 @@ class NpyHeaderParser {
 };
 
 DType npy_dtype(std::string_view path, std::string_view descr) {
-  std::string known;
+  std::vector<std::string_view> known;
   for (const auto& [code, dtype] : kNpyTypes) {
     if (descr.find_first_of("<>|=") == 0 && descr.substr(1) == code) return dtype;
-    io::append_item(known, dtype_name(dtype));
+    known.push_back(dtype_name(dtype));
   }
-  io::fail_in(path, "holds the type {}; expected one of {}", io::quote(descr), known);
+  io::fail_in(path, "holds the type {}; expected one of {}", io::quote(descr),
+              fmt::join(known, ", "));
 }
 
 void swap_byte_order(const Tensor& array) {

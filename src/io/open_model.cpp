@@ -1,4 +1,6 @@
 // Finds the files that a path stands for: folders, Hub caches, shards and splits.
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <charconv>
 #include <filesystem>
@@ -169,9 +171,9 @@ fs::path only_model_in(const fs::path& folder) {
     }
     if (models.size() == 1) return folder / *models.begin();
     if (models.empty()) continue;
-    std::string list;
-    for (const std::string& name : models) append_item(list, quote(name));
-    fail_in(folder.string(), "holds several models; name one of {}", list);
+    std::vector<std::string> quoted(models.size());
+    std::ranges::transform(models, quoted.begin(), quote);
+    fail_in(folder.string(), "holds several models; name one of {}", fmt::join(quoted, ", "));
   }
   const bool pickled =
       names.contains("pytorch_model.bin") || names.contains("pytorch_model.bin.index.json");

@@ -1,5 +1,7 @@
 #include "meta/require.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 
 #include "core/check.h"
@@ -38,13 +40,11 @@ void require_shape(std::string_view name, const Tensor& tensor, std::string_view
   if (std::equal(sizes.begin(), sizes.end(), tensor.shape().begin(), tensor.shape().end(), fits)) {
     return;
   }
-  std::string known;
-  for (const int64_t size : sizes) {
-    known += (known.empty() ? "" : ", ") + (size == kAnySize ? "any" : std::to_string(size));
-  }
+  std::vector<std::string> known;
+  for (const int64_t size : sizes) known.push_back(size == kAnySize ? "any" : std::to_string(size));
   const bool any_known = std::max(sizes) != kAnySize;
-  fail("{} must have shape {}{}; got {}", name, dims, any_known ? " = [" + known + "]" : "",
-       describe(tensor));
+  fail("{} must have shape {}{}; got {}", name, dims,
+       any_known ? fmt::format(" = [{}]", fmt::join(known, ", ")) : "", describe(tensor));
 }
 
 void require_optional(std::string_view name, const Tensor& tensor, std::string_view dims,

@@ -1,6 +1,8 @@
 // Turns a layer's tensors, in whichever layout the files have, into views of one form.
 #include "models/describe_layer.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 #include <span>
@@ -19,14 +21,15 @@ namespace {
 
 /// "0, 2-5"
 std::string ranges_text(const std::vector<int>& numbers) {
-  std::string text;
+  constexpr size_t kMostRanges = 64;
+  std::vector<std::string> ranges;
   for (size_t first = 0, last = 0; first < numbers.size(); first = ++last) {
-    if (text.size() > 500) return text + ", ...";
+    if (ranges.size() == kMostRanges) return fmt::format("{}, ...", fmt::join(ranges, ", "));
     while (last + 1 < numbers.size() && numbers[last + 1] - 1 == numbers[last]) ++last;
-    append_item(text, first == last ? std::to_string(numbers[first])
-                                    : fmt::format("{}-{}", numbers[first], numbers[last]));
+    ranges.push_back(first == last ? std::to_string(numbers[first])
+                                   : fmt::format("{}-{}", numbers[first], numbers[last]));
   }
-  return text;
+  return fmt::to_string(fmt::join(ranges, ", "));
 }
 
 [[noreturn]] void fail_for_layer(const ModelFiles& model, int layer) {

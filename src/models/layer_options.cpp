@@ -1,5 +1,7 @@
 #include "models/layer_options.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
@@ -227,14 +229,14 @@ const Family& family_of(const ModelFiles& model) {
   }
   if (family != nullptr) return *family;
 
-  std::string known;
+  std::vector<std::string_view> known;
   for (const Family& row : kFamilies) {
     for (const std::string_view name : names_of(row, model.is_gguf)) {
-      if (!known.ends_with(name)) append_item(known, name);
+      if (std::ranges::count(known, name) == 0) known.push_back(name);
     }
   }
   fail_in(model.config.path(), "{} {} is no known MoE family; those are {}",
-          model.is_gguf ? "architecture" : "model_type", quote(type), known);
+          model.is_gguf ? "architecture" : "model_type", quote(type), fmt::join(known, ", "));
 }
 
 void read_layer_options(const ModelFiles& model, const Config& config, const Family& family,

@@ -1,5 +1,7 @@
 #include "models/layer_tensors.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <charconv>
 #include <set>
@@ -36,12 +38,13 @@ void NamedTensor::require_shape(const Shape& expected, std::string_view reason) 
   if (std::ranges::equal(tensor.shape(), expected, fits)) return;
   // The files hold a list as single matrices, so those are what a message speaks of.
   const int skipped = tensor.is_list() ? 1 : 0;
-  std::string sizes;
+  std::vector<std::string> sizes;
   for (auto size = expected.begin() + skipped; size != expected.end(); ++size) {
-    append_item(sizes, *size < 0 ? "any" : std::to_string(*size));
+    sizes.push_back(*size < 0 ? "any" : std::to_string(*size));
   }
   fail_in(path, "tensor {} is {}; expected [{}] from {}", quote(name),
-          shape_text({tensor.shape().begin() + skipped, tensor.shape().end()}), sizes, reason);
+          shape_text({tensor.shape().begin() + skipped, tensor.shape().end()}),
+          fmt::join(sizes, ", "), reason);
 }
 
 LayerTensors::LayerTensors(const ModelFiles& model, int layer)
@@ -120,14 +123,14 @@ NamedTensor LayerTensors::get(const Spellings& spellings, int64_t experts) const
   if (found.defined()) return found;
   const auto block = std::ranges::find_if(
       names_.blocks, [&](auto name) { return model_.has_prefix(prefix_ + std::string(name)); });
-  std::string tried;
+  std::vector<std::string> tried;
   for (const std::string_view spelling : spellings) {
     const std::string name =
         fmt::format("{}{}{}", prefix_, block == names_.blocks.end() ? "" : *block, spelling);
-    tried += (tried.empty() ? "" : " or ") + quote(for_expert(name, 0));
+    tried.push_back(quote(for_expert(name, 0)));
   }
   fail_in(model_.paths.size() == 1 ? model_.paths.front() : model_.path, "tensor {} is missing",
-          tried);
+          fmt::join(tried, " or "));
 }
 
 NamedTensor LayerTensors::companion(const NamedTensor& weight, std::string_view leaf) const {
