@@ -60,8 +60,8 @@ Units multiples() {
   return units;
 }
 
-/// An option such as "--link 1.25G" or "--latency 50us". CLI11's own would ignore case, and so read
-/// "10Gb" as bytes.
+/// An option such as "--link 1.25G" or "--latency 50us". CLI::AsNumberWithUnit would round it to
+/// six digits, refuse "µs", and take a unit without a number.
 void add_quantity(CLI::App& command, const char* name, std::optional<double>& value,
                   const char* help, const Units& units, double least, const char* example) {
   const auto rewrite = [=](std::string& text) {
@@ -135,8 +135,8 @@ void add_layer_choice(CLI::App& command, LayerOptions& options, CLI::Option* for
                    "Make each token's result independent of its batch");
 }
 
-CLI::Option* add_pack_option(CLI::App& command, std::string& choice, const std::string& usual) {
-  return command
+void add_pack_option(CLI::App& command, std::string& choice, const std::string& usual) {
+  command
       .add_option("--pack", choice,
                   "The weights' layout; off reads them in place. Default: " + usual)
       ->check(CLI::IsMember({"auto", "off", "compact", "fast"}));
@@ -150,11 +150,7 @@ void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* fo
       ->transform(whole_number(0, INT_MAX));
   command.add_option("--seed", options.seed, "Of the random weights and inputs")
       ->transform(whole_number(0, UINT64_MAX));
-  auto* pack = add_pack_option(command, options.pack, "compact");
-  command
-      .add_flag_callback(
-          "--no-pack", [&options] { options.pack = "off"; }, "The same as --pack off")
-      ->excludes(pack);
+  add_pack_option(command, options.pack, "compact");
   command.add_flag("--exact", options.exact, "Never round activations to int8 or bfloat16");
 }
 

@@ -1,4 +1,4 @@
-/* The C interface, for engines. Later releases only add to it. docs/c-api.md is its manual.
+/* The C interface, for engines. docs/c-api.md is its manual.
  *
  * Any number of threads may use a handle at once. Each _free function takes null too. Where a
  * function makes a handle, that is null after a failure. */
@@ -65,8 +65,8 @@ typedef struct moemesh_array {
 
 /* ---- Options ----
  *
- * Get a struct of options from its _default() function, or pass null for the defaults. New fields
- * go at the end, and `size` tells the library which ones the caller was compiled with. */
+ * Get a struct of options from its _default() function, or pass null for the defaults. `size` lets
+ * the library refuse a struct that was compiled with another release's fields. */
 
 /* ---- Contexts ---- */
 

@@ -46,14 +46,11 @@ moemesh_status status_of_current_exception() noexcept {
 }
 
 void Arguments::check_options_size(size_t given, size_t known) const {
-  if (given > known) {
-    fail(
-        "{}: options has {} bytes, and moemesh {} knows {}; it comes from a later release's header",
-        function_, given, moemesh_version(), known);
-  }
-  if (given == 0 || given % sizeof given != 0) {
-    fail("{}: options->size is {}; start from the struct's _default()", function_, given);
-  }
+  if (given == known) return;
+  fail(
+      "{}: options->size is {}, and moemesh {} expects {}; start from the struct's _default(), and "
+      "compile with this release's header",
+      function_, given, moemesh_version(), known);
 }
 
 DType Arguments::dtype(const char* name, moemesh_dtype number) const {

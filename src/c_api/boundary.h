@@ -1,7 +1,6 @@
 // What every C function goes through: its arguments become C++'s, and its exceptions a status.
 #pragma once
 
-#include <cstring>
 #include <optional>
 #include <span>
 
@@ -73,13 +72,11 @@ class Arguments {
     return required(name, place) = nullptr;
   }
 
-  /// The fields that the caller's version of the struct has, over the defaults.
   template <class Options>
-  Options options(const Options* given, Options defaults) const {
+  Options options(const Options* given, const Options& defaults) const {
     if (given == nullptr) return defaults;
     check_options_size(given->size, sizeof defaults);
-    std::memcpy(&defaults, given, given->size);
-    return defaults;
+    return *given;
   }
 
   template <class Byte, class Pointer>

@@ -110,7 +110,7 @@ def test_the_fast_layout_says_what_it_costs(choice):
     assert ("the fast layout takes" in result.stderr) == (choice in ("auto", "fast"))
 
 
-@pytest.mark.parametrize("packing", [[], ["--no-pack"]], ids=["packed", "in place"])
+@pytest.mark.parametrize("packing", [[], ["--pack", "off"]], ids=["packed", "in place"])
 @pytest.mark.parametrize("weights", FLOATS + QUANTISED)
 def test_every_format_passes_the_check(weights, packing, tmp_path):
     arguments = ["run", *BLOCKS, "--format", weights, "--check", *packing]
@@ -309,5 +309,5 @@ def test_every_format_runs_on_an_older_cpu(cpu, isa):
     assert json.loads(run(*emulated, "info", "--json").stdout)["isa"] == isa
     for weights in FLOATS + QUANTISED:
         fast = [["--pack", "fast"]] if weights in CODEBOOK_FORMATS else []
-        for packing in ([], ["--no-pack"], *fast):
+        for packing in ([], ["--pack", "off"], *fast):
             run(*emulated, "run", *BLOCKS, "--format", weights, "--check", *packing)

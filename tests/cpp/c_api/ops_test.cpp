@@ -1,8 +1,6 @@
 // The C functions give the bits of the C++ ones, which have the tests against float64.
 #include <gmock/gmock.h>
 
-#include <cstddef>
-
 #include "c_api/arrays.h"
 #include "cpu/random_tensors.h"
 #include "moemesh/moemesh.h"
@@ -68,7 +66,7 @@ TEST_F(COps, RoutingTakesEveryOption) {
   EXPECT_TRUE(same_bits(ids_, expected.ids) && same_bits(weights_, expected.weights));
 }
 
-TEST_F(COps, ExpertsTakeEveryOptionAndOlderStructs) {
+TEST_F(COps, ExpertsTakeEveryOption) {
   const Tensor b = random_floats({3, 4, 64}, random_);
   const auto bias = [&](int index) { return b.select(0, index); };
   const auto scale = [&](int index) { return bias_.select(1, index); };
@@ -85,15 +83,10 @@ TEST_F(COps, ExpertsTakeEveryOptionAndOlderStructs) {
                                       arrays[3],
                                       arrays[4],
                                       arrays[5]};
-  ExpertOptions same{Activation::Silu, 1.7F,    2,        1,        bias(0),
-                     bias(1),          bias(2), scale(0), scale(1), scale(2)};
+  const ExpertOptions same{Activation::Silu, 1.7F,    2,        1,        bias(0),
+                           bias(1),          bias(2), scale(0), scale(1), scale(2)};
   ASSERT_EQ(experts(&options), MOEMESH_OK);
   EXPECT_TRUE(same_bits(y_, moe_experts(x_, ids_, weights_, w_, w_, w_, same, true)));
-
-  options.size = offsetof(moemesh_moe_experts_options, weight_input);
-  same.gate_scale = same.up_scale = same.down_scale = {};
-  ASSERT_EQ(experts(&options), MOEMESH_OK);
-  EXPECT_TRUE(same_bits(y_, moe_experts(x_, ids_, weights_, w_, w_, w_, same)));
 
   options = moemesh_moe_experts_options_default();
   ASSERT_EQ(experts(&options), MOEMESH_OK);
@@ -166,10 +159,10 @@ TEST_F(COps, NameEachMistakeAndWriteNothing) {
   auto options = moemesh_moe_experts_options_default();
   options.activation = 256;
   expect_refusal(experts(&options), "moe_experts: activation must be from 0 to 4; got 256");
-  options.size += 8;
-  expect_refusal(experts(&options), "a later release");
-  options = {};
-  expect_refusal(experts(&options), "start from the struct's _default()");
+  for (const size_t size : {size_t{0}, sizeof options - 8, sizeof options + 8}) {
+    options.size = size;
+    expect_refusal(experts(&options), "_default(), and compile with this release's header");
+  }
   ids_.data<int32_t>()[17] = 4;
   expect_refusal(experts(nullptr), "ids[8, 1] must be -1 or in 0..3; got 4");
   EXPECT_TRUE(same_bits(y_, Tensor::zeros({9, 64}, DType::Float32)));
