@@ -9,6 +9,7 @@ endif()
 
 install(TARGETS moemesh EXPORT moemesh-targets INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY include/ ${MOEMESH_GENERATED_DIR}/include/ TYPE INCLUDE FILES_MATCHING PATTERN *.h)
+install(FILES LICENSE NOTICE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/moemesh)
 
 # The library looks for the plug-in in its own folder.
 if(TARGET moemesh_mpi)

@@ -1,5 +1,6 @@
 """The wheel as other projects use it."""
 
+import importlib.metadata
 import re
 import sys
 
@@ -55,6 +56,16 @@ assert "libmpi" not in open("/proc/self/maps").read()
 """
     run(sys.executable, "-c", script, cwd=example)
     assert_layer_0_was_run(example, "python.npy")
+
+
+def test_the_licences_are_shipped():
+    """The wheel is built from the sdist, and holds what `cmake --install` installs."""
+    require_wheel()
+    assert "The ggml authors" in (ROOT / "NOTICE").read_text()
+    metadata = importlib.metadata.distribution("moemesh")
+    for name in ("LICENSE", "NOTICE"):
+        assert metadata.read_text(f"licenses/{name}") == (ROOT / name).read_text()
+        assert (PREFIX / "share/doc/moemesh" / name).read_text() == (ROOT / name).read_text()
 
 
 def test_binaries_need_only_the_c_and_cpp_runtimes():

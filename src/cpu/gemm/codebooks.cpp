@@ -1,5 +1,5 @@
 // These tables define the formats. They come from ggml, by Iwan Kawrakow and the ggml authors,
-// under the MIT licence. tests/python/test_formats.py compares every entry with the gguf package.
+// under NOTICE's MIT licence. test_formats.py compares every entry with the gguf package.
 #include "cpu/gemm/kernels/codebooks.h"
 
 namespace moemesh::cpu {

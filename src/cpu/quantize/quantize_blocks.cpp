@@ -11,6 +11,7 @@ namespace moemesh::cpu {
 namespace fit {
 namespace {
 
+// ggml's levels, by Iwan Kawrakow; see NOTICE.
 constexpr std::array<float, 16> kIq4Levels = {-127, -104, -83, -65, -49, -35, -22, -10,
                                               1,    13,   25,  38,  53,  69,  89,  113};
 constexpr std::array<float, 15> kFp4Levels = {-6,   -4, -3,   -2, -1.5F, -1, -0.5F, 0,

@@ -64,7 +64,7 @@ struct CodeDecoder : BlockOf<Type, In> {
     const auto shifted = as<Vector<uint8_t, 16>>(table) + uint8_t{Zero};
     return S::shuffle_bytes(S::repeat_quad(as<Vector<uint32_t, 4>>(shifted)), indices);
   }
-  MOEMESH_INLINE static auto iq4_levels(typename S::Words indices) {
+  MOEMESH_INLINE static auto iq4_levels(typename S::Words indices) {  // ggml's; see NOTICE
     return levels<kFullByteZero>(Vector<int8_t, 16>{-127, -104, -83, -65, -49, -35, -22, -10, 1, 13,
                                                     25, 38, 53, 69, 89, 113},
                                  indices);
