@@ -4,6 +4,7 @@ import json
 
 import numpy as np
 
+import moemesh as mm
 from cases import require
 
 gguf = require("gguf")
@@ -79,6 +80,13 @@ def random_blocks(rng, format, shape, fill=None):
 
 def nibbles(codes):
     return np.stack([codes & 15, codes >> 4], -1).reshape(*codes.shape[:-1], -1)
+
+
+def layer_weight(rng, format, shape):
+    """Quantised Gaussian values, or random blocks of a format that `quantize` does not make."""
+    if format in GGUF_FORMATS and format not in ENCODED_FORMATS:
+        return mm.from_blocks(random_blocks(rng, format, shape), format, shape)
+    return mm.quantize(rng.standard_normal(shape, "f4") / shape[-1] ** 0.5, format)
 
 
 def random_scaled(rng, format, shape, fill=None):

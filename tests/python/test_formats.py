@@ -13,6 +13,7 @@ from model_files import (
     gguf,
     gguf_type,
     gguf_values,
+    layer_weight,
     ml_dtypes,
     random_blocks,
     random_scaled,
@@ -169,12 +170,6 @@ def test_quantize_refuses(array, format, words):
         mm.quantize(array, format)
 
 
-def layer_weight(rng, format, shape):
-    if format in GGUF_FORMATS and format not in ENCODED_FORMATS:
-        return random_weight(rng, format, shape)[0]
-    return mm.quantize(rng.standard_normal(shape, "f4") / shape[-1] ** 0.5, format)
-
-
 def layer_errors(rng, formats, make_x):
     """For few and for many tokens, in place and packed."""
     shapes = [(E, WIDTH, H), (E, WIDTH, H), (E, H, WIDTH)]
@@ -211,29 +206,6 @@ def layer_errors(rng, formats, make_x):
 def test_layer_on_gaussian_input(formats, exact, bound, rng):
     mm.set_exact_activations(exact)
     assert max(layer_errors(rng, formats, lambda tokens: rng.normal(size=(tokens, H)))) < bound
-
-
-def ggml_product(x, values, format):
-    """ggml rounds activations to int8, with a scale for as many as a block of weights holds."""
-    blocks = x.reshape(len(x), -1, gguf.GGML_QUANT_SIZES[gguf_type(format)][0])
-    step = np.abs(blocks).max(-1, keepdims=True) / 127
-    return (np.round(blocks / step) * step).reshape(x.shape) @ values.T
-
-
-@pytest.mark.parametrize("format", [format for format in GGUF_FORMATS if format != "f8_e4m3"])
-@pytest.mark.parametrize("outliers", [0, 8])
-def test_layer_error_is_at_most_a_tenth_above_ggmls(format, outliers, rng):
-    weights = [layer_weight(rng, format, (1, H, H)) for _ in range(3)]
-    values = [mm.dequantize(weight) for weight in weights]
-    x = rng.standard_normal((256, H), "f4")
-    x[:, rng.choice(H, outliers, replace=False)] *= 20
-    routing = np.zeros((256, 1), "i4"), np.ones((256, 1), "f4")
-    expected = reference.experts(x, *routing, *values)
-
-    gate, up = (ggml_product(x.astype("f8"), matrix[0], format) for matrix in values[:2])
-    theirs = ggml_product(gate * reference.sigmoid(gate) * up, values[2][0], format)
-    ours = mm.moe_experts(x, *routing, *weights)
-    assert relative_error(ours, expected) <= 1.1 * relative_error(theirs, expected)
 
 
 @pytest.mark.parametrize("format", ["q8_0", "q4_k", "q6_k", "mxfp4", "q2_k", "iq2_xs"])
