@@ -50,6 +50,17 @@ SETTINGS = {
     | {"indexer_head_dim": 256},
     "nemotron_h": {"moe_intermediate_size": 7680},
 }
+# Only these families may call their other weights rough, and be off by up to this factor.
+ROUGH = {
+    "deepseek_v4": 2,
+    "gemma4_text": 3.5,
+    "glm5_next_text": 2.2,
+    "kimi_linear": 1.25,
+    "mimo_v2_flash": 1.15,
+    "qwen4_exp_text": 1.25,
+    "qwen4_moe_text": 1.25,
+    "step3p5": 1.005,
+}
 
 
 @pytest.mark.parametrize("model_type", sorted({each.model_type for each in VARIANTS.values()}))
@@ -65,8 +76,9 @@ def test_a_config_gives_the_parameters_of_transformers(model_type, tmp_path):
 
     result = plan(tmp_path, "--format", "f32", *MACHINE)
     assert result["expert_bytes_per_rank"] == [4 * experts]
-    is_rough = any("rough" in warning for warning in result["warnings"])
-    assert is_rough or result["other_weight_bytes"] == pytest.approx(4 * others, rel=0.005)
+    assert any("rough" in warning for warning in result["warnings"]) == (model_type in ROUGH)
+    factor = ROUGH.get(model_type, 1.005)
+    assert 1 / factor <= result["other_weight_bytes"] / (4 * others) <= factor
 
 
 def test_a_folder_gives_the_bytes_of_its_files(tmp_path):

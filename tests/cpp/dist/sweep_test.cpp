@@ -29,6 +29,7 @@ std::set<uint64_t> sample_of(uint64_t count) {
 }
 
 void sweep_on(const ProcessMesh& mesh, const Tensors& inputs, const Op& op, double tolerance) {
+  ASSERT_GT(sweep_limit(), 0U) << "MOEMESH_SWEEP_LIMIT must be a number above 0";
   const Tensors expected = op(inputs);
   std::vector<Tensors> forms;
   uint64_t combinations = 1;
