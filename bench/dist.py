@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""The figures of docs/parallel.md, on two ranks of one thread each.
+"""Measures speed, memory and traffic on two ranks of one thread each; see docs/parallel.md.
 
     bench/dist.py [scaling] [memory] [bytes] [dtensor]
 
@@ -14,7 +14,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -23,6 +22,7 @@ from typing import Any, Literal
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
+from harness.rounds import alternate, timed
 from numpy.typing import NDArray
 
 import moemesh as mm
@@ -70,29 +70,33 @@ def from_all_ranks(mesh: mm.ProcessMesh, value: float) -> Any:
     return mm.from_local(np.array([value], np.float64), mesh, [mm.Shard(0)], [mesh.size]).full()
 
 
-def seconds_of(mesh: mm.ProcessMesh, call: Callable[[], object], repeats: int = 1) -> float:
-    """The slowest rank's time for one call."""
+def slowest(mesh: mm.ProcessMesh, call: Callable[[], object], repeats: int, number: int) -> float:
+    """A turn that all ranks start together: the slowest one's seconds for one call."""
+
+    def calls() -> None:
+        for _ in range(repeats):
+            call()
+
     mm.barrier(mesh)
-    start = time.perf_counter()
-    for _ in range(repeats):
-        call()
-    return float(from_all_ranks(mesh, time.perf_counter() - start).max()) / repeats
+    return float(from_all_ranks(mesh, timed(calls)(number)).max()) / repeats
 
 
 def scaling(mesh: mm.ProcessMesh, model: str) -> None:
-    """Each round times one rank, while the other sleeps, and then every plan on the same input."""
+    """Each round times one rank, while the other sleeps, and every plan, on the same input."""
     layers: dict[str, Callable[[Any], object]] = {
         "one rank": mm.MoeLayer.load(model) if mm.rank() == 0 else lambda _: None
     }
     layers |= {plan: mm.MoeLayer.load(model, mesh=mesh, plan=plan) for plan in PLANS}
-    rng = np.random.default_rng(1)
-    rounds = []
-    for _ in range(ROUNDS + 1):
-        x = gaussian(rng, TOKENS, HIDDEN)
-        rounds.append({name: seconds_of(mesh, partial(run, x)) for name, run in layers.items()})
-    for name in layers:
-        seconds = statistics.median(times[name] for times in rounds[1:])
-        ratios = sorted(times["one rank"] / times[name] for times in rounds[1:])
+    inputs = gaussian(np.random.default_rng(1), ROUNDS + 1, TOKENS, HIDDEN)
+
+    def turn(layer: Callable[[Any], object], number: int) -> float:
+        return slowest(mesh, partial(layer, inputs[number]), 1, number)
+
+    samples = alternate({name: partial(turn, layer) for name, layer in layers.items()}, ROUNDS + 1)
+    for name, times in samples.items():
+        # The first round warms up.
+        seconds = statistics.median(times[1:])
+        ratios = sorted(np.divide(samples["one rank"], times)[1:])
         say(
             f"{name:9} {1e3 * seconds:7.1f} ms  {statistics.median(ratios):.2f}x"
             f"  (rounds from {ratios[0]:.2f} to {ratios[-1]:.2f})"
@@ -168,9 +172,8 @@ def dtensor(mesh: mm.ProcessMesh, model: str) -> None:
         ("S(1) by S(0), left Partial", (1, 0), False),
         ("S(1) by S(0), then the whole value", (1, 0), True),
     ]:
-        contenders = calls(dims, whole)
-        rounds = [[seconds_of(mesh, call, 200) for call in contenders] for _ in range(ROUNDS)]
-        own, other = np.median(rounds, axis=0) * 1e6
+        turns = {n: partial(slowest, mesh, call, 200) for n, call in enumerate(calls(dims, whole))}
+        own, other = (1e6 * statistics.median(each) for each in alternate(turns, ROUNDS).values())
         say(f"{name:36} moemesh {own:6.1f} us, DTensor {other:6.1f} us, ratio {own / other:.2f}")
     dist.destroy_process_group()
 

@@ -6,8 +6,6 @@ Needs the installed package and gguf. docs/training.md has the method.
 
 import argparse
 import os
-import time
-from collections.abc import Callable
 from itertools import product
 from statistics import median
 
@@ -15,7 +13,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
 from harness.problem import FORMATS, SHAPES, Problem, Weight
-from harness.rounds import alternate
+from harness.rounds import alternate, timed
 from harness.tables import markdown
 
 import moemesh as mm
@@ -50,15 +48,8 @@ def measure(problem: Problem, rounds: int) -> tuple[float, float]:
         routed, _ = mm.moe_routing_topk_grad(x, router, weights_grad, shape.top_k, frozen=True)
         mm.add(x_grad, routed)
 
-    def timed(run: Callable[[], None]) -> Callable[[int], float]:
-        def turn(_round: int) -> float:
-            start = time.perf_counter()
-            run()
-            return time.perf_counter() - start
-
-        run()
-        return turn
-
+    forward()
+    backward()
     seconds = alternate({"forward": timed(forward), "backward": timed(backward)}, rounds)
     return median(seconds["forward"]), median(seconds["backward"])
 

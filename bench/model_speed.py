@@ -8,14 +8,16 @@ import json
 import shutil
 import subprocess
 import time
-from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
+from itertools import chain
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 from typing import Any, NamedTuple
 
 import torch
 import transformers
+from harness.rounds import alternate
 from harness.tables import markdown
 from model_random import CONFIGS, checkpoint_of, random_model
 
@@ -23,6 +25,7 @@ import moemesh as mm
 import moemesh.transformers
 
 PREFILL_TOKENS, DECODE_STEPS = 512, 32
+RUNS = 2  # in one turn beside llama.cpp
 
 
 class Timing(NamedTuple):
@@ -94,14 +97,17 @@ def beside_transformers(args: argparse.Namespace) -> None:
         "moemesh, optimized": (packed, "moemesh", True),
         "moemesh, optimized, own threads": (packed, "moemesh", False),
     }
-    timings: dict[tuple[str, str], list[Timing]] = defaultdict(list)
-    for _ in range(args.rounds):
-        for name, (watch, implementation, openmp) in contenders.items():
-            watch.model.set_experts_implementation(implementation)
-            mm.use_openmp_threads(openmp)
-            timings["decode", name] += watch.decode()
-            if name != "batched_mm":  # It would copy an expert for each of 4096 slots.
-                timings["prefill", name] += watch.prefill()
+
+    def turn(phase: str, name: str, _round: int) -> list[Timing]:
+        watch, implementation, openmp = contenders[name]
+        watch.model.set_experts_implementation(implementation)
+        mm.use_openmp_threads(openmp)
+        return watch.prefill() if phase == "prefill" else watch.decode()
+
+    cases = [(phase, name) for name in contenders for phase in ("decode", "prefill")]
+    # In a prefill, batched_mm would copy an expert for each of 4096 slots.
+    turns = {case: partial(turn, *case) for case in cases if case != ("prefill", "batched_mm")}
+    timings = {case: [*chain(*each)] for case, each in alternate(turns, args.rounds).items()}
 
     alone = layer_alone(args.moemesh, model.config) if args.moemesh else {}
     lines = []
@@ -119,9 +125,9 @@ def beside_transformers(args: argparse.Namespace) -> None:
 
 
 def llama_seconds(command: str, path: Path) -> dict[str, list[float]]:
-    options = f"-p {PREFILL_TOKENS} -n {DECODE_STEPS} -r 2 -t {torch.get_num_threads()} -o json"
+    options = f"-p {PREFILL_TOKENS} -n {DECODE_STEPS} -r {RUNS} -t {torch.get_num_threads()}"
     output = subprocess.check_output(
-        [command, "-m", path, *options.split()], stderr=subprocess.DEVNULL
+        [command, "-m", path, *options.split(), "-o", "json"], stderr=subprocess.DEVNULL
     )
     prefill, decode = json.loads(output)
     return {
@@ -133,19 +139,24 @@ def llama_seconds(command: str, path: Path) -> dict[str, list[float]]:
 def beside_llama(args: argparse.Namespace, path: Path) -> None:
     watch = Stopwatch(moemesh.transformers.from_pretrained(path, dtype=args.dtype))
     watch.prefill()  # As llama-bench warms up.
-    ours: dict[str, list[Timing]] = defaultdict(list)
-    theirs: dict[str, list[float]] = defaultdict(list)
-    for _ in range(args.rounds):
-        for _ in range(2):
-            ours["prefill"] += watch.prefill()
+
+    def ours(_round: int) -> dict[str, list[Timing]]:
+        runs: dict[str, list[Timing]] = {"prefill": [], "decode": []}
+        for _ in range(RUNS):
+            runs["prefill"] += watch.prefill()
             # llama-bench reports the mean of a run's steps.
-            steps = zip(*watch.decode(), strict=True)
-            ours["decode"].append(Timing(*(sum(part) / DECODE_STEPS for part in steps)))
-        for phase, samples in llama_seconds(args.llama_bench, path).items():
-            theirs[phase] += samples
+            runs["decode"].append(Timing(*map(mean, zip(*watch.decode(), strict=True))))
+        return runs
+
+    turns: dict[str, Callable[[int], dict[str, list[Any]]]] = {
+        "ours": ours,
+        "theirs": lambda _round: llama_seconds(args.llama_bench, path),
+    }
+    samples = alternate(turns, args.rounds)
     lines = []
     for phase, tokens in (("prefill", PREFILL_TOKENS), ("decode", 1)):
-        (seconds, in_experts), peer = medians(ours[phase]), median(theirs[phase])
+        own, theirs = ([run for runs in samples[name] for run in runs[phase]] for name in turns)
+        (seconds, in_experts), peer = medians(own), median(theirs)
         figures = [1e3 * in_experts, 1e3 * (seconds - in_experts), tokens / seconds, tokens / peer]
         lines.append([phase, *(f"{figure:.1f}" for figure in figures), f"{peer / seconds:.2f}x"])
     header = ["Phase", "In experts, ms", "Rest, ms", "Tokens/s", "llama.cpp's tokens/s", "Ratio"]

@@ -26,6 +26,17 @@ def alternate(
     return samples
 
 
+def timed(call: Callable[[], object]) -> Callable[[int], float]:
+    """A turn that gives the seconds of one call."""
+
+    def turn(_round: int) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+    return turn
+
+
 def rounded(value: float) -> float:
     return float(f"{value:.4g}")
 
