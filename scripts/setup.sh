@@ -6,15 +6,19 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.."
 venv=${MOEMESH_VENV:-$PWD/.venv}
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
 export PIP_DISABLE_PIP_VERSION_CHECK=1
+# Packages are installed without bytecode. If none were written, every process that a test starts
+# would compile torch and transformers again.
+unset PYTHONDONTWRITEBYTECODE
 
 say() { printf '\n== %s\n' "$*" >&2; }
 
-# Installs those of the named Debian packages that are missing.
+# Installs those of the named Debian packages that are missing. Scripts that run at once take turns.
 need() {
   if ! command -v apt-get >/dev/null; then
     echo "no apt-get here, so these Debian packages' equivalents are taken as present: $*" >&2
     return
   fi
+  flock 9
   local package missing=() apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq)
   for package; do
     [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] ||
@@ -25,7 +29,7 @@ need() {
   ((EUID == 0)) || apt=(sudo "${apt[@]}")
   "${apt[@]}" update
   "${apt[@]}" -o DPkg::Lock::Timeout=300 install -y --no-install-recommends "${missing[@]}" >/dev/null
-}
+} 9<scripts/setup.sh
 
 need_compiler() {
   need g++ git cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev python3-yaml

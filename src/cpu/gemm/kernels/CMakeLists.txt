@@ -14,8 +14,13 @@ target_compile_options(moemesh_kernels PRIVATE
 moemesh_add_kernels(generic/generic.cpp)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl)
   moemesh_add_kernels(avx2/avx2.cpp ${avx2})
+  # Races are the same in every set. So ThreadSanitizer's tests stop at AVX2, and the later sets,
+  # which take most of the compiler's time, are not optimised for it.
+  if(CMAKE_CXX_FLAGS MATCHES "-fsanitize=thread")
+    list(APPEND avx2 -O0)
+  endif()
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512vl)
   moemesh_add_kernels(avx2/avx_vnni.cpp ${avx2} -mavxvnni)
   moemesh_add_kernels(avx512/avx512.cpp ${avx512})
   moemesh_add_kernels(avx512/avx512_vnni.cpp ${avx512} -mavx512vnni)
