@@ -35,7 +35,7 @@ inline constexpr auto kDlpackTypes = [] {
 
 inline constexpr const char* kVersionedCapsule = "dltensor_versioned";
 
-/// What such a capsule points to.
+/// What such a capsule points to. The dlpack.h of Debian 12 is older, and lacks it.
 struct VersionedDlpack {
   uint32_t major;
   uint32_t minor;

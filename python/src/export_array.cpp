@@ -60,12 +60,7 @@ nb::object export_as(const Tensor& source, const DlpackType& type) {
 nb::object to_numpy(const Tensor& tensor) {
   const DlpackType& type = exported_type(tensor);
   if (type.dtype != DType::BFloat16) return export_as<nb::numpy>(tensor, type);
-  const nb::object ml_dtypes = nb::steal(PyImport_ImportModule("ml_dtypes"));
-  if (!ml_dtypes.is_valid()) {
-    if (!PyErr_ExceptionMatches(PyExc_ImportError)) throw nb::python_error();
-    PyErr_Clear();
-    return to_numpy(tensor.to(Device{}).to(DType::Float32));
-  }
+  const nb::object ml_dtypes = nb::module_::import_("ml_dtypes");
   const DlpackType bits{type.dtype, nb::dlpack::dtype_code::UInt, type.bits};
   return export_as<nb::numpy>(tensor, bits).attr("view")(ml_dtypes.attr("bfloat16"));
 }

@@ -142,14 +142,13 @@ def test_copies_that_are_asked_for_share_nothing(rng):
     assert_same_bits(mm.dequantize(copy.deepcopy(mm.pack(source))), source)
 
 
-def test_numpy_is_the_only_dependency():
+def test_bfloat16_reaches_numpy_without_torch():
     run_python("""
         import sys
-        sys.modules["ml_dtypes"] = None
         import numpy as np
         import moemesh as mm
         values = mm.asarray(np.array([1.00390625, 3], np.float32)).astype("bfloat16").numpy()
-        assert values.dtype == np.float32 and values.tolist() == [1, 3]
+        assert values.dtype.name == "bfloat16" and values.tolist() == [1, 3]
         assert "torch" not in sys.modules
     """)
 
