@@ -5,6 +5,7 @@ find_package(nanobind 3 CONFIG REQUIRED)
 
 set(package ${CMAKE_CURRENT_BINARY_DIR}/moemesh)
 set(ops_stub ${MOEMESH_GENERATED_DIR}/python/ops.pyi)
+set(torch_schemas ${MOEMESH_GENERATED_DIR}/python/torch_schemas.py)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cpp)
 nanobind_add_module(moemesh_python NOMINSIZE NB_SUPPRESS_WARNINGS
@@ -23,10 +24,12 @@ foreach(module ${modules})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/moemesh/${module} ${package}/${module} SYMBOLIC)
 endforeach()
 file(CREATE_LINK ${ops_stub} ${package}/_native/ops.pyi SYMBOLIC)
+file(CREATE_LINK ${torch_schemas} ${package}/torch/_schemas.py SYMBOLIC)
 
 # A wheel's install prefix is the package's folder, so the library, the command and the MPI plug-in
 # land in its lib/ and bin/ by their own install rules.
 if(SKBUILD)
   install(TARGETS moemesh_python LIBRARY DESTINATION .)
   install(FILES ${ops_stub} DESTINATION _native)
+  install(FILES ${torch_schemas} DESTINATION torch RENAME _schemas.py)
 endif()

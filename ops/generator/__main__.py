@@ -16,6 +16,7 @@ from . import (
     python_binding,
     python_stub,
     reference,
+    torch_schemas,
 )
 from .load import DefinitionError, load
 from .model import Api
@@ -37,6 +38,7 @@ FILES: dict[str, Callable[[Api], str]] = {
     "src/spmd/rules.h": cpp_sharded.rules_header,
     "python/ops.cpp": python_binding.source,
     "python/ops.pyi": python_stub.source,
+    "python/torch_schemas.py": torch_schemas.source,
     "docs/op-reference.md": reference.page,
 }
 

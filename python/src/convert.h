@@ -10,6 +10,8 @@ namespace moemesh::python {
 
 enum class ArrayKind : uint8_t { NumPy, Torch, Tensor };
 
+bool is_torch_tensor(nb::handle array);
+
 /// A list has the kind of its first item, and what is neither torch's nor ours counts as NumPy.
 ArrayKind kind_of(nb::handle array);
 

@@ -28,13 +28,6 @@ struct ReleaseArray {
 /// torch if the program has imported it; moemesh never does.
 nb::handle loaded_torch() { return PyDict_GetItemString(PyImport_GetModuleDict(), "torch"); }
 
-bool is_torch_tensor(nb::handle array) {
-  const nb::handle torch = loaded_torch();
-  if (!torch.is_valid()) return false;
-  const nb::object type = nb::getattr(torch, "Tensor", nb::none());
-  return type.is_type() && nb::isinstance(array, type);
-}
-
 [[noreturn]] void fail_dtype(nb::handle array) {
   const nb::object dtype = nb::getattr(array, "dtype", nb::getattr(array, "format", nb::none()));
   throw InvalidArgument(
@@ -151,6 +144,13 @@ Tensor view_dlpack(nb::handle array, bool is_torch) {
 }
 
 }  // namespace
+
+bool is_torch_tensor(nb::handle array) {
+  const nb::handle torch = loaded_torch();
+  if (!torch.is_valid()) return false;
+  const nb::object type = nb::getattr(torch, "Tensor", nb::none());
+  return type.is_type() && nb::isinstance(array, type);
+}
 
 ArrayKind kind_of(nb::handle array) {
   nb::object first = nb::borrow(array);

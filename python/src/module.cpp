@@ -1,5 +1,6 @@
 #include "bindings.h"
 #include "gil.h"
+#include "torch_routes.h"
 
 NB_MODULE(_native, module) {
   using namespace moemesh::python;
@@ -17,5 +18,6 @@ NB_MODULE(_native, module) {
   bind_spmd(module);
   bind_checkpoint(module);
   bind_layer(module);
-  bind_ops(module);
+  bind_with_torch_routes(module, bind_ops);
+  bind_torch_routes(module);
 }

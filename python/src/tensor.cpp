@@ -28,6 +28,11 @@ nb::object side_of(const Tensor& tensor) {
   return wrap(tensor.side(Which));
 }
 
+nb::object scale_block_of(const Tensor& tensor) {
+  if (!tensor.storage().scale_dtype) return nb::none();
+  return nb::make_tuple(tensor.scale_block().rows, tensor.scale_block().cols);
+}
+
 const Tensor& require_values(const Tensor& tensor) {
   if (tensor.is_distributed()) {
     throw NotAnArray("a DistTensor is not an array; use its local() or full()");
@@ -87,6 +92,8 @@ void bind_tensor(nb::module_& module) {
       .def_prop_ro("zero_points", side_of<Side::ZeroPoints>)
       .def_prop_ro("global_scale", side_of<Side::RowFactors>)
       .def_prop_ro("groups", side_of<Side::ColumnGroups>)
+      .def_prop_ro("block", scale_block_of, "The rows and columns that one of `scales` covers.")
+      .def("granule", &Tensor::granule, nb::arg("dim"), "A dim is cut only at multiples of this.")
       .def("numpy", numpy_of, "The values on the host; a view if they are there already.")
       .def("raw", raw_bytes, "The stored bytes as uint8, as from_blocks takes them.")
       .def(

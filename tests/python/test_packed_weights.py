@@ -133,3 +133,49 @@ def test_a_move_to_the_cpu_by_any_name_leaves_it_packed(models, device, dtype):
     assert torch.equal(outputs(moved), outputs(expected))
     assert moved.get_memory_footprint() == expected.get_memory_footprint()
     assert moved.get_parameter(NAMES[2]).to("cpu", copy=True).zero_().count_nonzero() == 0
+
+
+READS = {
+    "band": lambda weight: weight[1:3],
+    "one": lambda weight: weight[-1],
+    "nested": lambda weight: weight[1:][2:4][1, ::2],
+    "split": lambda weight: weight.data.split(2)[1].double(),
+    "transposed": lambda weight: weight.transpose(0, -1)[..., 2:4].reshape(-1),
+    "bits": lambda weight: weight.view(torch.int16)[3],
+    "empty": lambda weight: weight[2:2],
+    "gathered": lambda weight: weight[torch.tensor([[-1, 2], [2, 1]])],
+    "selected": lambda weight: weight.index_select(0, torch.tensor([3, 0])),
+    "in another dtype": lambda weight: weight.bfloat16()[4:5],
+}
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("name", [NAMES[0], NAMES[2]])
+def test_reading_some_rows_expands_only_those(pair, name, read, monkeypatch):
+    plain, packed = (model.get_parameter(name) for model in pair)
+    expanded, dequantize = [], mm.dequantize
+    monkeypatch.setattr(mm, "dequantize", lambda w: expanded.append(w.shape) or dequantize(w))
+    assert torch.equal(READS[read](packed), READS[read](plain))
+    assert sum(map(np.prod, expanded)) <= plain.numel() / 2
+
+
+def test_forward_mode_gives_the_plain_models_tangent(models):
+    def tangent(model):
+        model.set_attn_implementation("eager")
+        x = model.get_input_embeddings()(torch.tensor([[1, 2, 3]]))
+        return torch.func.jvp(lambda x: model(inputs_embeds=x).logits, (x,), (x.flip(1),))[1]
+
+    plain, packed = map(copy.deepcopy, models)
+    plain.set_experts_implementation("eager")
+    assert error(tangent(packed), tangent(plain)) < 1e-4
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_autocast_gives_the_plain_models_dtypes(models, dtype):
+    x = torch.randn(3, 64)
+    with torch.autocast("cpu", dtype):
+        linears = [model.model.layers[0].self_attn.v_proj(x) for model in models]
+        logits = [outputs(model, torch.tensor([[1]])) for model in models]
+    for expected, found in (linears, logits):
+        assert found.dtype == expected.dtype == dtype
+        assert error(found, expected) < 4 * torch.finfo(dtype).eps

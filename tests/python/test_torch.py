@@ -166,6 +166,42 @@ def test_opcheck(case):
     assert set(torch.library.opcheck(op, (), arguments_of(case)).values()) == {"SUCCESS"}
 
 
+@pytest.mark.parametrize("case", ["experts", "experts-options", "ffn", "grouped"])
+@pytest.mark.parametrize("compiled", [False, True], ids=["eager", "compiled"])
+def test_a_weight_may_be_a_list(case, compiled):
+    op = CASES[case][0]
+
+    def with_lists(**given):
+        lists = {name: list(given[name]) for name in given if name in MATRICES or "bias" in name}
+        return getattr(ops, op)(**given | lists)
+
+    torch.compiler.reset()
+    function = torch.compile(with_lists, backend="eager", fullgraph=True)
+    check(function if compiled else with_lists, op, arguments_of(case))
+
+
+def test_a_list_is_not_copied_and_trains_in_part():
+    x, frozen, trained = torch.ones(2, H), torch.ones(3, H), torch.ones(3, H, requires_grad=True)
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda one: kept.append(one) or one, lambda t: t):
+        y = ops.grouped_matmul(x, torch.tensor([[1], [1]]), [frozen, trained])
+    assert list(map(id, kept[-2:])) == [id(frozen), id(trained)]
+    y.sum().backward()
+    assert torch.equal(trained.grad, torch.full((3, H), 2.0))
+
+
+@pytest.mark.parametrize("case", ["experts", "ffn", "grouped", "matmul", "routing", "combine"])
+def test_autocast_lowers_the_products(case):
+    op, arguments = CASES[case][0], arguments_of(case)
+    is_product = case not in ("routing", "combine")
+    with torch.autocast("cpu", torch.bfloat16):
+        dtypes = [
+            value_and_gradients(getattr(library, op), arguments)[0].dtype for library in (ops, mm)
+        ]
+        check(getattr(ops, op), op, arguments, 2e-2 if is_product else 2e-5)
+    assert dtypes == [torch.bfloat16 if is_product else torch.float32, torch.float32]
+
+
 def test_a_compiled_layer_follows_its_weights_and_its_tokens():
     def layer(experts, routing, x, router, gate, up, down):
         return experts(x, *routing(x, router, K), gate=gate, up=up, down=down)

@@ -2,7 +2,6 @@
 
 import copy
 import itertools
-import pickle
 import types
 import weakref
 
@@ -188,6 +187,47 @@ def test_an_activation_that_changes_is_noticed():
     assert error(outputs(model), expected) < 1e-5
 
 
+HOOKS = {
+    "changes": lambda act, seen: act.register_forward_hook(lambda _, __, y: y * 2),
+    "before": lambda act, seen: act.register_forward_pre_hook(lambda _, args: args[0] + 1),
+    "watches": lambda act, seen: act.register_forward_hook(
+        lambda *args: seen.append(args[2].sum())
+    ),
+    "backward": lambda act, seen: act.register_full_backward_hook(lambda _, dx, __: (-dx[0],)),
+}
+
+
+@pytest.mark.parametrize("hook", HOOKS)
+@pytest.mark.parametrize("when", ["in place", "before optimize", "after optimize"])
+def test_a_hook_on_the_activation_runs(hook, when):
+    plain, model = family_model("qwen3"), family_model("qwen3")
+    model.set_experts_implementation("moemesh")
+    outputs(mt.optimize(model) if when == "after optimize" else model)
+    seen = [], []
+    handles = [
+        HOOKS[hook](one.model.layers[1].mlp.experts.act_fn, values)
+        for one, values in zip((plain, model), seen, strict=True)
+    ]
+    if when == "before optimize":
+        mt.optimize(model)
+    found, expected = gradients(model), gradients(plain)
+    assert_close(found, {name: expected[name] for name in found})
+    assert torch.allclose(*(torch.tensor(values).sum() for values in seen))
+    handles[1].remove()
+    assert moe_calls(model)[1].count("moe_experts") == 2
+
+
+def test_an_activation_that_changes_after_optimize_takes_effect():
+    plain, model = family_model("qwen3"), mt.optimize(family_model("qwen3"))
+    for one in (plain, model):
+        one.model.layers[0].mlp.experts.act_fn = torch.nn.GELU("tanh")
+        one.model.layers[1].mlp.experts.act_fn = torch.nn.PReLU()
+    with pytest.warns(UserWarning, match="matches none"):
+        found, expected = gradients(model), gradients(plain)
+    assert "model.layers.1.mlp.experts.act_fn.weight" in found
+    assert_close(found, {name: expected[name] for name in found})
+
+
 def test_a_model_that_would_never_call_is_reported():
     config = transformers.LlamaConfig(
         hidden_size=8, intermediate_size=8, num_attention_heads=2, num_hidden_layers=1, vocab_size=8
@@ -264,8 +304,6 @@ def test_rows_that_do_not_fit_the_format():
 
 def test_what_a_packed_model_refuses():
     model = mt.optimize(family_model("granite"))
-    with pytest.raises(RuntimeError, match="cannot be saved"):
-        pickle.dumps(model.lm_head)
     with pytest.raises(ValueError, match="only moemesh can read them"):
         model.set_experts_implementation("eager")
     with pytest.raises(ValueError, match="already packed"):

@@ -2,9 +2,14 @@
 
 import moemesh as _mm
 
-from ._experts import moe_combine, moe_expert_ffn, moe_experts
-from ._products import grouped_matmul, matmul
-from ._routing import moe_routing_topk
+from ._functions import (
+    grouped_matmul,
+    matmul,
+    moe_combine,
+    moe_expert_ffn,
+    moe_experts,
+    moe_routing_topk,
+)
 
 __all__ = [
     "grouped_matmul",

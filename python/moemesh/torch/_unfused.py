@@ -1,17 +1,20 @@
 """The experts as separate products, for what the fused op cannot do: low-rank terms before the
-activation, and gradients of biases and scales. It keeps each slot's activations."""
+activation, an activation that only Python code can compute, and gradients of biases and scales.
+It keeps each slot's activations."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._held import Held
-from ._operator import to_torch
-from ._products import grouped_matmul
+from ._held import is_handle
+from ._operator import stacked
+from ._ops import OPERATORS, dequantize
+
+grouped_matmul = OPERATORS["grouped_matmul"]
 
 
 class Activation(NamedTuple):
@@ -21,6 +24,10 @@ class Activation(NamedTuple):
     alpha: float = 1.0
     clamp: float | None = None
     up_offset: float = 0.0
+
+
+# From the results of [gate and] up to the input of down, all [T, K, I].
+OwnActivation = Callable[[list[Tensor]], Tensor]
 
 
 class Projection(NamedTuple):
@@ -38,7 +45,7 @@ def unfused_experts(
     ids: Tensor,
     weights: Tensor | None,
     projections: Sequence[Projection],
-    activation: Activation,
+    activation: Activation | OwnActivation,
     weight_input: bool = False,
 ) -> Tensor:
     """moe_experts, or moe_expert_ffn without `weights`. `projections` are [gate,] up and down."""
@@ -49,7 +56,11 @@ def unfused_experts(
     factor = None if weights is None else weights.to(x.dtype).masked_fill(ids < 0, 0).unsqueeze(-1)
     if factor is not None and weight_input:
         x, factor = x.unsqueeze(1) * factor, None
-    hidden = _activate(_project(x, ids, first), activation)
+    projected = _project(x, ids, first)
+    if isinstance(activation, Activation):
+        hidden = _activate(projected, activation)
+    else:
+        hidden = activation([one.to(dtype) for one in projected]).to(x.dtype)
     # Weighting the narrow side leaves nothing of the size [T, K, H] to keep for the backward pass.
     [out] = _project(hidden if factor is None else hidden * factor, ids, [down], factor)
     return (out if weights is None else out.sum(1)).to(dtype)
@@ -75,11 +86,18 @@ def _project(
     return results
 
 
-def _per_slot(values: Tensor | Held, ids: Tensor) -> Tensor:
+def as_floats(values: Any, like: Tensor) -> Tensor:
+    """Any argument that the library takes for an array, in float32."""
+    values = stacked(values)
+    is_own = isinstance(values, Tensor) and not is_handle(values)
+    floats: Tensor = values.float() if is_own else dequantize(like.detach(), values)
+    return floats
+
+
+def _per_slot(values: Any, ids: Tensor) -> Tensor:
     """Id -1 picks a row of zeros."""
-    if isinstance(values, Held):
-        values = to_torch(values.tensor.astype("float32"))
-    return torch.cat([values.float(), values.new_zeros(1, *values.shape[1:])])[ids]
+    floats = as_floats(values, ids)
+    return torch.cat([floats, floats.new_zeros(1, *floats.shape[1:])])[ids]
 
 
 def _activate(projected: list[Tensor], activation: Activation) -> Tensor:

@@ -6,11 +6,13 @@ and the kernel must then reproduce the code's values.
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_leaves
 
 import moemesh as mm
 from moemesh.torch._unfused import Activation
@@ -19,29 +21,108 @@ from ._layout import is_transposed
 
 # Beyond any clamp, and small enough that squares stay far from float32's limit.
 _FAR = 2.0**20
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_NOT_INPUTS = frozenset([*vars(nn.Module()), "_compiled_call_impl"])
 
 
-@dataclass
-class _Finding:
+class _Finding(NamedTuple):
     inputs: list[object]
-    activation: Activation | None
+    # The fields of an Activation. None if the kernels have no such activation.
+    kernel: tuple[Any, ...] | None
+
+
+class _HasWeights(Exception):
+    pass
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """An activation with weights may match a kernel today, but they can be loaded or trained."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.weights = set(map(id, [*module.parameters(), *module.buffers()]))
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.weights.isdisjoint(map(id, tree_leaves((args, kwargs)))):
+            raise _HasWeights
+        return func(*args, **kwargs or {})
+
+
+def _children(module: Any) -> list[Any]:
+    """All the modules below it. peft adds the parametrizations anew for each call."""
+    found = []
+    for name, child in module._modules.items():
+        if name != "parametrizations" and child is not None:
+            found += [child, *_children(child)]
+    return found
+
+
+def is_hooked(module: Any) -> bool:
+    """A hook may change the activation or only watch it. Either way it must run on real values."""
+    hooks = [getattr(nn.modules.module, f"_global{name}") for name in _HOOKS]
+    for child in _children(module):
+        if any(len(one) for one in hooks + [getattr(child, name) for name in _HOOKS]):
+            return True
+    return False
+
+
+def _is_number_or_code(value: object) -> bool:
+    # torch.compile cannot ask a container whether it is callable.
+    is_container = isinstance(value, (dict, list, set, tuple))
+    return type(value) in (int, float) or (not is_container and callable(value))
+
+
+def _inputs(module: Any) -> list[object]:
+    """What the activation depends on. Layers that are alike in these share a compiled graph."""
+    inputs: list[object] = [getattr(type(module), "_apply_gate", None)]
+    children = _children(module)
+    for one in [module, *children]:
+        for name, value in vars(one).items():
+            if name not in _NOT_INPUTS and _is_number_or_code(value):
+                inputs.append(value)
+    return inputs + [type(child) for child in children]
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _measure(module: Any) -> tuple[Any, ...] | None:
+    # Not under no_grad: peft would keep the adapted weight that this reads, without a gradient.
+    width = module.down_proj.shape[1 if is_transposed(module) else 2]
+    with (
+        _disable_current_modes(),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
+        try:
+            with _WithoutWeights(module):
+                activation = _identify(module, width)
+        except _HasWeights:
+            activation = None
+    kernel = None if activation is None else tuple(activation)
+    module._moemesh_activation = _Finding(_inputs(module), kernel)
+    return kernel
 
 
 def activation_of(module: Any) -> Activation | None:
-    """None if the kernels have no such activation. Measures again after the module changes."""
-    inputs = [getattr(type(module), "_apply_gate", None)]
-    # peft adds the parametrizations anew for each call.
-    inputs += [child for name, child in module._modules.items() if name != "parametrizations"]
-    inputs += [
-        value for value in vars(module).values() if type(value) in (int, float) or callable(value)
-    ]
-    finding: _Finding | None = vars(module).get("_moemesh_activation")
-    if finding is None or finding.inputs != inputs:
-        # Not under no_grad: peft would keep the adapted weight that this reads, without a gradient.
-        width = module.down_proj.shape[1 if is_transposed(module) else 2]
-        with torch.no_grad(), torch.autocast("cpu", enabled=False), torch.device("cpu"):
-            finding = module._moemesh_activation = _Finding(inputs, _identify(module, width))
-    return finding.activation
+    """None if the kernels have no such activation. Measures again after the module changes, which
+    runs its hooks."""
+    finding: _Finding | None = getattr(module, "_moemesh_activation", None)
+    if finding is not None and finding.inputs == _inputs(module):
+        kernel = finding.kernel
+    else:
+        kernel = _measure(module)
+    return None if kernel is None else Activation(*kernel)
+
+
+def run_own_activation(module: Any, projected: list[Tensor]) -> Tensor:
+    """The module's code, on the results of [gate and] up. It sees a row for each slot."""
+    rows = [one.flatten(0, -2) for one in projected]
+    if not module.has_gate:
+        hidden: Tensor = module.act_fn(rows[0].clone())
+    elif module.is_concatenated:
+        hidden = module._apply_gate(torch.cat(rows, dim=-1))
+    else:
+        hidden = module._apply_gate(torch.stack(rows, dim=-1).flatten(-2))
+    return hidden.reshape(projected[0].shape)
 
 
 def _identify(module: Any, width: int) -> Activation | None:
@@ -91,13 +172,7 @@ def _candidates(module: Any, width: int) -> Iterator[Activation]:
 
 
 def _module_values(module: Any, gate: Tensor, up: Tensor) -> Tensor:
-    if not module.has_gate:
-        values: Tensor = module.act_fn(up.clone())
-    elif module.is_concatenated:
-        values = module._apply_gate(torch.cat([gate, up], dim=-1))
-    else:
-        values = module._apply_gate(torch.stack([gate, up], dim=-1).flatten(-2))
-    return values.float()
+    return run_own_activation(module, [gate, up] if module.has_gate else [up]).float()
 
 
 def _kernel_values(candidate: Activation, gate: Tensor | None, up: Tensor) -> Tensor:

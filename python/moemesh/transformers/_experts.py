@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import grouped_mm_experts_forward
 
 import moemesh as mm
-from moemesh.torch import moe_experts
 from moemesh.torch._held import Held
-from moemesh.torch._unfused import Activation, Projection
+from moemesh.torch._ops import OPERATORS
+from moemesh.torch._unfused import Activation, OwnActivation, Projection, unfused_experts
 
-from ._activation import activation_of
+from ._activation import activation_of, is_hooked, run_own_activation
 from ._adapted import adapted_experts
 from ._batches import on_one_batch
 from ._layout import is_transposed, matrix_names, split_gate_and_up
@@ -49,21 +48,29 @@ def projections_of(module: Any) -> list[Projection]:
     return _projections_in(module, first) + _projections_in(module, down)
 
 
-def describe_mismatch(module: nn.Module) -> str:
-    return f"the activation of {type(module).__name__} matches none that moemesh's kernels have"
+def describe_mismatch(class_name: str) -> str:
+    return f"the activation of {class_name} matches none that moemesh's kernels have"
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _checked_activation(module: nn.Module) -> tuple[Any, ...] | None:
-    activation = activation_of(module)
-    if activation is None:
-        warnings.warn(f"{describe_mismatch(module)}, so it runs on grouped_mm", stacklevel=1)
-        return None
-    return tuple(activation)
+def _warn_of_mismatch(class_name: str) -> None:
+    warnings.warn(f"{describe_mismatch(class_name)}, so it runs apart, and slower", stacklevel=1)
+
+
+def _activation_to_run(module: nn.Module) -> Activation | OwnActivation:
+    if not is_hooked(module):
+        if (activation := activation_of(module)) is not None:
+            return activation
+        _warn_of_mismatch(type(module).__name__)
+    return functools.partial(run_own_activation, module)
 
 
 def _weighted_sum(
-    x: Tensor, ids: Tensor, weights: Tensor, projections: list[Projection], activation: Activation
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    projections: list[Projection],
+    activation: Activation | OwnActivation,
 ) -> Tensor:
     for weight, *_ in projections:
         if (
@@ -78,14 +85,20 @@ def _weighted_sum(
 
 
 def _run_projections(
-    x: Tensor, ids: Tensor, weights: Tensor, projections: list[Projection], activation: Activation
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    projections: list[Projection],
+    activation: Activation | OwnActivation,
 ) -> Tensor:
+    if not isinstance(activation, Activation):
+        return unfused_experts(x, ids, weights, projections, activation)
     if projections[0].lora_a is not None or projections[-1].lora_a is not None:
         adapted: Tensor = adapted_experts(x, ids, weights, projections, activation)
         return adapted
     gate = projections[0] if len(projections) == 3 else Projection(None)
     up, down = projections[-2:]
-    return moe_experts(
+    y: Tensor = OPERATORS["moe_experts"](
         x,
         ids,
         weights,
@@ -100,13 +113,19 @@ def _run_projections(
         up_scale=up.scale,
         down_scale=down.scale,
     )
+    return y
 
 
-def run_experts(
-    module: Any, activation: Activation, x: Tensor, ids: Tensor, weights: Tensor
+def experts_forward(
+    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
-    """Puts what the module's flags ask for around moe_experts on its weights."""
+    """The function behind experts_implementation="moemesh". It puts what the module's flags ask for
+    around moe_experts on its weights."""
+    x, ids, weights = hidden_states, top_k_index, top_k_weights
+    # peft computes an adapted weight when it is first read. Checkpointing needs that in one order,
+    # whether or not this call measures the activation.
     projections = projections_of(module)
+    activation = _activation_to_run(module)
     if getattr(module, "_is_expert_parallel", False):
         ids = ids.masked_fill(ids == module.num_experts, -1)
     if getattr(module, "has_post_expert_norm", False):
@@ -116,26 +135,3 @@ def run_experts(
         normed: Tensor = module._apply_post_expert_norm(rows, slots.flatten().clamp(min=0))
         return (normed.view(*ids.shape, x.shape[1]) * weights.unsqueeze(-1)).sum(1).to(x.dtype)
     return _weighted_sum(x, ids, weights, projections, activation)
-
-
-class _WithTrueFlags:
-    def __init__(self, module: nn.Module) -> None:
-        self.module, self.is_transposed = module, is_transposed(module)
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.module, name)
-
-
-def experts_forward(
-    module: nn.Module, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
-) -> Tensor:
-    """The function behind experts_implementation="moemesh"."""
-    # peft computes an adapted weight when it is first read. Checkpointing needs that in one order,
-    # whether or not this call measures the activation.
-    for name in matrix_names(module):
-        getattr(module, name)
-    activation = _checked_activation(module)
-    if activation is None:
-        flagged: Any = _WithTrueFlags(module)
-        return grouped_mm_experts_forward(flagged, hidden_states, top_k_index, top_k_weights)
-    return run_experts(module, Activation(*activation), hidden_states, top_k_index, top_k_weights)

@@ -9,6 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 from transformers.integrations.moe import ExpertsInterface
 
+from ._activation import activation_of, is_hooked
 from ._experts import experts_forward
 from ._layout import is_experts
 from ._modules import packed_experts
@@ -32,10 +33,18 @@ def _report_if_unused(model: Any) -> None:
         )
 
 
+def _measure_activations(model: nn.Module) -> None:
+    """A layer that torch.compile meets unmeasured gets a graph of its own."""
+    for module in model.modules():
+        if is_experts(module) and not is_hooked(module):
+            activation_of(module)
+
+
 def _after_init(model: Any) -> None:
     if getattr(model.config, "_experts_implementation", None) != NAME:
         return
     supply_missing_hooks(model, True)
+    _measure_activations(model)
     # The choice also reaches parts of a model, such as a vision tower, that should have no experts.
     if model.can_generate() or any(name.endswith("experts") for name, _ in model.named_modules()):
         _report_if_unused(model)
@@ -65,6 +74,7 @@ def register() -> None:
         set_implementation(self, choice)
         supply_missing_hooks(self, chosen)
         if chosen:
+            _measure_activations(self)
             _report_if_unused(self)
 
     PreTrainedModel.post_init = checked_post_init  # type: ignore[method-assign]

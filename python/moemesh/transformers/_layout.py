@@ -1,7 +1,6 @@
 """How an experts module of transformers arranges its parameters."""
 
-import functools
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -26,22 +25,37 @@ def matrix_names(module: Any) -> tuple[str, str]:
     return "gate_up_proj" if module.has_gate else "up_proj", "down_proj"
 
 
+def _halves(both: Tensor, concatenated: bool) -> tuple[Tensor, ...]:
+    return both.chunk(2, 1) if concatenated else torch.unflatten(both, 1, (-1, 2)).unbind(2)
+
+
 def split_gate_and_up(module: Any, both: Tensor | None) -> tuple[Tensor | None, ...]:
     """Views of [E, 2I, ...]."""
-    if both is None:
-        return None, None
-    if module.is_concatenated:
-        return both.chunk(2, 1)
-    return torch.unflatten(both, 1, (-1, 2)).unbind(2)
+    return (None, None) if both is None else _halves(both, module.is_concatenated)
 
 
-def _join(parts: list[Tensor], concatenated: bool, transposed: bool) -> Tensor:
-    whole = torch.cat(parts, 1) if concatenated else torch.stack(parts, 2).flatten(1, 2)
-    return whole.mT if transposed and whole.ndim == 3 else whole
+@dataclass(frozen=True)
+class Arrangement:
+    """How one parameter holds its projections."""
+
+    concatenated: bool = True
+    transposed: bool = False
+
+    def join(self, parts: list[Tensor]) -> Tensor:
+        """From the projections' weights or biases back to that parameter."""
+        if len(parts) == 1:
+            whole = parts[0]
+        else:
+            whole = (
+                torch.cat(parts, 1) if self.concatenated else torch.stack(parts, 2).flatten(1, 2)
+            )
+        return whole.mT if self.transposed and whole.ndim == 3 else whole
+
+    def split(self, whole: Tensor, count: int) -> tuple[Tensor, ...]:
+        """The way back, as views."""
+        whole = whole.mT if self.transposed else whole
+        return (whole,) if count == 1 else _halves(whole, self.concatenated)
 
 
-def joiner(module: Any) -> Callable[[list[Tensor]], Tensor]:
-    """From the weights or biases of one parameter's projections back to that parameter."""
-    return functools.partial(
-        _join, concatenated=module.is_concatenated, transposed=is_transposed(module)
-    )
+def arrangement_of(module: Any) -> Arrangement:
+    return Arrangement(module.is_concatenated, is_transposed(module))

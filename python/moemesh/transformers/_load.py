@@ -32,7 +32,8 @@ from ._optimize import (
 )
 from ._ranks import on_all_ranks, require_same
 from ._safetensors import SafetensorsSource
-from ._weights import Stored, expand, packed_parameter
+from ._stored import Stored, expand
+from ._weights import packed_parameter
 
 Source = GgufSource | SafetensorsSource
 
@@ -95,9 +96,9 @@ def from_pretrained(
         model._gguf_tensor_names = frozenset(checkpoint.weight_names())
 
     experts = checked_experts(model)
-    for name, activation in experts.items():
+    for name in experts:
         module = model.get_submodule(name)
-        pack_experts(module, _stored_experts(checkpoint, name, module), activation, convert, mesh)
+        pack_experts(module, _stored_experts(checkpoint, name, module), convert, mesh)
     seal(model, mesh)
     _pack_matrices(model, source, matrices, convert, mesh)
     pack_linears(model, linear_names(model), convert, mesh, in_place_if_tied=True)
@@ -236,12 +237,9 @@ def _pack_matrices(
     for stored, modules in users.items():
         weight, factor = source.read(stored), source.factor(stored)
         require_same(f"weights; they differ in {stored}", [weight, factor], mesh)
-        is_table = [isinstance(module, nn.Embedding) for module in modules]
-        table = Held(weight) if any(is_table) else None
-        matrix = table if table and all(is_table) else Held(convert(weight))
-        parameter = packed_parameter(
-            Stored((matrix,), (None if factor == 1 else factor,), table=table), modules[0].weight
-        )
-        for module, looks_up in zip(modules, is_table, strict=True):
-            module.__class__ = QuantizedEmbedding if looks_up else PackedLinear
+        kept = Stored((Held(convert(weight)),), (None if factor == 1 else factor,))
+        parameter = packed_parameter(kept, modules[0].weight)
+        for module in modules:
+            is_table = isinstance(module, nn.Embedding)
+            module.__class__ = QuantizedEmbedding if is_table else PackedLinear
             module.weight = parameter

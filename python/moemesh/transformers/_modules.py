@@ -7,19 +7,21 @@ takes effect.
 import functools
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 import moemesh as mm
-from moemesh.torch import matmul
-from moemesh.torch._held import shape_of
+from moemesh.torch._functions import autocast
+from moemesh.torch._held import shape_of, untraced_property
 from moemesh.torch._operator import Operator
-from moemesh.torch._unfused import Activation
+from moemesh.torch._ops import OPERATORS
 
-from ._experts import run_experts
+from ._experts import experts_forward
 from ._layout import is_transposed, matrix_names
-from ._weights import expand, stored_of
+from ._stored import expand_rows
+from ._weights import stored_of
+
+_matmul = OPERATORS["matmul"]
 
 
 def take_rows(weight: mm.Tensor, rows: Any) -> mm.Tensor:
@@ -37,43 +39,40 @@ def _formats(*weights: Tensor) -> str:
 
 class PackedLinear(nn.Linear):
     def forward(self, input: Tensor) -> Tensor:
-        stored = stored_of(weight := self.weight)
+        x, stored = autocast(input), stored_of(weight := self.weight)
         if stored is None or stored.scales[0] is None:
-            y = matmul(input, weight if stored is None else stored.matrices[0], False, True)
+            y: Tensor = _matmul(x, weight if stored is None else stored.matrices[0], False, True)
         else:
             # Before its scale, the product may be too large for float16.
-            wide = matmul(input.float(), stored.matrices[0], False, True)
-            y = (wide * stored.scales[0]).to(input.dtype)
-        return y if self.bias is None else y + self.bias
+            wide = _matmul(x.float(), stored.matrices[0], False, True)
+            y = (wide * stored.scales[0]).to(x.dtype)
+        return y if self.bias is None else y + autocast(self.bias)
 
     def extra_repr(self) -> str:
         return f"{self.in_features} -> {self.out_features}, {_formats(self.weight)}"
 
 
-def _expand_rows(ids: Tensor, table: mm.Tensor) -> Tensor:
-    rows = ids.flatten().numpy()
-    if np.any((rows < 0) | (rows >= len(table))):
-        raise IndexError(f"a token id is outside 0..{len(table) - 1}")
-    return expand(take_rows(table, rows), torch.float32).view(*ids.shape, table.shape[1])
-
-
 _look_up = Operator(
     "look_up",
     "(Tensor ids, Tensor table) -> Tensor",
+    lambda ids, table: expand_rows(table, ids),
     lambda ids, table: ids.new_empty((*ids.shape, shape_of(table)[1]), dtype=torch.float32),
-    function=_expand_rows,
 )
 
 
 class QuantizedEmbedding(nn.Embedding):
     """Expands only the rows that it is asked for."""
 
+    # Once torch.compile has seen a packed weight, it fails on the next module that holds it, as a
+    # tied output layer does.
+    _table = untraced_property(lambda self: (stored_of(self.weight), self.weight.dtype))
+
     def forward(self, input: Tensor) -> Tensor:
-        stored = stored_of(weight := self.weight)
-        if stored is None or stored.table is None:
+        stored, dtype = self._table
+        if stored is None:
             return super().forward(input)
-        rows: Tensor = _look_up(input, stored.table)
-        return rows.to(weight.dtype)
+        rows: Tensor = _look_up(input, stored.matrices[0])
+        return (rows if stored.scales[0] is None else rows * stored.scales[0]).to(dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_embeddings}, {self.embedding_dim}, {_formats(self.weight)}"
@@ -82,10 +81,12 @@ class QuantizedEmbedding(nn.Embedding):
 class PackedExperts(nn.Module):
     """Goes in front of the module's own class, which stays for its flags and its norm."""
 
-    packed_activation: Activation
-
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return run_experts(self, self.packed_activation, hidden_states, top_k_index, top_k_weights)
+        return experts_forward(self, hidden_states, top_k_index, top_k_weights)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        # Its class has no name that pickle could find.
+        return _new_packed_experts, (type(self).__bases__[-1],), self.__getstate__()  # type: ignore[no-untyped-call]
 
     def extra_repr(self) -> str:
         first, down = (getattr(self, name) for name in matrix_names(self))
@@ -98,6 +99,10 @@ class PackedExperts(nn.Module):
 @functools.cache
 def packed_experts_class(plain: type) -> type:
     return type(f"Packed{plain.__name__}", (PackedExperts, plain), {})
+
+
+def _new_packed_experts(plain: type) -> Any:
+    return object.__new__(packed_experts_class(plain))
 
 
 def packed_experts(model: nn.Module) -> list[PackedExperts]:

@@ -1,6 +1,6 @@
 """Moves a model's weights out of torch and into the library's layouts."""
 
-import types
+import functools
 import warnings
 from collections import Counter
 from collections.abc import Callable
@@ -12,19 +12,20 @@ from torch import Tensor, nn
 import moemesh as mm
 from moemesh.torch._held import Held
 from moemesh.torch._operator import follow_torch_threads
-from moemesh.torch._unfused import Activation, Projection
+from moemesh.torch._unfused import Projection
 
-from ._activation import activation_of
+from ._activation import activation_of, is_hooked
 from ._experts import describe_mismatch, projections_of
 from ._hook import NAME, supply_missing_hooks
 from ._in_step import keep_ranks_in_step
-from ._layout import is_experts, joiner, matrix_names
+from ._layout import arrangement_of, is_experts, matrix_names
 from ._loss import use_banded_loss
 from ._modules import PackedExperts, PackedLinear, packed_experts, packed_experts_class
 from ._peft import own_modules, refuse_merges_early, unmerge_adapters, without_peft_model
 from ._ranks import on_all_ranks, own_experts, require_same
 from ._state import keep_packed_out_of_state
-from ._weights import Stored, packed_parameter
+from ._stored import Stored
+from ._weights import packed_parameter
 
 Model = TypeVar("Model", bound=nn.Module)
 Convert = Callable[[Any], mm.Tensor]
@@ -76,9 +77,9 @@ def _pack_model(
     follow_torch_threads()
     try:
         with torch.no_grad():
-            for name, activation in experts.items():
+            for name in experts:
                 module = _module(model, name)
-                pack_experts(module, projections_of(module), activation, convert_experts, mesh)
+                pack_experts(module, projections_of(module), convert_experts, mesh)
     finally:
         if packed_experts(model):
             seal(model, mesh)
@@ -89,9 +90,9 @@ def _module(model: nn.Module, name: str) -> Any:
     return model.get_submodule(name)
 
 
-def checked_experts(model: nn.Module) -> dict[str, Activation]:
-    """The activation of each experts module that is not yet packed, by the module's name."""
-    found = {}
+def checked_experts(model: nn.Module) -> list[str]:
+    """The names of the experts modules that are not yet packed."""
+    found = []
     for name, module in own_modules(model):
         if is_experts(module) and not isinstance(module, PackedExperts):
             if (dtype := module.down_proj.dtype) not in FLOATS:
@@ -99,9 +100,9 @@ def checked_experts(model: nn.Module) -> dict[str, Activation]:
                     f"{name}: expected float32, float16 or bfloat16 experts; got {dtype}. "
                     "moemesh.transformers.from_pretrained loads quantised checkpoints"
                 )
-            if (activation := activation_of(module)) is None:
-                raise ValueError(f"{name}: {describe_mismatch(module)}")
-            found[name] = activation
+            if not is_hooked(module) and activation_of(module) is None:
+                raise ValueError(f"{name}: {describe_mismatch(type(module).__name__)}")
+            found.append(name)
     if not found and not packed_experts(model):
         raise ValueError(
             f"{type(model).__name__} has no experts that moemesh can run: none of its modules uses "
@@ -150,22 +151,20 @@ def _converter(argument: str, format: str | None, depths: list[int]) -> Convert:
 def pack_experts(
     module: Any,
     projections: list[Projection],
-    activation: Activation,
     convert: Convert,
     mesh: "mm.ProcessMesh | None",
 ) -> None:
     def place(weight: Any) -> Held:
         return Held(convert(weight) if mesh is None else own_experts(weight, mesh, convert))
 
-    join, parameters = joiner(module), {}
+    arrangement, parameters = arrangement_of(module), {}
     for name, parts in zip(matrix_names(module), (projections[:-1], projections[-1:]), strict=True):
         matrices = tuple(place(part.weight) for part in parts)
-        stored = Stored(matrices, tuple(part.scale for part in parts), join)
+        stored = Stored(matrices, tuple(part.scale for part in parts), arrangement)
         parameters[name] = packed_parameter(stored, getattr(module, name))
         if module.has_bias:
-            bias = join([part.bias for part in parts]).to(parameters[name].dtype)
+            bias = arrangement.join([part.bias for part in parts]).to(parameters[name].dtype)
             parameters[f"{name}_bias"] = nn.Parameter(bias, requires_grad=False)
-    module.packed_activation = activation
     # Either class runs on either kind of parameter, so the model is whole wherever Ctrl-C falls.
     module.__class__ = packed_experts_class(module.__class__)
     module._parameters.update(parameters)
@@ -200,7 +199,7 @@ def seal(model: Any, mesh: "mm.ProcessMesh | None") -> None:
     refuse_merges_early()
     if hasattr(model, "set_experts_implementation"):
         model.set_experts_implementation(NAME)
-        model.get_memory_footprint = types.MethodType(_memory_footprint, model)
+        model.get_memory_footprint = functools.partial(_memory_footprint, model)
         use_banded_loss(model)
     if mesh is not None:
         keep_ranks_in_step(model, mesh, [one for one in model.modules() if is_experts(one)])

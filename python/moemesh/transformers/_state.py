@@ -4,11 +4,11 @@ Packed weights never change, so the state leaves them out. It holds all that can
 """
 
 import copy
+import functools
 import json
 import os
 import re
 import tempfile
-import types
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -177,4 +177,4 @@ def keep_packed_out_of_state(model: Any) -> None:
     model.register_load_state_dict_pre_hook(_prepare_to_load)
     model._ddp_params_and_buffers_to_ignore = _PackedNames(model)
     if hasattr(model, "_hf_peft_config_loaded"):
-        model.save_pretrained = types.MethodType(_save_pretrained, model)
+        model.save_pretrained = functools.partial(_save_pretrained, model)
