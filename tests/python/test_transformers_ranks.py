@@ -251,6 +251,18 @@ def run_trainers(folder, mesh):
         trained.save_pretrained(f"{folder}/folder")
 
 
+def train_an_activation(mesh):
+    """Each rank has a batch of its own, and the activation sees both."""
+    plain, packed = wide_model("qwen3moe"), mt.optimize(wide_model("qwen3moe"), mesh=mesh)
+    found = []
+    with torch.enable_grad(), pytest.warns(UserWarning, match="matches none"):
+        for model, ids in (plain, IDS), (packed, IDS[mm.rank()][None]):
+            activation = model.model.layers[0].mlp.experts.act_fn = torch.nn.PReLU()
+            model(ids, labels=ids).loss.backward()
+            found.append(activation.weight.grad)
+    assert error(*found) < 1e-4
+
+
 if __name__ == "__main__":
     folder, port = sys.argv[1:]
     os.environ.update(
@@ -264,3 +276,4 @@ if __name__ == "__main__":
     differ_between_ranks(mesh)
     # Last, since it starts torch.distributed.
     run_trainers(folder, mesh)
+    train_an_activation(mesh)

@@ -114,12 +114,9 @@ def _on_joined_batches(
     def take_own(joined: Tensor) -> Tensor:
         return joined[start:end].clone()
 
-    def with_mean_gradient(part: Any) -> Any:
-        is_trained = isinstance(part, Tensor) and part.requires_grad
-        return _apply(part, _unchanged, lambda grad: grad / mesh.size) if is_trained else part
-
-    # Gate and up share a factor, and are known to by its identity.
-    parts = {id(part): with_mean_gradient(part) for one in projections for part in one}
-    projections = [Projection(*(parts[id(part)] for part in one)) for one in projections]
-    y = experts(_apply(x, join, take_own), join(ids), _apply(weights, join, take_own), projections)
-    return _apply(y, take_own, join)
+    # The mean is taken of the result's gradient, so that it reaches an activation's weights too.
+    x, weights = (
+        _apply(own, join, lambda grad: take_own(grad) * mesh.size) for own in (x, weights)
+    )
+    y = experts(x, join(ids), weights, projections)
+    return _apply(y, take_own, lambda grad: join(grad) / mesh.size)
