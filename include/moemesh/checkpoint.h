@@ -73,6 +73,10 @@ class MOEMESH_API Checkpoint {
 /// Whether a tensor views a file that this library mapped. Such a tensor must not be written to.
 MOEMESH_API bool is_mapped(const Tensor& tensor);
 
+/// Whether a write to its file would reach a mapped tensor, because the file could not be leased.
+/// The library's functions then throw after such a write; your own reads of its memory cannot.
+MOEMESH_API bool is_exposed(const Tensor& tensor);
+
 /// Takes a mapped tensor's pages out of resident memory; they come back if it is read again. Does
 /// nothing to other tensors. `pack(w, {.on_read = drop_pages})` never holds both copies.
 MOEMESH_API void drop_pages(const Tensor& tensor);

@@ -6,6 +6,7 @@
 #include "convert.h"
 #include "dist.h"
 #include "dlpack_types.h"
+#include "moemesh/checkpoint.h"
 #include "moemesh/error.h"
 
 namespace moemesh::python {
@@ -19,12 +20,13 @@ const DlpackType& exported_type(const Tensor& tensor) {
   return *type;
 }
 
-/// Whether it is on the host, with strides that DLPack can express and torch can take.
+/// Whether it is on the host, with strides that DLPack can express and torch can take. An array
+/// could not tell that its file had changed.
 bool can_share(const Tensor& tensor) {
   const int64_t item_bytes = tensor.storage().cell_bytes();
   const auto fits = [&](int64_t stride) { return stride >= 0 && stride % item_bytes == 0; };
   return tensor.device() == Device{} && !tensor.is_list() && !tensor.is_distributed() &&
-         std::ranges::all_of(tensor.byte_strides(), fits);
+         std::ranges::all_of(tensor.byte_strides(), fits) && !is_exposed(tensor);
 }
 
 Tensor copy_on_host(const Tensor& tensor) {
@@ -33,6 +35,7 @@ Tensor copy_on_host(const Tensor& tensor) {
 
 Tensor exportable(const Tensor& tensor) {
   if (can_share(tensor)) return tensor;
+  if (is_exposed(tensor)) return copy_on_host(tensor);
   return without_gil([&] { return tensor.to(Device{}).contiguous(); });
 }
 

@@ -2,6 +2,7 @@
 
 #include "core/check.h"
 #include "core/formats.h"
+#include "core/mapped_file.h"
 #include "core/memory.h"
 #include "core/views.h"
 #include "dist/state.h"
@@ -126,6 +127,9 @@ const Tensor& Call::prepare(const Tensor& input) {
 }
 
 void Call::finish(Outputs& outputs) {
+  for (const Tensor* input : inputs_) {
+    require_unchanged(input->is_distributed() ? dist::state_of(*input).local : *input);
+  }
   for (size_t index = 0; index < outputs.size(); ++index) {
     Tensor& output = outputs[index];
     const Tensor& out = *outs_[index].tensor;

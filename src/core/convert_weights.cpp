@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/formats.h"
+#include "core/mapped_file.h"
 #include "core/views.h"
 #include "core/weight_kernels.h"
 #include "moemesh/runtime.h"
@@ -175,6 +176,7 @@ Tensor pack(const Tensor& weight, const PackOptions& options) {
   }
   copy_sides(weight, packed);
   kernel::on<kernel::Pack>(Backend::Cpu)(weight, packed, options.on_read);
+  require_unchanged(weight);
   return packed;
 }
 
@@ -220,6 +222,7 @@ Tensor dequantize(const Tensor& weight) {
   if (weight.ndim() == 1) return dequantize(weight.unsqueeze(0)).select(0, 0);
   Tensor values = Tensor::empty(weight.shape(), DType::Float32);
   kernel::on<kernel::Dequantize>(Backend::Cpu)(weight, values);
+  require_unchanged(weight);
   return values;
 }
 
@@ -231,6 +234,7 @@ Tensor quantize(const Tensor& array, DType format) {
   const auto encode = kernel::on<kernel::Quantize>(Backend::Cpu, format);
   if (array.storage().is_plain()) {
     encode(array, result);
+    require_unchanged(array);
     return result;
   }
   // Weights in another format become floats a band at a time.

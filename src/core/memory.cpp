@@ -59,8 +59,6 @@ std::shared_ptr<std::byte> allocate_host(int64_t bytes, std::string_view what) {
           [](std::byte* block) { ::operator delete(block, kCacheLine); }};
 }
 
-void UnmapFile::operator()(void* base) const { munmap(base, length); }
-
 void register_device_memory(Backend backend, DeviceMemory& memory) {
   memory_slot(backend) = &memory;
 }

@@ -7,6 +7,7 @@
 #include "core/context.h"
 #include "core/formats.h"
 #include "core/half.h"
+#include "core/mapped_file.h"
 #include "core/memory.h"
 #include "core/views.h"
 #include "moemesh/tensor.h"
@@ -181,6 +182,7 @@ void Tensor::copy_from(const Tensor& source) const {
              .item_bytes = storage_.cell_bytes()},
             unchecked_bytes);
   copy_sides(source, *this);
+  require_unchanged(source);
 }
 
 Tensor Tensor::clone() const {
@@ -233,6 +235,7 @@ void overwrite(const Tensor& target, const Tensor& values) {
   }
   const Tensor host = values.to(Device{}).to(target.dtype()).contiguous();
   device_memory(device.backend).upload(device.index, target.bytes(), host.bytes(), target.nbytes());
+  require_unchanged(host);
 }
 
 }  // namespace moemesh

@@ -1,5 +1,6 @@
 #include "moemesh/checkpoint.h"
 
+#include "core/mapped_file.h"
 #include "io/gguf.h"
 #include "io/model_files.h"
 
@@ -24,8 +25,11 @@ std::string Checkpoint::model_type() const { return contents_->model_type(); }
 
 std::string Checkpoint::metadata_json() const {
   if (!contents_->is_gguf) return contents_->config.to_json();
-  io::require_whole(contents_->files.front());
-  return io::read_gguf(contents_->files.front(), io::GgufBulk::Keep).keys.to_json();
+  const io::InputFile& file = contents_->files.front();
+  require_unchanged(file.owner);  // Or the reader would call the file damaged.
+  std::string json = io::read_gguf(file, io::GgufBulk::Keep).keys.to_json();
+  require_unchanged(file.owner);
+  return json;
 }
 
 const std::vector<TensorInfo>& Checkpoint::tensors() const { return contents_->tensors; }

@@ -9,6 +9,7 @@
 #include <cerrno>
 #include <filesystem>
 
+#include "core/mapped_file.h"
 #include "core/memory.h"
 #include "core/views.h"
 #include "io/descriptor.h"
@@ -21,6 +22,8 @@ bool is_mapped(const Tensor& tensor) {
   if (tensor.is_list()) return std::ranges::any_of(tensor.parts(), is_mapped);
   return std::get_deleter<UnmapFile>(tensor.owner()) != nullptr;
 }
+
+bool is_exposed(const Tensor& tensor) { return is_exposed(tensor.owner()); }
 
 void drop_pages(const Tensor& tensor) {
   if (tensor.is_list()) {
@@ -53,34 +56,19 @@ InputFile map_file(const std::string& path) {
   if (!S_ISREG(status.st_mode)) fail_in<FileError>(path, "is not a regular file");
   if (status.st_size == 0) fail_in(path, "is empty; it may be an incomplete download");
 
-  const auto length = static_cast<size_t>(status.st_size);
-  void* base = mmap(nullptr, length, PROT_READ, MAP_PRIVATE, descriptor.number(), 0);
-  if (base == MAP_FAILED) {  // NOLINT(performance-no-int-to-ptr)
+  std::error_code gone;  // Then a copy has only the temporary folder to go to.
+  const std::shared_ptr<const void> owner = map_guarded(
+      descriptor.number(), printable(path), std::filesystem::canonical(path, gone).parent_path());
+  const UnmapFile* mapping = std::get_deleter<UnmapFile>(owner);
+  if (mapping == nullptr) {
     if (errno == ENOMEM) throw OutOfMemory(status.st_size, "mapping " + printable(path));
     fail_with_errno(path, "map");
   }
-  const std::shared_ptr<void> owner(base, UnmapFile{length});
-  InputFile file{path,
-                 {static_cast<const char*>(base), length},
-                 owner,
-                 std::filesystem::absolute(path),
-                 status.st_ino};
+  InputFile file{path, {static_cast<const char*>(owner.get()), mapping->length}, owner};
   if (file.bytes.starts_with("version https://git-lfs")) {
     fail_in(path, "is a Git LFS pointer, not the file itself; fetch that with `git lfs pull`");
   }
   return file;
-}
-
-void require_whole(const InputFile& file) {
-  struct stat status {};
-  // A file that was deleted or replaced stays whole for as long as it is mapped.
-  if (file.absolute_path.empty() || stat(file.absolute_path.c_str(), &status) != 0 ||
-      status.st_ino != file.inode)
-    return;
-  if (status.st_size < file.size()) {
-    fail_in<FileError>(file.path, "was cut from {} to {} bytes after it was opened", file.size(),
-                       status.st_size);
-  }
 }
 
 void fail_truncated(const InputFile& file, std::string_view what) {

@@ -16,18 +16,12 @@ struct InputFile {
   std::string path;
   std::string_view bytes;
   std::shared_ptr<const void> owner;
-  /// Of a mapped file.
-  std::string absolute_path = {};
-  uint64_t inode = 0;
 
   [[nodiscard]] int64_t size() const { return static_cast<int64_t>(bytes.size()); }
 };
 
 /// Maps a regular file read-only. Refuses an empty file and a Git LFS pointer, and names them.
 InputFile map_file(const std::string& path);
-
-/// Throws if a mapped file has been cut short since, where reading its end would raise SIGBUS.
-void require_whole(const InputFile& file);
 
 /// Throws: the file ends inside `what`.
 [[noreturn]] void fail_truncated(const InputFile& file, std::string_view what);

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "core/formats.h"
+#include "core/mapped_file.h"
 #include "io/file_limits.h"
 #include "io/messages.h"
 
@@ -65,7 +66,7 @@ Tensor ModelFiles::view(const TensorInfo& info) const {
     fail_in(file.path, "tensor {} has the unsupported type {}; the supported ones are {}",
             quote(info.name), quote(info.type), fmt::join(known, ", "));
   }
-  require_whole(file);
+  require_unchanged(file.owner);
   return Tensor::view(file.bytes.data() + info.offset, info.shape, info.dtype, {}, file.owner);
 }
 

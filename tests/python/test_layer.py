@@ -1,7 +1,6 @@
 """MoeLayer on quantised checkpoints, its calls, and the memory that loading takes."""
 
 import json
-import os
 import sys
 import types
 
@@ -142,13 +141,6 @@ def test_an_adapter_in_the_folder_is_not_dropped(rng, tmp_path):
     with pytest.raises(ValueError, match=r"adapter.*0\.mlp\.experts"):
         mm.MoeLayer.load(tmp_path)
     mm.MoeLayer.load(tmp_path / "model.safetensors")
-
-
-def test_a_file_that_was_cut_while_open(rng, tmp_path):
-    checkpoint = mm.Checkpoint.open(write_folder(tmp_path, CONFIG, float_model(rng)[0]))
-    os.truncate(tmp_path / "model.safetensors", 4096)
-    with pytest.raises(OSError, match="after it was opened"):
-        mm.MoeLayer.load(checkpoint)
 
 
 def test_int4_checkpoint(rng, tmp_path):
