@@ -146,10 +146,14 @@ Tensor view_dlpack(nb::handle array, bool is_torch) {
 }  // namespace
 
 bool is_torch_tensor(nb::handle array) {
-  const nb::handle torch = loaded_torch();
-  if (!torch.is_valid()) return false;
-  const nb::object type = nb::getattr(torch, "Tensor", nb::none());
-  return type.is_type() && nb::isinstance(array, type);
+  static nb::handle tensor_type;  // Kept to the end, once torch is there.
+  if (!tensor_type.is_valid()) {
+    const nb::handle torch = loaded_torch();
+    nb::object type = torch.is_valid() ? nb::getattr(torch, "Tensor", nb::none()) : nb::none();
+    if (!type.is_type()) return false;
+    tensor_type = type.release();
+  }
+  return nb::isinstance(array, tensor_type);
 }
 
 ArrayKind kind_of(nb::handle array) {
