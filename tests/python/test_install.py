@@ -40,7 +40,7 @@ def test_find_package(example):
     assert "FileError" in run("b/consumer", "absent", "x.npy", "y", cwd=example, status=1).stderr
 
 
-def test_the_package_needs_only_numpy(example):
+def test_a_float32_layer_imports_only_numpy(example):
     script = """
 import sys
 
