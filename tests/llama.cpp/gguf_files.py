@@ -8,6 +8,9 @@ import numpy as np
 from model_files import GGUF_FORMATS, random_blocks
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 256, 512, 16, 3, 2
+# Routers read only this many values of a token, which no layer writes to. So no rounding can swap
+# two experts that nearly tie, and every token's logits can be compared.
+ROUTED_BY = 32
 Q8_0, Q4_0 = gguf.GGMLQuantizationType.Q8_0, gguf.GGMLQuantizationType.Q4_0
 
 
@@ -72,7 +75,7 @@ def write_model(path, expert_type=Q4_0, experts=EXPERTS):
     def matrix(*shape):
         return rng.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
 
-    def add_experts(name, rows, columns):
+    def add_experts(name, rows, columns, zero_rows=0):
         if expert_type == Q4_0:
             pool = gguf.quantize(matrix(1021, columns), Q4_0)
         elif (format := expert_type.name.lower()) in GGUF_FORMATS:
@@ -80,21 +83,25 @@ def write_model(path, expert_type=Q4_0, experts=EXPERTS):
         else:  # Zero is a value in every type.
             pool = np.zeros(gguf.quant_shape_to_byte_shape((1, columns), expert_type), np.uint8)
         blocks = np.resize(pool, (experts, rows, pool.shape[1]))
+        blocks[:, :zero_rows] = 0
         writer.add_tensor(f"{name}.weight", blocks, raw_dtype=expert_type)
 
     is_letter = np.array([index >= 3 and bytes([index - 3]).isalpha() for index in range(259)])
     add("token_embd", matrix(len(words), HIDDEN) * 16)
     add("output", matrix(len(words), HIDDEN) * is_letter[:, None])
     writer.add_tensor("output_norm.weight", np.ones(HIDDEN, np.float32))
+    is_routed_by = np.arange(HIDDEN) < ROUTED_BY
     for block in (f"blk.{layer}" for layer in range(LAYERS)):
         for name, size in (("attn", HIDDEN), ("ffn", HIDDEN), ("attn_q", 64), ("attn_k", 64)):
             writer.add_tensor(f"{block}.{name}_norm.weight", np.ones(size, np.float32))
-        for name in ("q", "k", "v", "output"):
+        for name in ("q", "k", "v"):
             add(f"{block}.attn_{name}", matrix(HIDDEN, HIDDEN))
-        writer.add_tensor(f"{block}.ffn_gate_inp.weight", matrix(experts, HIDDEN))
+        add(f"{block}.attn_output", matrix(HIDDEN, HIDDEN) * ~is_routed_by[:, None])
+        router = np.pad(matrix(experts, ROUTED_BY), ((0, 0), (0, HIDDEN - ROUTED_BY)))
+        writer.add_tensor(f"{block}.ffn_gate_inp.weight", router)
         add_experts(f"{block}.ffn_gate_exps", WIDTH, HIDDEN)
         add_experts(f"{block}.ffn_up_exps", WIDTH, HIDDEN)
-        add_experts(f"{block}.ffn_down_exps", HIDDEN, WIDTH)
+        add_experts(f"{block}.ffn_down_exps", HIDDEN, WIDTH, zero_rows=ROUTED_BY)
     finish(writer)
     return path
 
@@ -115,6 +122,8 @@ def write_lora(path, rank=32):
     for name, (stack, rows, columns) in adapted.items():
         for part, shape in (("a", (*stack, rank, columns)), ("b", (*stack, rows, rank))):
             values = rng.standard_normal(shape) / shape[-1] ** 0.5
+            if "down" in name and part == "b":
+                values[:, :ROUTED_BY] = 0
             writer.add_tensor(f"{name}.weight.lora_{part}", values.astype(np.float16))
     finish(writer)
     return path

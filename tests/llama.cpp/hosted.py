@@ -52,12 +52,14 @@ def weights(stderr):
     }
 
 
-def error(logits, expected):
-    """The relative L2 error of the typical token. Where two experts nearly tie, a rounding can
-    swap them, and change one token's logits altogether. So a quarter may do worse."""
+def token_errors(logits, expected):
+    """The relative L2 error of each token."""
     assert logits.shape == expected.shape and np.isfinite(logits).all()
-    errors = np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
-    return np.quantile(errors, 0.75, axis=-1).max()
+    return np.linalg.norm(logits - expected, axis=-1) / np.linalg.norm(expected, axis=-1)
+
+
+def error(logits, expected):
+    return token_errors(logits, expected).max()
 
 
 @dataclass

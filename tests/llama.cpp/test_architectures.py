@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gguf_files import rewrite
-from hosted import BIN, LAUNCH, error, on_ranks, taken_over, weights
+from hosted import BIN, LAUNCH, error, on_ranks, taken_over, token_errors, weights
 from installed import run
 
 FUSED, PARTLY_FUSED, PRODUCTS = "fused expert layer", "partly fused expert layer", "expert product"
@@ -30,8 +30,9 @@ KINDS = {name: {FUSED} for name in ALL_FUSED.split()} | {
     **{name: set() for name in ("ernie4_5", "paddleocr", "refact")},
 }
 MIXES = ["Q4_K_M", "Q8_0", "Q5_K_M", "Q4_0", "Q6_K", "MXFP4_MOE"]
-# These random models amplify the two sides' different rounding of activations, up to 0.09.
-QUANTISED_TOLERANCE = 0.12
+# These random models amplify the two sides' different rounding of activations: up to 0.08 for the
+# median token, and 0.125 for the worst.
+MEDIAN_TOLERANCE, WORST_TOLERANCE = 0.11, 0.17
 
 
 def test_all_are_listed(models):
@@ -102,7 +103,9 @@ def test_quantised(driver, models, variants, mix, tmp_path):
         result = driver(launcher, *files, mode=mode)
         for index, name in enumerate(names):
             case = (name, launcher, mode)
-            assert error(result.logits[index], expected[index]) < QUANTISED_TOLERANCE, case
+            errors = token_errors(result.logits[index], expected[index])
+            assert np.median(errors, axis=-1).max() < MEDIAN_TOLERANCE, case
+            assert errors.max() < WORST_TOLERANCE, case
             stderr = result.stderr_until(index)
             assert_took_over(name, stderr)
             assert state in weights(stderr) or not KINDS[name], case
