@@ -199,6 +199,24 @@ def differ_between_ranks(mesh):
             torch.ones(1, 64), torch.tensor([[mm.rank()]]), torch.ones(1, 1)
         )
 
+    config = transformers.GenerationConfig(max_new_tokens=2, do_sample=bool(mm.rank()))
+    for options in {"generation_config": config}, {"max_new_tokens": 2, "word": "ab"[mm.rank()]}:
+        with pytest.raises(ValueError, match="generate: every rank of the mesh must pass the same"):
+            model.generate(IDS, **options)
+
+    # Two long texts that differ in one token, and so hardly in what follows.
+    texts = ids[:1], ids[:1].index_fill(1, torch.tensor(30), 17)
+    caches = [model(text).past_key_values for text in texts]
+    with pytest.raises(ValueError, match="must have the same past_key_values"):
+        model(IDS[:1], past_key_values=caches[mm.rank()])
+    caches[0].layers[1].values.mul_(1 + 0.01 * mm.rank())
+    resumed = model(IDS[:1], past_key_values=caches[0]).logits
+    assert error(resumed, outputs(alone, torch.cat([texts[0], IDS[:1]], 1))[:, 60:]) < 1e-5
+
+    patched = wide_model("llama")
+    patched.forward = lambda *args, **kwargs: "its own"
+    assert mt.optimize(patched, mesh=mesh)(IDS) == "its own"
+
     expected = outputs(alone)
     assert error(outputs(model), expected) < 1e-5
     model.model.norm.weight.add_(mm.rank())
@@ -263,6 +281,23 @@ def train_an_activation(mesh):
     assert error(*found) < 1e-4
 
 
+def generate_own_texts(mesh):
+    """With torch.distributed, each rank gets what it would get alone."""
+    model, alone = (mt.optimize(wide_model("llama"), **where) for where in ({"mesh": mesh}, {}))
+    own = IDS[mm.rank() :, : 9 - 4 * mm.rank()]
+    for prompts, options in (
+        (IDS, {"max_new_tokens": 4, "do_sample": True}),
+        (own, {"max_new_tokens": 2 + 3 * mm.rank()}),
+        (own, {"max_new_tokens": 4 - mm.rank(), "num_beams": 2, "prefill_chunk_size": 3}),
+    ):
+        results = []
+        for one in model, alone:
+            torch.manual_seed(mm.rank())
+            results.append(one.generate(prompts, return_dict_in_generate=True, **options))
+        assert torch.equal(*(result.sequences for result in results))
+        assert error(*(result.past_key_values.layers[1].values for result in results)) < 1e-5
+
+
 if __name__ == "__main__":
     folder, port = sys.argv[1:]
     os.environ.update(
@@ -274,6 +309,7 @@ if __name__ == "__main__":
     train_on_rank(folder, mesh)
     enter_anywhere(mesh)
     differ_between_ranks(mesh)
-    # Last, since it starts torch.distributed.
+    # This starts torch.distributed.
     run_trainers(folder, mesh)
     train_an_activation(mesh)
+    generate_own_texts(mesh)

@@ -11,12 +11,9 @@ import moemesh as mm
 from moemesh.torch._unfused import Projection
 
 from ._in_step import has_own_batch, is_in_step
-from ._ranks import differ, first_ranks, gather, require_same, stack_ranks
+from ._ranks import differ, first_if_near, first_ranks, gather, require_same, stack_ranks
 
 Experts = Callable[[Tensor, Tensor, Tensor, list[Projection]], Tensor]
-
-# Of the longest row: more than processors differ by, when they round a deep model in bfloat16.
-_ROUNDING = 0.1
 
 
 @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -56,16 +53,6 @@ def _unchanged(value: Tensor) -> Tensor:
     return value
 
 
-def _first_if_near(value: Tensor, what: str, mesh: "mm.ProcessMesh") -> Tensor:
-    require_same(f"shape of {what}", [value.shape, value.dtype], mesh)
-    first = first_ranks(value, mesh)
-    distance = (value.detach().float() - first.float()).norm(dim=1).max()
-    is_near = bool(distance <= _ROUNDING * first.float().norm(dim=1).max())
-    if not gather([is_near], mesh).all():
-        raise ValueError(f"every rank of the mesh must have the same {what}")
-    return first
-
-
 def _on_first_ranks_batch(
     experts: Experts,
     mesh: "mm.ProcessMesh",
@@ -78,12 +65,12 @@ def _on_first_ranks_batch(
 
     def first_gradient(grad: Tensor) -> Tensor:
         differs = differ([[grad]], mesh)[0]
-        return _first_if_near(grad, "gradient of the experts' output", mesh) if differs else grad
+        return first_if_near(grad, "gradient of the experts' output", mesh) if differs else grad
 
     if differ([[x, ids, weights]], mesh)[0]:
         if not is_in_step():
             raise ValueError("every rank of the mesh must pass the experts the same arguments")
-        x = _apply(x, lambda own: _first_if_near(own, "input to the experts", mesh), _unchanged)
+        x = _apply(x, lambda own: first_if_near(own, "input to the experts", mesh), _unchanged)
         weights = _apply(weights, lambda own: first_ranks(own, mesh), _unchanged)
         ids = first_ranks(ids, mesh)
     y = experts(x, ids, weights, projections)

@@ -13,17 +13,25 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import keystr, tree_leaves_with_path
-from transformers import EosTokenCriteria, MaxLengthCriteria, StoppingCriteriaList
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
+from transformers import (
+    Cache,
+    EosTokenCriteria,
+    GenerationConfig,
+    MaxLengthCriteria,
+    StoppingCriteriaList,
+)
 
 import moemesh as mm
 
 from ._peft import own_modules
-from ._ranks import differ, first_ranks, gather
+from ._ranks import differ, first_if_near, first_ranks, gather
 from ._weights import stored_of
 
 # Inside a call for which the ranks are in step: whether each has a batch of its own.
 _own_batches = contextvars.ContextVar[bool | None]("own_batches", default=None)
+# The model whose generate is running on this rank's own prompts.
+_generating = contextvars.ContextVar[nn.Module | None]("generating", default=None)
 # What steers a module besides its tensors, in torch and in peft.
 _SETTINGS = ("training", "p", "scaling", "_active_adapter", "_disable_adapters", "merged_adapters")
 
@@ -59,10 +67,23 @@ def _take_first_random_state(mesh: "mm.ProcessMesh") -> Tensor | None:
     return None if torch.equal(first, own) else own
 
 
-def _arrays_and_numbers(args: Any, kwargs: dict[str, Any]) -> Iterator[Any]:
-    for path, value in tree_leaves_with_path((args, dict(sorted(kwargs.items())))):
-        if isinstance(value, Tensor | np.ndarray | int | float):
+def _values_in(arguments: Any) -> Iterator[Any]:
+    """Other objects, such as a streamer, may be one rank's own."""
+    for path, value in tree_leaves_with_path(arguments):
+        if isinstance(value, Tensor | np.ndarray | int | float | str | GenerationConfig):
             yield from (keystr(path), value)
+
+
+def _cached_in(arguments: Any) -> list[Tensor]:
+    caches = [value for value in tree_leaves(arguments) if isinstance(value, Cache)]
+    held = tree_leaves([vars(part) for cache in caches for part in (cache, *cache.layers)])
+    return [value for value in held if isinstance(value, Tensor) and value.numel()]
+
+
+def _unguarded(module: nn.Module, name: str) -> Any:
+    """The module's method, or what someone had put in its place."""
+    replaced = vars(module).get(f"_unguarded_{name}")
+    return replaced or types.MethodType(getattr(type(module), name), module)
 
 
 class _Ranks:
@@ -78,29 +99,52 @@ class _Ranks:
     @torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
     def call(self, module: nn.Module, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         if _own_batches.get() is not None:
-            return getattr(type(module), name)(module, *args, **kwargs)
+            if name == "forward" and module is _generating.get():
+                self._any_goes_on(True)
+            return _unguarded(module, name)(*args, **kwargs)
         call = functools.partial(self._call_in_step, module, name, args, kwargs)
         # Checkpointing ends a repeated call by an exception, which is no failure.
         return call() if _is_in_backward() else mm.run_together(self.mesh, name, call)
 
     @torch.compiler.disable(recursive=False)  # type: ignore[no-untyped-call, untyped-decorator]
     def _call_in_step(self, module: nn.Module, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        own = _is_data_parallel() if _is_in_backward() else self._compare(name, args, kwargs)
+        defaults = module.generation_config if name == "generate" else None
+        arguments = args, dict(sorted(kwargs.items())), defaults
+        own = _is_data_parallel() if _is_in_backward() else self._compare(name, arguments)
         random_state = None if own else _take_first_random_state(self.mesh)
         token = _own_batches.set(own)
         try:
-            return getattr(type(module), name)(module, *args, **kwargs)
+            if own and name == "generate":
+                return self._generate_own(module, args, kwargs)
+            return _unguarded(module, name)(*args, **kwargs)
         finally:
             _own_batches.reset(token)
             if random_state is not None:
                 torch.set_rng_state(random_state)
 
+    def _generate_own(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A rank that is done runs a token of no use beside each of the others' forward passes,
+        which need its experts."""
+        token = _generating.set(model)
+        try:
+            result = _unguarded(model, "generate")(*args, **kwargs)
+        finally:
+            _generating.reset(token)
+        with torch.no_grad():
+            while self._any_goes_on(False):
+                model(input_ids=torch.zeros(1, 1, dtype=torch.long), use_cache=False)
+        return result
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
-    def _compare(self, name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    def _any_goes_on(self, goes_on: bool) -> bool:
+        return bool(gather([goes_on], self.mesh).any())
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _compare(self, name: str, arguments: Any) -> bool:
         """Returns whether each rank has a batch of its own."""
-        may_differ = name == "forward" and _is_data_parallel()
-        # With a backward pass to come, even the same tokens may meet other losses.
-        must_part = may_differ and torch.is_grad_enabled()
+        may_differ = _is_data_parallel()
+        # Even the same tokens may meet other losses, or be continued by other samples.
+        must_part = may_differ and (torch.is_grad_enabled() or name == "generate")
         outline: list[Any] = [may_differ, must_part]
         tensors: dict[str, Tensor] = {}
         for path, module in self.model.named_modules():
@@ -110,9 +154,10 @@ class _Ranks:
                     tensors[f"{path}.{leaf}"] = tensor
                     outline += [leaf, tensor.dtype, tensor.shape, tensor.requires_grad]
         suspects = self._may_have_changed(tensors)
-        arguments = _arrays_and_numbers(args, kwargs)
-        other_outline, other_arguments, other_values = differ(
-            [[outline], arguments, [list(suspects), *suspects.values()]], self.mesh
+        cached = _cached_in(arguments)
+        given = [*_values_in(arguments), [tensor.shape for tensor in cached]]
+        other_outline, other_arguments, other_cache, other_values = differ(
+            [[outline], given, cached, [list(suspects), *suspects.values()]], self.mesh
         )
         if other_outline:
             raise ValueError(
@@ -121,10 +166,16 @@ class _Ranks:
             )
         if other_arguments and not may_differ:
             raise ValueError(f"{name}: every rank of the mesh must pass the same arguments")
+        if other_cache and not may_differ:
+            # Each rank computed its own, so they may differ by rounding.
+            for tensor in _differing(cached, self.mesh):
+                tensor.data.copy_(first_if_near(tensor, "past_key_values", self.mesh))
         if other_values:
-            self._share(list(tensors.values()))
+            # peft starts each rank's adapters at random values of its own.
+            for tensor in _differing(list(tensors.values()), self.mesh):
+                tensor.data.copy_(first_ranks(tensor, self.mesh))
         self._compared = {path: _stamp(tensor) for path, tensor in tensors.items()}
-        return bool(must_part or other_arguments)
+        return bool(must_part or (may_differ and (other_arguments or other_cache)))
 
     def _may_have_changed(self, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Reading all the embeddings for each token would cost as much as the token. An optimizer
@@ -138,12 +189,10 @@ class _Ranks:
             or self._compared.get(path) != _stamp(tensor)
         }
 
-    def _share(self, tensors: list[Tensor]) -> None:
-        """peft starts each rank's adapters at random values of its own. The first rank's count."""
-        verdicts = differ([[tensor] for tensor in tensors], self.mesh)
-        for tensor, differs in zip(tensors, verdicts, strict=True):
-            if differs:
-                tensor.data.copy_(first_ranks(tensor, self.mesh))
+
+def _differing(tensors: list[Tensor], mesh: "mm.ProcessMesh") -> list[Tensor]:
+    verdicts = differ([[tensor] for tensor in tensors], mesh)
+    return [tensor for tensor, differs in zip(tensors, verdicts, strict=True) if differs]
 
 
 def _stamp(tensor: Tensor) -> tuple[int, int]:
@@ -162,13 +211,11 @@ class _SharedStop(StoppingCriteriaList):
         return torch.from_numpy(gather(own.tolist(), self.mesh).any(axis=0))
 
 
-def _generate(model: Any, *args: Any, **kwargs: Any) -> Any:
-    return model._mesh_ranks.call(model, "generate", args, kwargs)
-
-
 def _get_stopping_criteria(model: Any, *args: Any, **kwargs: Any) -> Any:
     mesh = model._mesh_ranks.mesh
     criteria = type(model)._get_stopping_criteria(model, *args, **kwargs)
+    if has_own_batch():
+        return criteria
     # These follow from the tokens alone, so they need no vote at each token.
     may_differ = any(type(one) not in (EosTokenCriteria, MaxLengthCriteria) for one in criteria)
     return _SharedStop(criteria, mesh) if gather([may_differ], mesh).any() else criteria
@@ -182,27 +229,31 @@ def _get_logits_processor(model: Any, *args: Any, **kwargs: Any) -> Any:
         return first_ranks(scores, mesh) if differ([[scores]], mesh)[0] else scores
 
     processors = type(model)._get_logits_processor(model, *args, **kwargs)
+    if has_own_batch():
+        return processors
     return type(processors)([*processors, first_ranks_scores])
 
 
-def _guard_forward(module: nn.Module, ranks: _Ranks) -> None:
+def _guard(module: nn.Module, name: str) -> None:
     # transformers reads the signature.
-    @functools.wraps(type(module).forward)
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return self._mesh_ranks.call(self, "forward", args, kwargs)
+    @functools.wraps(getattr(type(module), name))
+    def guarded(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._mesh_ranks.call(self, name, args, kwargs)
 
-    vars(module).update(_mesh_ranks=ranks, forward=types.MethodType(forward, module))
+    vars(module)[f"_unguarded_{name}"] = vars(module).get(name)
+    vars(module)[name] = types.MethodType(guarded, module)
 
 
 def keep_ranks_in_step(model: Any, mesh: "mm.ProcessMesh", experts: list[nn.Module]) -> None:
     """Guards the modules that hold any of `experts`, which compare their inputs themselves."""
-    if mesh.size == 1:
+    if mesh.size == 1 or hasattr(model, "_mesh_ranks"):
         return
     ranks, inner = _Ranks(model, mesh), set(experts)
     for _, module in own_modules(model):
         if module not in inner and not inner.isdisjoint(module.modules()):
-            _guard_forward(module, ranks)
+            module._mesh_ranks = ranks
+            _guard(module, "forward")
             if hasattr(module, "_get_logits_processor"):
-                module.generate = types.MethodType(_generate, module)
+                _guard(module, "generate")
                 module._get_stopping_criteria = types.MethodType(_get_stopping_criteria, module)
                 module._get_logits_processor = types.MethodType(_get_logits_processor, module)

@@ -15,6 +15,9 @@ from moemesh.torch._operator import to_torch
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
+# Of the longest row: more than processors differ by, when they round a deep model in bfloat16.
+_ROUNDING = 0.1
+
 
 def on_all_ranks(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:
     """If a call with `mesh=` raises on one rank, it raises on all."""
@@ -75,9 +78,19 @@ def first_ranks(tensor: Tensor, mesh: "mm.ProcessMesh") -> Tensor:
     """The bits that the first rank has in a tensor of one shape on all of them."""
     if tensor.numel() == 0:
         return tensor.detach()
-    return _join_rows(_bytes_of(tensor)[None][: int(mm.rank() == mesh.ranks[0])], 1, tensor, mesh)[
-        0
-    ]
+    rows = int(mm.rank() == mesh.ranks[0])
+    return _join_rows(_bytes_of(tensor)[None][:rows], 1, tensor, mesh)[0]
+
+
+def first_if_near(value: Tensor, what: str, mesh: "mm.ProcessMesh") -> Tensor:
+    """As first_ranks, for a tensor in which the ranks may differ only by rounding."""
+    require_same(f"shape of {what}", [value.shape, value.dtype], mesh)
+    first = first_ranks(value, mesh)
+    distance = (value.detach().float() - first.float()).norm(dim=-1).max()
+    is_near = bool(distance <= _ROUNDING * first.float().norm(dim=-1).max())
+    if not gather([is_near], mesh).all():
+        raise ValueError(f"every rank of the mesh must have the same {what}")
+    return first
 
 
 def sum_over_ranks(terms: list[Tensor], mesh: "mm.ProcessMesh") -> list[Tensor]:
