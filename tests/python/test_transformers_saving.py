@@ -3,6 +3,7 @@
 import copy
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -104,6 +105,15 @@ def test_shards_ties_and_a_save_that_fails(tmp_path, monkeypatch):
     assert {file: file.read_bytes() for file in folder.iterdir()} == files
 
 
+def test_save_pretrained_takes_the_arguments_of_older_recipes(tmp_path):
+    model = quantised()
+    with pytest.raises(ValueError, match="cannot be saved with variant"):
+        model.save_pretrained(tmp_path, variant="small")
+    assert not any(tmp_path.iterdir())
+    model.save_pretrained(tmp_path, save_function=torch.save, safe_serialization=True)
+    assert_same(mt.from_pretrained(tmp_path), model)
+
+
 def test_trainer_saves_and_resumes_what_is_not_packed(tmp_path):
     def train(**options):
         model = quantised()
@@ -188,6 +198,15 @@ def test_an_adapter_beside_a_gguf_file_or_apart_from_it(tmp_path):
         mt.from_pretrained(tmp_path / "apart")
 
 
+def test_an_adapter_finds_its_base_from_another_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tuned = with_lora(from_gguf("llama", Path()))
+    tuned.save_pretrained("adapter")
+    monkeypatch.chdir("adapter")
+    assert_same(mt.from_pretrained("."), tuned)
+    assert mt.load_tokenizer(".")("hi").input_ids == [256]
+
+
 @pytest.mark.parametrize("name", ["owner/model", "owner/gguf/q8/m.gguf", "owner/adapter"])
 def test_an_adapter_on_the_hub(name, tmp_path, monkeypatch):
     hub, cache, plain = tmp_path / "hub", tmp_path / "cache", wide_model("qwen3moe")
@@ -205,7 +224,10 @@ def test_an_adapter_on_the_hub(name, tmp_path, monkeypatch):
         return cache / repo
 
     monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    assert_same(mt.from_pretrained(name), tuned)
+    loaded = mt.from_pretrained(name)
+    assert_same(loaded, tuned)
+    # peft gives this to the next adapter as its base.
+    assert loaded.name_or_path == name.replace("adapter", "model")
 
 
 @pytest.mark.parametrize(
@@ -278,6 +300,15 @@ def test_what_llama_cpp_cannot_apply_is_refused(words, tmp_path):
     with pytest.raises(ValueError, match=f"save_gguf_adapter: .*{words}"):
         mt.save_gguf_adapter(model, tmp_path / "adapter.gguf")
     assert [file.name for file in tmp_path.iterdir()] == ["m.gguf"]
+
+
+def test_a_gguf_adapter_replaces_an_adapter_but_no_model(tmp_path):
+    tuned = with_lora(from_gguf("llama", tmp_path))
+    for _ in range(2):
+        mt.save_gguf_adapter(tuned, tmp_path / "new/adapter.gguf")
+    with pytest.raises(ValueError, match=r"m\.gguf holds a model"):
+        mt.save_gguf_adapter(tuned, tmp_path / "m.gguf")
+    assert_same(mt.from_pretrained(tmp_path / "m.gguf"), tuned.unload())
 
 
 def test_a_gguf_adapter_is_written_whole_or_not_at_all(tmp_path, monkeypatch):

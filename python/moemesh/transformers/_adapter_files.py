@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import moemesh as mm
-from moemesh._hub import locate
+from moemesh._hub import as_hub_id, locate
 
 _CONFIG = "adapter_config.json"
 
@@ -18,35 +18,44 @@ def _base_of(folder: Path) -> str:
         raise ValueError(f"{folder / _CONFIG}: expected a JSON object; {error}") from None
 
 
-def _holds_only_an_adapter(folder: Path) -> bool:
+def is_gguf_adapter(file: Path) -> bool:
+    return bool(mm.Checkpoint.open(file).metadata().get("general.type") == "adapter")
+
+
+def base_of_lone_adapter(folder: Path) -> str | None:
+    """None unless the folder holds an adapter and no model."""
     if not (folder / _CONFIG).is_file() or (folder / "config.json").exists():
-        return False
-    kinds = (mm.Checkpoint.open(file).metadata() for file in folder.glob("*.gguf"))
-    return all(keys.get("general.type") == "adapter" for keys in kinds)
+        return None
+    if not all(map(is_gguf_adapter, folder.glob("*.gguf"))):
+        return None
+    if not (base := _base_of(folder)):
+        raise ValueError(f"{folder}: holds only an adapter, and {_CONFIG} names no base model")
+    return base
 
 
-def open_with_adapter(path: str | os.PathLike[str]) -> tuple[mm.Checkpoint, Path | None]:
-    """The checkpoint, and the folder of its adapter. An adapter alone stands for its base model."""
+def open_with_adapter(path: str | os.PathLike[str]) -> tuple[mm.Checkpoint, str, Path | None]:
+    """The checkpoint, the name by which an adapter finds it again, and the folder of its adapter.
+    An adapter alone stands for its base model."""
     local = Path(locate(path, with_adapter=True) if isinstance(path, str) else path)
-    if _holds_only_an_adapter(local):
-        if not (base := _base_of(local)):
-            raise ValueError(f"{local}: holds only an adapter, and {_CONFIG} names no base model")
+    if base := base_of_lone_adapter(local):
         try:
-            return mm.Checkpoint.open(base), local
+            return mm.Checkpoint.open(base), base, local
         except OSError as error:
             raise FileNotFoundError(
                 f"{local}: the adapter's base model is missing: {error}"
             ) from None
+    # A Hub id holds on other machines too, and a whole path from other folders.
+    name = path if isinstance(path, str) and as_hub_id(path) else str(local.absolute())
     checkpoint = mm.Checkpoint.open(local)
     file = Path(checkpoint.files[0])
     if not (file.parent / _CONFIG).exists():
-        return checkpoint, None
+        return checkpoint, name, None
     # A folder may hold several GGUF files, and one of them may have the adapter merged in.
     named = file.parent / Path(_base_of(file.parent)).name
     is_anothers = (
         named.suffix == ".gguf" and named.is_file() and named not in map(Path, checkpoint.files)
     )
-    return checkpoint, None if is_anothers else file.parent
+    return checkpoint, name, None if is_anothers else file.parent
 
 
 def load_adapter(model: Any, folder: Path) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ._adapter_files import is_gguf_adapter
 from ._gguf import ARCHITECTURES, transformers_order
 from ._gguf_names import BLOCK_MODULES, LAYER_MODULES, MODEL_MODULES, QKV, Name
 from ._layout import is_transposed, split_gate_and_up
@@ -53,6 +54,9 @@ def save_gguf_adapter(model: Any, path: str | os.PathLike[str]) -> None:
         terms = _terms_by_tensor(model, ARCHITECTURES[architecture].interleaves_heads)
 
     path = Path(path)
+    if _holds_a_model(path):
+        _refuse(f"{path} holds a model, which the adapter would replace")
+    path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".unfinished-") as folder:
         writer = gguf.GGUFWriter(Path(folder, path.name), architecture)
         writer.add_type(gguf.GGUFType.ADAPTER)
@@ -77,6 +81,13 @@ def save_gguf_adapter(model: Any, path: str | os.PathLike[str]) -> None:
 
 def _refuse(reason: str) -> NoReturn:
     raise ValueError(f"save_gguf_adapter: {reason}")
+
+
+def _holds_a_model(path: Path) -> bool:
+    try:
+        return path.is_file() and not is_gguf_adapter(path)
+    except ValueError:  # It is no checkpoint at all.
+        return False
 
 
 def _architecture_of(model: Any) -> str:

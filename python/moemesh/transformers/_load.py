@@ -62,7 +62,7 @@ def from_pretrained(
     if experts_implementation != NAME:
         raise ValueError(f'from_pretrained: experts_implementation can only be "{NAME}"')
     convert = _converter(pack)
-    checkpoint, adapter = open_with_adapter(path)
+    checkpoint, model_name, adapter = open_with_adapter(path)
     if not checkpoint.moe_layers():
         raise ValueError(f"{checkpoint.path}: the model has no MoE layers")
     source = (GgufSource if checkpoint.container == "gguf" else SafetensorsSource)(checkpoint)
@@ -88,7 +88,7 @@ def from_pretrained(
     )
     if report["missing_keys"]:
         raise ValueError(f"{checkpoint.path}: no tensor holds {min(report['missing_keys'])}")
-    model.config.name_or_path = model.name_or_path = checkpoint.path
+    model.config.name_or_path = model.name_or_path = model_name
     if generation_config := source.generation_config():
         model.generation_config = generation_config
 

@@ -26,6 +26,8 @@ from ._weights import stored_of
 
 State = dict[str, Tensor]
 
+_UNSUPPORTED_OPTIONS = ("push_to_hub", "variant", "save_original_format", "distributed_checkpoint")
+
 
 def _packed(model: nn.Module) -> State:
     named = model.named_parameters(remove_duplicate=False)
@@ -81,13 +83,19 @@ def _save_whole(
     save_directory: str | os.PathLike[str],
     is_main_process: bool = True,
     state_dict: State | None = None,
+    *,
     max_shard_size: int | str = "2GB",
+    **options: Any,
 ) -> None:
-    """An ordinary checkpoint, for which packed weights are expanded a shard at a time.
+    """An ordinary checkpoint, for which packed weights are expanded a shard at a time. The tensors
+    keep the parameters' names, since Trainer resumes by those.
 
     Trainer saves on one rank, which cannot read the others' experts. So on a mesh only the state is
     written, and no config that would pass it off as a model.
     """
+    # transformers ignores whatever else older recipes pass, such as safe_serialization.
+    for name in filter(options.get, _UNSUPPORTED_OPTIONS):
+        raise ValueError(f"save_pretrained: a packed model cannot be saved with {name}")
     if not is_main_process:
         return
     packed = _packed(model)

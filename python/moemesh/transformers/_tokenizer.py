@@ -9,6 +9,7 @@ import transformers
 import moemesh as mm
 from moemesh._hub import as_hub_id
 
+from ._adapter_files import base_of_lone_adapter
 from ._vocabulary import Vocabulary
 
 
@@ -18,6 +19,8 @@ def load_tokenizer(path: str | os.PathLike[str]) -> Any:
     hub_id = as_hub_id(path)
     if (hub_id and not hub_id["gguf"]) or any(Path(path).glob("tokenizer*")):
         return _from_files(path)
+    if base := base_of_lone_adapter(Path(path)):
+        return load_tokenizer(base)
     checkpoint = mm.Checkpoint.open(path)
     file = Path(checkpoint.files[0])
     if checkpoint.container != "gguf":
