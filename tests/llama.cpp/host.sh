@@ -12,8 +12,8 @@ options=(
   -DLLAMA_BUILD_APP=OFF -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
 )
 targets=(
-  ggml-rpc-server llama-bench llama-gguf-split llama-imatrix llama-quantize llama-server
-  test-backend-ops test-llama-archs
+  ggml-rpc-server llama-bench llama-export-lora llama-gguf-split llama-imatrix llama-quantize
+  llama-server test-backend-ops test-llama-archs
 )
 
 # ggml is compiled for this processor, so the processor is part of the key.

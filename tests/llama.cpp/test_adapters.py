@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import moemesh as mm
-from hosted import LAUNCH, error
-from installed import ROOT
+from hosted import BIN, LAUNCH, error
+from installed import ROOT, run
 from tiny_families import torch
 from tuning import ATTENTION, EXPERTS, lora, with_lora
 from whole_models import (
@@ -111,3 +111,10 @@ def test_the_manuals_way_from_trainer_to_llama_cpp(driver, tmp_path, monkeypatch
     logits = driver(LAUNCH, path, tokens=TOKENS, lora="adapter.gguf").logits[0]
     assert error(logits, expected) < TOLERANCE
     assert error(outputs(plain, IDS).numpy(), expected[:, 0]) > 20 * TOLERANCE
+
+    merge, quantise = (line.split() for line in re.findall(r"^llama-.*", manual, re.M))
+    run(BIN / merge[0], *merge[1:])
+    assert error(driver((), tmp_path / merge[-1], tokens=TOKENS).logits[0], expected) < TOLERANCE
+    run(BIN / quantise[0], *quantise[1:])
+    merged = outputs(mt.from_pretrained("merged.gguf"), IDS).numpy()
+    assert error(merged, expected[:, 0]) < 0.2 * error(merged, outputs(plain, IDS).numpy())
