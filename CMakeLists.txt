@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.21)
-project(moemesh VERSION 0.2.0 LANGUAGES C CXX)
+project(moemesh VERSION 0.3.0 LANGUAGES C CXX)
 
 option(MOEMESH_BUILD_CLI "Build the moemesh command" ${PROJECT_IS_TOP_LEVEL})
 option(MOEMESH_BUILD_TESTS "Build the C++ tests" OFF)
@@ -30,7 +30,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Rooms.cmake)
 
 add_subdirectory(ops)
-foreach(room core meta spmd dist cpu ascend api io models layer c_api)
+foreach(room core meta spmd program workers dist cpu ascend api io models layer c_api)
   add_subdirectory(src/${room})
 endforeach()
 

@@ -45,6 +45,11 @@ int info(bool json) {
     print_json({{"version", version()},
                 {"isa", cpu.isa},
                 {"supported_isas", cpu.supported},
+                {"cores", cpu.topology.cores},
+                {"hardware_threads", cpu.topology.hardware_threads},
+                {"numa_nodes", cpu.topology.numa_nodes},
+                {"l2_bytes", cpu.topology.l2_bytes},
+                {"l3_bytes", cpu.topology.l3_bytes},
                 {"threads", num_threads()},
                 {"kernels", kernels},
                 {"devices", devices.usable},
@@ -54,6 +59,10 @@ int info(bool json) {
   }
   print_field("version", version());
   print_field("cpu", fmt::format("{} (this machine runs {})", cpu.isa, joined(cpu.supported)));
+  const auto& [cores, threads, nodes, l2_bytes, l3_bytes] = cpu.topology;
+  print_field("topology",
+              fmt::format("cores: {}, hardware threads: {}, NUMA nodes: {}, L2: {} KiB, L3: {} MiB",
+                          cores, threads, nodes, l2_bytes >> 10, l3_bytes >> 20));
   print_field("threads", std::to_string(num_threads()));
   const char* title = "kernels";
   for (const auto& [isa, formats] : formats_by_isa) {

@@ -25,6 +25,7 @@ macro(moemesh_require package target least_version repository tag)
 endmacro()
 
 find_package(Threads REQUIRED)
+include(${CMAKE_CURRENT_LIST_DIR}/Hwloc.cmake)
 moemesh_require(fmt fmt::fmt 9 fmtlib/fmt 9.1.0)
 moemesh_require(nlohmann_json nlohmann_json::nlohmann_json 3.11 nlohmann/json v3.11.3)
 if(MOEMESH_BUILD_CLI)

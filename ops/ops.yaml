@@ -2,8 +2,7 @@
 # its type stub, and the reference page.
 #
 # Callers depend on the order of enum values, options and arguments, so new ones go at the end.
-# Python and C spell an op's options and arguments as one run, so one that is added later also gets
-# a higher `revision` than those before it. A Weight is a Tensor that C passes as moemesh_weights.
+# A Weight is a Tensor that C passes as moemesh_weights.
 
 enums:
   Score: [softmax, sigmoid, sqrt_softplus]
@@ -36,9 +35,9 @@ options:
     - {name: gate_bias, type: "Tensor?", doc: "[E, I]"}
     - {name: up_bias, type: "Tensor?", doc: "[E, I]"}
     - {name: down_bias, type: "Tensor?", doc: "[E, H], added before the routing weight."}
-    - {name: gate_scale, type: "Tensor?", revision: 2, doc: "[E], multiplies gate before its bias."}
-    - {name: up_scale, type: "Tensor?", revision: 2, doc: "[E], multiplies up before its bias."}
-    - {name: down_scale, type: "Tensor?", revision: 2, doc: "[E], multiplies down before its bias."}
+    - {name: gate_scale, type: "Tensor?", doc: "[E], multiplies gate before its bias."}
+    - {name: up_scale, type: "Tensor?", doc: "[E], multiplies up before its bias."}
+    - {name: down_scale, type: "Tensor?", doc: "[E], multiplies down before its bias."}
 
 ops:
   - op: moe_routing_topk
@@ -143,10 +142,11 @@ ops:
       - {name: x, type: Tensor, doc: Any shape.}
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
-      - {name: out, doc: In the dtype of x.}
+      - {name: out, inplace: [x, y], doc: In the dtype of x.}
     infer_meta: {func: binary, spmd_rule: add}
     kernel: {func: add}
     backward: add_grad
+    c: true
 
   - op: subtract
     doc: x - y, with broadcasting.
@@ -154,10 +154,11 @@ ops:
       - {name: x, type: Tensor, doc: Any shape.}
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
-      - {name: out, doc: In the dtype of x.}
+      - {name: out, inplace: [x, y], doc: In the dtype of x.}
     infer_meta: {func: binary, spmd_rule: add}
     kernel: {func: subtract}
     backward: subtract_grad
+    c: true
 
   - op: multiply
     doc: x * y, with broadcasting.
@@ -165,10 +166,11 @@ ops:
       - {name: x, type: Tensor, doc: Any shape.}
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
-      - {name: out, doc: In the dtype of x.}
+      - {name: out, inplace: [x, y], doc: In the dtype of x.}
     infer_meta: {func: binary, spmd_rule: binary}
     kernel: {func: multiply}
     backward: multiply_grad
+    c: true
 
   - op: divide
     doc: x / y, with broadcasting.
@@ -176,20 +178,22 @@ ops:
       - {name: x, type: Tensor, doc: Any shape.}
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
-      - {name: out, doc: In the dtype of x.}
+      - {name: out, inplace: [x, y], doc: In the dtype of x.}
     infer_meta: {func: binary, spmd_rule: binary}
     kernel: {func: divide}
     backward: divide_grad
+    c: true
 
   - op: silu
     doc: x * sigmoid(x).
     args:
       - {name: x, type: Tensor, doc: Any shape.}
     output:
-      - {name: out, doc: Like x.}
+      - {name: out, inplace: [x], doc: Like x.}
     infer_meta: {func: unary, spmd_rule: unary}
     kernel: {func: silu}
     backward: silu_grad
+    c: true
 
   - op: swiglu
     doc: silu(gate) * up, with broadcasting and a single rounding.
@@ -197,10 +201,11 @@ ops:
       - {name: gate, type: Tensor, doc: Any shape.}
       - {name: up, type: Tensor, doc: A shape that broadcasts with that of gate.}
     output:
-      - {name: out, doc: In the dtype of gate.}
+      - {name: out, inplace: [up], doc: In the dtype of gate.}
     infer_meta: {func: swiglu, spmd_rule: swiglu}
     kernel: {func: swiglu}
     backward: swiglu_grad
+    c: true
 
   - op: softmax
     doc: exp(x), scaled to sum to 1 along an axis.
@@ -208,10 +213,11 @@ ops:
       - {name: x, type: Tensor, doc: At least one dim.}
       - {name: axis, type: int, default: -1, doc: Negative values count from the end.}
     output:
-      - {name: out, doc: Like x.}
+      - {name: out, inplace: [x], doc: Like x.}
     infer_meta: {func: softmax, spmd_rule: softmax}
     kernel: {func: softmax}
     backward: softmax_grad
+    c: true
 
   - op: rms_norm
     doc: x / sqrt(mean(x^2) + epsilon) * weight, with the mean over the last dim.
@@ -220,10 +226,11 @@ ops:
       - {name: weight, type: "Tensor?", default: null, doc: "[H], or none for ones."}
       - {name: epsilon, type: float, default: 1.0e-6, doc: 0 or more.}
     output:
-      - {name: out, doc: Like x.}
+      - {name: out, inplace: [x], doc: Like x.}
     infer_meta: {func: rms_norm, spmd_rule: {func: rms_norm, param: [x]}}
     kernel: {func: rms_norm}
     backward: rms_norm_grad
+    c: true
 
   - op: topk
     doc: The k largest values along an axis. Ties go to the lower index; NaN counts as largest.
@@ -237,6 +244,7 @@ ops:
     infer_meta: {func: topk, spmd_rule: {func: topk, param: [x, axis]}}
     kernel: {func: topk}
     backward: topk_grad
+    c: true
 
   - op: sum
     doc: Sums over some axes.
@@ -273,6 +281,7 @@ ops:
     infer_meta: {func: transpose, spmd_rule: transpose}
     kernel: {func: transpose}
     backward: transpose_grad
+    view: true
 
   - op: reshape
     doc: A row-major copy with another shape.
@@ -284,3 +293,4 @@ ops:
     infer_meta: {func: reshape, spmd_rule: reshape}
     kernel: {func: reshape}
     backward: reshape_grad
+    view: true

@@ -32,7 +32,7 @@ need() {
 } 9<scripts/setup.sh
 
 need_compiler() {
-  need g++ git cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev python3-yaml
+  need g++ git cmake ninja-build libfmt-dev nlohmann-json3-dev libcli11-dev libhwloc-dev python3-yaml
 }
 
 need_test_libraries() {

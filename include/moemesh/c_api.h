@@ -193,6 +193,47 @@ MOEMESH_API moemesh_status moemesh_weights_read(moemesh_context* context,
 
 MOEMESH_API void moemesh_weights_free(moemesh_weights* weights);
 
+/* ---- Programs ----
+ *
+ * Record ops once with the moemesh_record_ functions, and then run them all in one call. */
+
+/* Its placeholders are arrays without data. They belong to it, and it knows them by their
+ * addresses. Any other array or weights that an op takes is a constant, which each run reads. */
+typedef struct moemesh_recorder moemesh_recorder;
+typedef struct moemesh_program moemesh_program;
+
+/* The ops keep the exact_activations and batch_invariant of this context. */
+MOEMESH_API moemesh_status moemesh_recorder_create(const moemesh_context* context,
+                                                   moemesh_recorder** recorder);
+
+/* A placeholder for the program's next argument, with the dtype, shape and strides of `like`. */
+MOEMESH_API moemesh_status moemesh_recorder_argument(moemesh_recorder* recorder,
+                                                     const moemesh_array* like,
+                                                     const moemesh_array** argument);
+
+/* A part of a placeholder that starts `offset` bytes into it, with the shape and strides of `like`.
+ * It costs nothing in a run. */
+MOEMESH_API moemesh_status moemesh_recorder_view(moemesh_recorder* recorder,
+                                                 const moemesh_array* whole, int64_t offset,
+                                                 const moemesh_array* like,
+                                                 const moemesh_array** view);
+
+/* A placeholder as weights, for the ops of this recorder. */
+MOEMESH_API moemesh_status moemesh_recorder_weights(moemesh_recorder* recorder,
+                                                    const moemesh_array* placeholder,
+                                                    moemesh_weights** weights);
+
+/* Ends the recording. The program needs the constants' memory, but no other handle. */
+MOEMESH_API moemesh_status moemesh_recorder_finish(moemesh_recorder* recorder,
+                                                   moemesh_program** program);
+MOEMESH_API void moemesh_recorder_free(moemesh_recorder* recorder);
+
+/* The results are what the ops write to the arguments. */
+MOEMESH_API moemesh_status moemesh_program_run(moemesh_context* context,
+                                               const moemesh_program* program,
+                                               const moemesh_array* arguments, int64_t count);
+MOEMESH_API void moemesh_program_free(moemesh_program* program);
+
 /* ---- Experts on several ranks ----
  *
  * Under an MPI launcher, rank 0 alone may run a program, and lead the others. They hold pieces of

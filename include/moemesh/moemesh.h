@@ -19,6 +19,7 @@
 #include "moemesh/ops.h"
 #include "moemesh/pending.h"
 #include "moemesh/placement.h"
+#include "moemesh/program.h"
 #include "moemesh/runtime.h"
 #include "moemesh/spmd.h"
 #include "moemesh/tensor.h"

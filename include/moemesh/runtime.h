@@ -36,10 +36,20 @@ struct KernelChoice {
   std::string isa;
 };
 
+/// The part of the machine that this process may use, within its affinity and its cgroup.
+struct CpuTopology {
+  int cores = 0;
+  int hardware_threads = 0;
+  int numa_nodes = 0;
+  int64_t l2_bytes = 0;  ///< Of one core. A cache that the system does not tell of has 0.
+  int64_t l3_bytes = 0;  ///< Of all the cores together.
+};
+
 struct CpuInfo {
   std::string isa;                     ///< The best instruction set in use, after MOEMESH_ISA.
   std::vector<std::string> supported;  ///< All that this CPU and operating system can run.
   std::vector<KernelChoice> kernels;
+  CpuTopology topology;
 };
 
 MOEMESH_API CpuInfo cpu_info();

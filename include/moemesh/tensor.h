@@ -19,6 +19,8 @@ namespace dist {
 struct Access;
 struct State;
 }  // namespace dist
+struct Indirect;
+struct Slot;
 
 /// A view of an n-dimensional array: a shape, a Storage, and where the cells lie. That is one
 /// strided stretch of memory, a list of such tensors, or the ranks of a mesh. Copies and slices
@@ -59,7 +61,8 @@ class MOEMESH_API Tensor {
   /// The bytes that the values take, sides included.
   [[nodiscard]] int64_t nbytes() const;
 
-  /// The first value. A list or a distributed tensor has no single address, and throws.
+  /// The first value. A list or a distributed tensor has no single address, and throws. So does a
+  /// placeholder, which stands for values in a program that is being recorded.
   [[nodiscard]] std::byte* bytes() const;
   template <class T>
   [[nodiscard]] T* data() const {
@@ -105,16 +108,22 @@ class MOEMESH_API Tensor {
   /// The two must not overlap, and their separate scales must be of one dtype and block.
   void copy_from(const Tensor& source) const;
 
+  /// Whether this stands for values in a program that is being recorded, and so has none itself.
+  [[nodiscard]] bool is_placeholder() const;
+
   /// Whether this is a DistTensor, whose shape is global and whose data is in its local piece.
   [[nodiscard]] bool is_distributed() const { return std::holds_alternative<Ranks>(place_); }
 
  private:
   friend struct dist::Access;
+  friend struct Indirect;
 
   struct Memory {
     Memory(std::byte* first, std::shared_ptr<const void> keeper) noexcept
         : data(first), owner(std::move(keeper)) {}
     std::byte* data;
+    const Slot* slot = nullptr;  // with `offset`, in the place of `data`
+    int64_t offset = 0;
     std::shared_ptr<const void> owner;
     std::shared_ptr<const Sides> sides;
   };

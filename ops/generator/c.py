@@ -11,7 +11,10 @@ HEAD = """\
 /* Generated from the ops' YAML. Edit that, not this. Include moemesh/c_api.h to get these.
  *
  * Results go into the arrays that come last. They must have the result's shape and dtype, and may
- * have any strides. */
+ * have any strides.
+ *
+ * Each op has a twin that records it. Its last arguments each point to a placeholder to write to,
+ * or to null, which a new placeholder then replaces. */
 #ifndef MOEMESH_C_OPS_H
 #define MOEMESH_C_OPS_H
 
@@ -74,21 +77,23 @@ def _options(op: Op) -> str:
     )
 
 
-def _signature(op: Op, head: str, prefix: str, tail: str) -> str:
+def _signature(op: Op, head: str, prefix: str, tail: str, records: bool = False) -> str:
+    name, out = (f"record_{op.name}", "**") if records else (op.name, "*")
     parameters = [
-        "moemesh_context* context",
+        "moemesh_recorder* recorder" if records else "moemesh_context* context",
         *(f"{arg.type.c} {prefix}{arg.name}" for arg in op.flat_args if not arg.has_default),
         f"const {_options_type(op)}* {prefix}options",
-        *(f"const moemesh_array* {prefix}{output.name}" for output in op.outputs),
+        *(f"const moemesh_array{out} {prefix}{output.name}" for output in op.outputs),
     ]
-    return cpp.wrap(f"{head}moemesh_status moemesh_{op.name}(", parameters, ")" + tail)
+    return cpp.wrap(f"{head}moemesh_status moemesh_{name}(", parameters, ")" + tail)
 
 
 def _declaration(op: Op) -> str:
     items = [(arg.name, arg.doc) for arg in op.flat_args if not arg.has_default]
     items += [(output.name, output.doc) for output in op.outputs]
     doc = "\n".join([f"/* {op.doc}", *(f" *   {name}: {text}" for name, text in items), " */"])
-    return "\n".join([_options(op), "", doc, _signature(op, "MOEMESH_API ", "", ";")])
+    functions = (_signature(op, "MOEMESH_API ", "", ";", records) for records in (False, True))
+    return "\n".join([_options(op), "", doc, *functions])
 
 
 def header(api: Api) -> str:
@@ -96,28 +101,22 @@ def header(api: Api) -> str:
     return "\n\n".join([HEAD, *map(_enum, api.enums), *declarations, TAIL])
 
 
-def _function(op: Op) -> str:
+def _reading(op: Op) -> list[str]:
     def source(arg: Arg) -> str:
         return f"given.{arg.name}" if arg.has_default else f"c_{arg.name}"
 
-    outs = [f'read.tensor("{output.name}", c_{output.name})' for output in op.outputs]
-    takes_spread = str(op.can_be_led).lower()
-    body = [
-        f'  const c_api::Arguments read("{op.name}", /*takes_spread=*/{takes_spread});',
+    return [
         "  [[maybe_unused]] const auto given =",
         f"      read.options(c_options, {_options_type(op)}_default());",
         *cpp.read_arguments(op, source),
-        cpp.wrap(f"  const {cpp.result_type(op)} result = {{", outs, "};"),
     ]
-    if op.can_be_led:
-        is_spread = " || ".join(f"{arg.name}.is_distributed()" for arg in op.weights)
-        led = cpp.wrap(f"    return api::led::{op.name}(result, ", cpp.names(op.args), ");")
-        body += [f"  if ({is_spread}) {{", led, "  }"]
-    body.append(cpp.wrap(f"  moemesh::{op.name}_out(result, ", cpp.names(op.args), ");"))
+
+
+def _definition(op: Op, opening: str, body: list[str], records: bool = False) -> str:
     return "\n".join(
         [
-            _signature(op, 'extern "C" MOEMESH_API ', "c_", " {"),
-            "  return c_api::run_in(context, [&] {",
+            _signature(op, 'extern "C" MOEMESH_API ', "c_", " {", records),
+            f"  return c_api::{opening} {{",
             *("  " + line for block in body for line in block.split("\n")),
             "  });",
             "}",
@@ -125,6 +124,38 @@ def _function(op: Op) -> str:
     )
 
 
+def _function(op: Op) -> str:
+    outs = [f'read.tensor("{output.name}", c_{output.name})' for output in op.outputs]
+    takes_spread = str(op.can_be_led).lower()
+    body = [
+        f'  const c_api::Arguments read("{op.name}", /*takes_spread=*/{takes_spread});',
+        *_reading(op),
+        cpp.wrap(f"  const {cpp.result_type(op)} result = {{", outs, "};"),
+    ]
+    if op.can_be_led:
+        is_spread = " || ".join(f"{arg.name}.is_distributed()" for arg in op.weights)
+        led = cpp.wrap(f"    return api::led::{op.name}(result, ", cpp.names(op.args), ");")
+        body += [f"  if ({is_spread}) {{", led, "  }"]
+    body.append(cpp.wrap(f"  moemesh::{op.name}_out(result, ", cpp.names(op.args), ");"))
+    return _definition(op, "run_in(context, [&]", body)
+
+
+def _recorder(op: Op) -> str:
+    outs = [f'read.target("{output.name}", c_{output.name})' for output in op.outputs]
+    body = [
+        *_reading(op),
+        cpp.wrap(f"  const {cpp.result_type(op)} targets = {{", outs, "};"),
+        cpp.wrap(
+            f"  const auto result = moemesh::{op.name}_out(targets, ", cpp.names(op.args), ");"
+        ),
+    ]
+    for output in op.outputs:
+        result = f"result.{output.name}" if op.outputs[1:] else "result"
+        body.append(f"  read.give({result}, c_{output.name});")
+    opening = f'record(recorder, "{op.name}", [&](const c_api::RecordedArguments& read)'
+    return _definition(op, opening, body, records=True)
+
+
 def source(api: Api) -> str:
-    functions = (_function(op) for op in api.ops if op.in_c)
-    return cpp.source(['"api/led_ops.h"', '"c_api/boundary.h"'], "moemesh", functions)
+    functions = (make(op) for op in api.ops if op.in_c for make in (_function, _recorder))
+    return cpp.source(['"api/led_ops.h"', '"c_api/recorder.h"'], "moemesh", functions)

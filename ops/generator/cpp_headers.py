@@ -68,6 +68,7 @@ def _kernel_type(op: Op) -> str:
     return "\n".join(
         [
             f"struct {camel_case(op.kernel)} {{",
+            cpp.wrap("  using Plan = void (*)(workers::Plan& plan, ", inputs + outputs, ");"),
             cpp.wrap("  using Run = void (*)(", inputs + outputs, ");"),
             cpp.wrap("  using Decline = std::string (*)(", inputs, ");"),
             "};",
@@ -75,26 +76,34 @@ def _kernel_type(op: Op) -> str:
     )
 
 
-def _tensor_fields(kind: Type) -> str:
-    fields = [f"&options.{field.name}" for field in kind.fields if field.type.is_tensor]
-    head = f"inline std::array<Tensor*, {len(fields)}> tensor_fields"
-    return f"{head}([[maybe_unused]] {kind.cpp}& options) {{\n  return {{{', '.join(fields)}}};\n}}"
+def _field_visitor(kind: Type) -> str:
+    return "\n".join(
+        [
+            "template <class Options, class Visit>",
+            f"requires std::is_same_v<std::remove_const_t<Options>, {kind.cpp}>",
+            "void for_each_field(Options& options, const Visit& visit) {",
+            *(f"  visit(options.{field.name});" for field in kind.fields),
+            "}",
+        ]
+    )
 
 
 def kernels_header(api: Api) -> str:
     kernels = {op.kernel: _kernel_type(op) for op in api.ops}
-    blocks = [*map(_tensor_fields, api.options), "namespace kernel {", *kernels.values()]
-    includes = ["<string>", "<vector>", '"moemesh/op_options.h"']
+    blocks = ["namespace workers {\nclass Plan;\n}", *map(_field_visitor, api.options)]
+    blocks += ["namespace kernel {", *kernels.values()]
+    includes = ["<string>", "<type_traits>", "<vector>", '"moemesh/op_options.h"']
     return cpp.header(includes, "moemesh", [*blocks, "}  // namespace kernel"])
 
 
 def meta_header(api: Api) -> str:
     functions = {op.infer_meta.name: op.infer_meta.params for op in api.ops}
-    return cpp.header(
-        ['"meta/spec.h"', '"moemesh/op_options.h"'],
-        "moemesh::meta",
-        (
-            cpp.wrap(f"Specs {name}(", cpp.parameters(args), ");")
-            for name, args in functions.items()
-        ),
-    )
+    declarations = [
+        cpp.wrap(f"Specs {name}(", cpp.parameters(args), ");") for name, args in functions.items()
+    ]
+    declarations += [
+        cpp.wrap(f"Tensor {op.name}_view(", [*cpp.parameters(op.args), "const Tensor& out"], ");")
+        for op in api.ops
+        if op.is_view
+    ]
+    return cpp.header(['"meta/spec.h"', '"moemesh/op_options.h"'], "moemesh::meta", declarations)

@@ -15,8 +15,9 @@ import yaml
 from .model import BUILTIN_TYPES, Api, Arg, Function, Op, Output, Type
 
 # The generated functions have variables of these names.
-RESERVED_NAMES = {"call", "run", "specs", "outputs", "result", "read", "error"}
-RESERVED_NAMES |= {"dist", "given", "results", "context", "size", "inputs", "outs"}
+RESERVED_NAMES = {"call", "run", "result", "read"}
+RESERVED_NAMES |= {"given", "results", "context", "size", "plan", "recorder", "targets"}
+RESERVED_NAMES |= {"infer", "rule", "view", "exchange", "launch"}
 # Those that a person might take for a name; the compiler catches the rest.
 CPP_KEYWORDS = {"auto", "bool", "case", "const", "default", "double", "float", "int", "long", "new"}
 
@@ -107,7 +108,7 @@ def _args(entries: object, types: dict[str, Type], are_options: bool = False) ->
     args = []
     for index, entry in enumerate(_list(entries, "args")):
         with _inside(f"argument {_label(entry, 'name', index)}"):
-            entry = _mapping(entry, "name type", "default doc revision")
+            entry = _mapping(entry, "name type", "default doc")
             kind = types.get(str(entry["type"]))
             if kind is None:
                 known = ", ".join(types)
@@ -119,11 +120,8 @@ def _args(entries: object, types: dict[str, Type], are_options: bool = False) ->
             has_default |= are_options and kind.is_optional
             _require(has_default or not are_options, "an option needs a default")
             doc = str(entry.get("doc", ""))
-            revision = entry.get("revision", 1)
-            _require(type(revision) is int, f"revision {revision!r} is no int")
-            _require(has_default or revision == 1, "a later revision needs a default")
             _require(entry["name"] != "out", "'out' is every op's argument for its results")
-            args.append(Arg(_name(entry["name"]), kind, doc, has_default, default, revision))
+            args.append(Arg(_name(entry["name"]), kind, doc, has_default, default))
     _require_distinct((arg.name for arg in args), "argument")
     for earlier, later in zip(args, args[1:]):
         in_order = later.has_default or not earlier.has_default
@@ -131,13 +129,18 @@ def _args(entries: object, types: dict[str, Type], are_options: bool = False) ->
     return tuple(args)
 
 
-def _outputs(entries: object) -> tuple[Output, ...]:
+def _outputs(entries: object, args: tuple[Arg, ...]) -> tuple[Output, ...]:
     outputs = []
     for index, entry in enumerate(_list(entries, "output")):
         with _inside(f"output {_label(entry, 'name', index)}"):
-            entry = _mapping(entry, "name", "doc optional")
+            entry = _mapping(entry, "name", "doc optional inplace")
             is_optional = _switch(entry, "optional")
-            outputs.append(Output(_name(entry["name"]), str(entry.get("doc", "")), is_optional))
+            inplace = _names(entry.get("inplace", []))
+            for name in inplace:
+                is_input = any(arg.name == name and arg.type.is_tensor for arg in args)
+                _require(is_input, f"inplace '{name}' is not a tensor argument of the op")
+            doc = str(entry.get("doc", ""))
+            outputs.append(Output(_name(entry["name"]), doc, is_optional, inplace))
     _require(not all(output.is_optional for output in outputs), "one output must not be optional")
     return tuple(outputs)
 
@@ -152,7 +155,7 @@ def _function(entry: dict[str, Any], args: tuple[Arg, ...], usual: tuple[Arg, ..
 
 
 def _op(entry: Any, types: dict[str, Type], is_backward: bool) -> Op:
-    optional_keys = "doc dist_kernel backward submit c"
+    optional_keys = "doc dist_kernel backward submit c view"
     entry = _mapping(entry, "op args output infer_meta kernel", optional_keys)
     args = _args(entry["args"], types)
     _require(args[0].type.name == "Tensor", "the first argument must be a Tensor")
@@ -171,7 +174,7 @@ def _op(entry: Any, types: dict[str, Type], is_backward: bool) -> Op:
         name=_name(entry["op"]),
         doc=str(entry.get("doc", "")),
         args=args,
-        outputs=_outputs(entry["output"]),
+        outputs=_outputs(entry["output"], args),
         infer_meta=infer_meta,
         spmd_rule=spmd_rule,
         kernel=kernel,
@@ -180,12 +183,14 @@ def _op(entry: Any, types: dict[str, Type], is_backward: bool) -> Op:
         is_backward=is_backward,
         can_submit=_switch(entry, "submit"),
         in_c=_switch(entry, "c"),
+        is_view=_switch(entry, "view"),
     )
     for output in op.outputs:
         _require(not (output.is_optional and op.in_c), f"C has no optional output '{output.name}'")
     for arg in op.flat_args:
         _require(arg.type.c or not op.in_c, f"C has no type for argument '{arg.name}'")
     _require(len(op.outputs) == 1 or not op.can_submit, "'submit' needs an op with one output")
+    _require(len(op.outputs) == 1 or not op.is_view, "'view' needs an op with one output")
     _require_distinct([a.name for a in op.flat_args] + [o.name for o in op.outputs], "name")
     if is_backward:
         gradients = [f"{arg.name}_grad" for arg in args if arg.type.is_tensor]

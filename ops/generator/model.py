@@ -57,7 +57,6 @@ class Arg:
     doc: str
     has_default: bool
     default: Default
-    revision: int
 
 
 @dataclass(frozen=True)
@@ -65,6 +64,7 @@ class Output:
     name: str
     doc: str
     is_optional: bool  # whether the shape function may leave it out
+    inplace: tuple[str, ...]  # the inputs that the kernel may write it over
 
     @property
     def full_doc(self) -> str:
@@ -93,6 +93,7 @@ class Op:
     is_backward: bool
     can_submit: bool  # whether submit_<name> exists
     in_c: bool
+    is_view: bool  # whether its output may be its first input, seen another way
 
     @property
     def submit_doc(self) -> str:
@@ -125,8 +126,7 @@ class Op:
     @property
     def flat_args(self) -> list[Arg]:
         """The arguments as Python and C have them: each option struct gives way to its fields."""
-        flat = [field for arg in self.args for field in arg.type.fields or (arg,)]
-        return sorted(flat, key=lambda arg: arg.revision)
+        return [field for arg in self.args for field in arg.type.fields or (arg,)]
 
 
 @dataclass(frozen=True)

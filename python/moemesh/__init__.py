@@ -4,5 +4,6 @@
 # importing that environment's torch would fail.
 import numpy as _numpy  # noqa: F401
 
+from ._compile import compile as compile
 from ._native import *  # noqa: F403 (the ops are generated, so no list here can name them)
 from ._native import __version__ as __version__

@@ -70,7 +70,7 @@ Tensor Arguments::writable_tensor(const char* name, nb::handle value) const {
   if (!viewed.defined()) fail_type(name, "one array with DLPack or the buffer protocol", value);
   if (is_read_only(viewed)) refuse("must be writable; got a read-only array");
   if (is_exporters_copy(viewed)) refuse("must share its memory; its __dlpack__ gave a copy");
-  if (kind_of(value) == ArrayKind::Torch && !viewed.is_distributed()) {
+  if (kind_of(value) == ArrayKind::Torch && !nb::isinstance<Tensor>(value)) {
     if (nb::cast<bool>(value.attr("requires_grad"))) refuse("must not require a gradient");
     if (nb::cast<bool>(value.attr("is_neg")())) refuse("must not be a lazily negated view");
     // Autograd then notices if it had saved the old values.

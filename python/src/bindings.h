@@ -16,6 +16,7 @@ void bind_trace(nb::module_& module);
 void bind_pending(nb::module_& module);
 void bind_dist(nb::module_& module);
 void bind_spmd(nb::module_& module);
+void bind_program(nb::module_& module);
 void bind_checkpoint(nb::module_& module);
 void bind_layer(nb::module_& module);
 void bind_ops(nb::module_& module);

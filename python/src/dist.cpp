@@ -219,9 +219,14 @@ void share_error(const char* function, std::initializer_list<nb::handle> argumen
   const auto add = [&](const ProcessMesh& mesh) {
     ranks.insert(mesh.ranks().begin(), mesh.ranks().end());
   };
-  for (const nb::handle argument : arguments) {
+  const auto add_mesh_of = [&](nb::handle argument) {
     if (nb::isinstance<DistArray>(argument)) add(nb::cast<const DistArray&>(argument).mesh());
     if (nb::isinstance<ProcessMesh>(argument)) add(nb::cast<const ProcessMesh&>(argument));
+  };
+  for (const nb::handle argument : arguments) {
+    add_mesh_of(argument);
+    if (!is_array_list(argument)) continue;
+    for (const nb::handle item : argument) add_mesh_of(item);
   }
   if (ranks.size() < 2) return;
   without_gil([&] {

@@ -8,6 +8,7 @@
 #include "dlpack_types.h"
 #include "moemesh/checkpoint.h"
 #include "moemesh/error.h"
+#include "placeholder.h"
 
 namespace moemesh::python {
 namespace {
@@ -72,12 +73,14 @@ nb::object to_numpy(const Tensor& tensor) {
 
 nb::object wrap(const Tensor& tensor) {
   if (!tensor.defined()) return nb::none();
-  if (tensor.is_distributed()) return from_tensor(tensor, ArrayKind::Tensor);
+  if (tensor.is_distributed() || tensor.is_placeholder())
+    return from_tensor(tensor, ArrayKind::Tensor);
   return nb::cast(tensor, nb::rv_policy::copy);
 }
 
 nb::object from_tensor(const Tensor& tensor, ArrayKind kind) {
   if (tensor.is_distributed()) return nb::cast(DistArray(tensor, kind));
+  if (tensor.is_placeholder()) return nb::cast(Placeholder(tensor, kind));
   if (kind == ArrayKind::Tensor || !tensor.defined()) return wrap(tensor);
   if (kind == ArrayKind::Torch) return export_as<nb::pytorch>(tensor, exported_type(tensor));
   return to_numpy(tensor);

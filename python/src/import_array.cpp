@@ -7,6 +7,7 @@
 #include "dlpack_types.h"
 #include "moemesh/checkpoint.h"
 #include "moemesh/error.h"
+#include "placeholder.h"
 
 namespace moemesh::python {
 namespace {
@@ -159,9 +160,11 @@ bool is_torch_tensor(nb::handle array) {
 ArrayKind kind_of(nb::handle array) {
   nb::object first = nb::borrow(array);
   if (is_array_list(array) && nb::len(array) > 0) first = array[0];
+  if (!nb::isinstance<Tensor>(first))
+    return is_torch_tensor(first) ? ArrayKind::Torch : ArrayKind::NumPy;
   if (nb::isinstance<DistArray>(first)) return nb::cast<const DistArray&>(first).kind;
-  if (nb::isinstance<Tensor>(first)) return ArrayKind::Tensor;
-  return is_torch_tensor(first) ? ArrayKind::Torch : ArrayKind::NumPy;
+  if (nb::isinstance<Placeholder>(first)) return nb::cast<const Placeholder&>(first).kind;
+  return ArrayKind::Tensor;
 }
 
 Tensor view_array(nb::handle array) {
@@ -170,6 +173,7 @@ Tensor view_array(nb::handle array) {
     if (Tensor tensor = view_buffer(array); tensor.defined()) return tensor;
   }
   const bool is_torch = is_torch_tensor(array);
+  if (is_torch) note_torch_constant(array);
   return is_torch || nb::hasattr(array, "__dlpack__") ? view_dlpack(array, is_torch) : Tensor();
 }
 

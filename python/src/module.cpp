@@ -16,6 +16,7 @@ NB_MODULE(_native, module) {
   bind_pending(module);
   bind_dist(module);
   bind_spmd(module);
+  bind_program(module);
   bind_checkpoint(module);
   bind_layer(module);
   bind_with_torch_routes(module, bind_ops);

@@ -21,6 +21,11 @@ nb::dict describe_cpu() {
   facts["isa"] = info.isa;
   facts["supported"] = info.supported;
   facts["kernels"] = kernels;
+  facts["cores"] = info.topology.cores;
+  facts["hardware_threads"] = info.topology.hardware_threads;
+  facts["numa_nodes"] = info.topology.numa_nodes;
+  facts["l2_bytes"] = info.topology.l2_bytes;
+  facts["l3_bytes"] = info.topology.l3_bytes;
   return facts;
 }
 

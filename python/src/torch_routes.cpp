@@ -9,6 +9,7 @@
 #include <string>
 
 #include "convert.h"
+#include "moemesh/program.h"
 
 namespace moemesh::python {
 namespace {
@@ -54,7 +55,8 @@ bool takes_route(const Routed& self, PyObject* const* arguments, size_t position
   const bool has_torch = self.first_array < positional
                              ? is_torch(arguments[self.first_array])
                              : std::ranges::any_of(std::span(arguments, count), is_torch);
-  return has_torch && torch_follows(arguments, count);
+  // A compiled block asks for itself, at each of its calls.
+  return has_torch && !Program::is_recording() && torch_follows(arguments, count);
 }
 
 PyObject* call_routed(PyObject* callable, PyObject* const* arguments, size_t flagged_count,

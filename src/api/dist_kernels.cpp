@@ -4,15 +4,14 @@
 #include <algorithm>
 #include <cmath>
 
-#include "api/sharded_ops.h"
+#include "api/dist_kernels.h"
 #include "core/check.h"
 #include "core/memory.h"
 #include "dist/pieces.h"
 #include "dist/reshard.h"
 #include "dist/token_exchange.h"
-#include "moemesh/runtime.h"
 
-namespace moemesh::api::sharded::dist_kernel {
+namespace moemesh::api::dist_kernel {
 namespace {
 
 using Unit = dist::TokenExchange::Unit;
@@ -22,7 +21,7 @@ using RunExperts = std::function<void(const Tensor&, const Tensor&, const Tensor
 
 /// This rank's ids as contiguous int64 on the host.
 Tensor checked_global_ids(const DistCall& call, const Tensor& ids, std::string_view weight) {
-  const int64_t experts = call.whole(weight).size(0);
+  const int64_t experts = call.whole_shape(weight)[0];
   Tensor wide = ids.to(Device{}).to(DType::Int64).clone();
   const int64_t* id = wide.data<int64_t>();
   for (int64_t slot = 0, count = wide.numel(); slot < count; ++slot) {
@@ -48,38 +47,36 @@ dist::TokenExchange exchange_for(const DistCall& call, Unit unit) {
 /// `output` is [T, H] for moe_experts, and [T, K, H] for moe_expert_ffn, which has no weights.
 void run_with_exchange(const DistCall& call, const RunExperts& run, const Tensor& x,
                        const Tensor& ids, const Tensor& weights, const Tensor& output) {
-  const Device device = call.device();
   const bool sums_slots = weights.defined();
   const dist::Purpose purpose = call.purpose();
   const Tensor global_ids = checked_global_ids(call, ids, "up");
   dist::meet(purpose, call.mesh().ranks());
 
   dist::TokenExchange exchange =
-      exchange_for(call, sums_slots && !batch_invariant() ? Unit::Token : Unit::Slot);
+      exchange_for(call, sums_slots && !call.is_batch_invariant() ? Unit::Token : Unit::Slot);
   const dist::ExpertBatch batch = exchange.dispatch(x, global_ids, weights);
   const Shape rows{batch.x.size(0), x.size(1)};
-  Tensor results = sums_slots ? Tensor::empty(rows, DType::Float32, device)
-                              : Tensor::empty({rows[0], 1, rows[1]}, output.dtype(), device);
-  run(batch.x.to(device), batch.ids.to(device), sums_slots ? batch.weights.to(device) : weights,
-      results);
-  results = results.to(Device{}).reshaped(rows);
+  Tensor results = sums_slots ? Tensor::empty(rows, DType::Float32)
+                              : Tensor::empty({rows[0], 1, rows[1]}, output.dtype());
+  run(batch.x, batch.ids, sums_slots ? batch.weights : weights, results);
+  results = results.reshaped(rows);
   dist::meet(purpose, call.mesh().ranks());
 
-  const Tensor on_host =
-      device == Device{} ? output : Tensor::empty(output.shape(), output.dtype());
+  const bool is_on_host = output.device() == Device{};
+  const Tensor on_host = is_on_host ? output : Tensor::empty(output.shape(), output.dtype());
   if (sums_slots) {
     exchange.combine(results, on_host);
   } else {
     exchange.collect(results, on_host);
   }
-  if (device != Device{}) overwrite(output, on_host);
+  if (!is_on_host) overwrite(output, on_host);
 }
 
 /// Runs `run` on this rank's ids, counted among the experts that it holds of the input `weight`.
 void run_on_own_experts(const DistCall& call, const Tensor& ids, std::string_view weight,
                         const std::function<void(const Tensor&)>& run) {
   const spmd::Range experts = call.range_of(weight, 0, call.coordinate());
-  run(dist::local_ids(checked_global_ids(call, ids, weight), experts).to(call.device()));
+  run(dist::local_ids(checked_global_ids(call, ids, weight), experts));
   dist::meet(call.purpose(), call.mesh().ranks());
 }
 
@@ -105,7 +102,7 @@ void run_gradients_with_exchange(const DistCall& call, const RunGradients& run,
   const Tensor global_ids = checked_global_ids(call, own.ids, "up");
   dist::meet(purpose, call.mesh().ranks());
 
-  const bool by_slot = own.out_grad.ndim() == 3 || batch_invariant();
+  const bool by_slot = own.out_grad.ndim() == 3 || call.is_batch_invariant();
   dist::TokenExchange exchange = exchange_for(call, by_slot ? Unit::Slot : Unit::Token);
   const dist::ExpertBatch batch = exchange.dispatch(own.x, global_ids, own.weights);
   const Tensor out_grad = exchange.dispatch_more(own.out_grad);
@@ -146,102 +143,100 @@ bool has_infinity(const Tensor& values) {
 
 }  // namespace
 
-void grouped_matmul(const DistCall& call, kernel::GroupedMatmul::Run run, const Tensor& x,
-                    const Tensor& ids, const Tensor& w, const Tensor& y) {
-  run_on_own_experts(call, ids, "w", [&](const Tensor& own) { run(x, own, w, y); });
+void grouped_matmul(const DistCall& call, const Tensor& x, const Tensor& ids, const Tensor& w,
+                    const Tensor& y) {
+  run_on_own_experts(call, ids, "w", [&](const Tensor& own) { call.run(x, own, w, y); });
 }
 
-void moe_expert_ffn(const DistCall& call, kernel::MoeExpertFfn::Run run, const Tensor& x,
-                    const Tensor& ids, const Tensor& gate, const Tensor& up, const Tensor& down,
-                    const ExpertOptions& options, const Tensor& expert_out) {
+void moe_expert_ffn(const DistCall& call, const Tensor& x, const Tensor& ids, const Tensor& gate,
+                    const Tensor& up, const Tensor& down, const ExpertOptions& options,
+                    const Tensor& expert_out) {
   const auto on_rank = [&](const Tensor& rows, const Tensor& local_ids, const Tensor& /*weights*/,
                            const Tensor& out) {
-    run(rows, local_ids, gate, up, down, options, out);
+    call.run(rows, local_ids, gate, up, down, options, out);
   };
   run_sharded_experts(call, on_rank, x, ids, {}, expert_out);
 }
 
-void moe_combine(const DistCall& call, kernel::MoeCombine::Run run, const Tensor& expert_out,
-                 const Tensor& ids, const Tensor& weights, const Tensor& y) {
-  run(expert_out, ids, weights, y);
+void moe_combine(const DistCall& call, const Tensor& expert_out, const Tensor& ids,
+                 const Tensor& weights, const Tensor& y) {
+  call.run(expert_out, ids, weights, y);
   const Placements& given = call.layouts().inputs.front();
   const Shape own(call.mesh().size(), spmd::has_partial(given) && has_infinity(weights) ? 1 : 0);
   const Shape infinite = dist::Collective(call.purpose(), call.mesh().ranks(), own).counts();
   if (std::ranges::count(infinite, 1) == 0) return;
   // Terms of mixed sign would give NaN. Their sum is weighted instead, and counts on one rank.
   const dist::State terms{call.mesh(), given, call.coordinate(), expert_out, {"moe_combine"}};
-  const DistTensor sum = dist::reshard_within(
-      "moe_combine", "expert_out",
-      dist::make_tensor(call.whole("expert_out").shape(), DType::Float32, terms),
-      spmd::without_terms(given));
-  run(sum.state().local, ids, weights, y);
+  const DistTensor sum =
+      dist::reshard_within("moe_combine", "expert_out",
+                           dist::make_tensor(call.whole_shape("expert_out"), DType::Float32, terms),
+                           spmd::without_terms(given));
+  call.run(sum.state().local, ids, weights, y);
   for (size_t mesh_dim = 0; mesh_dim < given.size(); ++mesh_dim) {
     if (!given[mesh_dim].is_partial() || call.coordinate()[mesh_dim] == 0) continue;
     return overwrite(y, Tensor::zeros(y.shape(), y.dtype()));
   }
 }
 
-void moe_experts(const DistCall& call, kernel::MoeExperts::Run run, const Tensor& x,
-                 const Tensor& ids, const Tensor& weights, const Tensor& gate, const Tensor& up,
-                 const Tensor& down, const ExpertOptions& options, bool weight_input,
-                 const Tensor& y) {
+void moe_experts(const DistCall& call, const Tensor& x, const Tensor& ids, const Tensor& weights,
+                 const Tensor& gate, const Tensor& up, const Tensor& down,
+                 const ExpertOptions& options, bool weight_input, const Tensor& y) {
   const auto on_rank = [&](const Tensor& rows, const Tensor& local_ids, const Tensor& row_weights,
                            const Tensor& out) {
-    run(rows, local_ids, row_weights, gate, up, down, options, weight_input, out);
+    call.run(rows, local_ids, row_weights, gate, up, down, options, weight_input, out);
   };
   run_sharded_experts(call, on_rank, x, ids, weights, y);
 }
 
-void grouped_matmul_grad(const DistCall& call, kernel::GroupedMatmulGrad::Run run, const Tensor& x,
-                         const Tensor& ids, const Tensor& w, const Tensor& out_grad, bool frozen,
-                         const Tensor& x_grad, const Tensor& w_grad) {
-  run_on_own_experts(call, ids, "w",
-                     [&](const Tensor& own) { run(x, own, w, out_grad, frozen, x_grad, w_grad); });
+void grouped_matmul_grad(const DistCall& call, const Tensor& x, const Tensor& ids, const Tensor& w,
+                         const Tensor& out_grad, bool frozen, const Tensor& x_grad,
+                         const Tensor& w_grad) {
+  run_on_own_experts(call, ids, "w", [&](const Tensor& own) {
+    call.run(x, own, w, out_grad, frozen, x_grad, w_grad);
+  });
 }
 
-void moe_expert_ffn_grad(const DistCall& call, kernel::MoeExpertFfnGrad::Run run, const Tensor& x,
-                         const Tensor& ids, const Tensor& gate, const Tensor& up,
-                         const Tensor& down, const Tensor& out_grad, const ExpertOptions& options,
-                         bool frozen, const Tensor& x_grad, const Tensor& gate_grad,
-                         const Tensor& up_grad, const Tensor& down_grad) {
+void moe_expert_ffn_grad(const DistCall& call, const Tensor& x, const Tensor& ids,
+                         const Tensor& gate, const Tensor& up, const Tensor& down,
+                         const Tensor& out_grad, const ExpertOptions& options, bool frozen,
+                         const Tensor& x_grad, const Tensor& gate_grad, const Tensor& up_grad,
+                         const Tensor& down_grad) {
   const auto on_rank = [&](const TokenTensors& rows) {
-    run(rows.x, rows.ids, gate, up, down, rows.out_grad, options, frozen, rows.x_grad, gate_grad,
-        up_grad, down_grad);
+    call.run(rows.x, rows.ids, gate, up, down, rows.out_grad, options, frozen, rows.x_grad,
+             gate_grad, up_grad, down_grad);
   };
   run_sharded_gradients(call, on_rank, {x, ids, {}, out_grad, x_grad, {}});
 }
 
-void moe_combine_grad(const DistCall& call, kernel::MoeCombineGrad::Run run,
-                      const Tensor& expert_out, const Tensor& ids, const Tensor& weights,
-                      const Tensor& out_grad, const Tensor& expert_out_grad,
+void moe_combine_grad(const DistCall& call, const Tensor& expert_out, const Tensor& ids,
+                      const Tensor& weights, const Tensor& out_grad, const Tensor& expert_out_grad,
                       const Tensor& weights_grad) {
-  run(expert_out, ids, weights, out_grad, expert_out_grad, weights_grad);
+  call.run(expert_out, ids, weights, out_grad, expert_out_grad, weights_grad);
   dist::meet(call.purpose(), call.mesh().ranks());
 }
 
-void moe_experts_grad(const DistCall& call, kernel::MoeExpertsGrad::Run run, const Tensor& x,
-                      const Tensor& ids, const Tensor& weights, const Tensor& gate,
-                      const Tensor& up, const Tensor& down, const Tensor& out_grad,
-                      const ExpertOptions& options, bool weight_input, const Tensor& x_grad,
-                      const Tensor& weights_grad) {
+void moe_experts_grad(const DistCall& call, const Tensor& x, const Tensor& ids,
+                      const Tensor& weights, const Tensor& gate, const Tensor& up,
+                      const Tensor& down, const Tensor& out_grad, const ExpertOptions& options,
+                      bool weight_input, const Tensor& x_grad, const Tensor& weights_grad) {
   const auto on_rank = [&](const TokenTensors& rows) {
-    run(rows.x, rows.ids, rows.weights, gate, up, down, rows.out_grad, options, weight_input,
-        rows.x_grad, rows.weights_grad);
+    call.run(rows.x, rows.ids, rows.weights, gate, up, down, rows.out_grad, options, weight_input,
+             rows.x_grad, rows.weights_grad);
   };
   run_sharded_gradients(call, on_rank, {x, ids, weights, out_grad, x_grad, weights_grad});
 }
 
-void moe_experts_weight_grad(const DistCall& call, kernel::MoeExpertsWeightGrad::Run run,
-                             const Tensor& x, const Tensor& ids, const Tensor& weights,
-                             const Tensor& gate, const Tensor& up, const Tensor& down,
-                             const Tensor& out_grad, const ExpertOptions& options,
-                             bool weight_input, const Tensor& gate_grad, const Tensor& up_grad,
+void moe_experts_weight_grad(const DistCall& call, const Tensor& x, const Tensor& ids,
+                             const Tensor& weights, const Tensor& gate, const Tensor& up,
+                             const Tensor& down, const Tensor& out_grad,
+                             const ExpertOptions& options, bool weight_input,
+                             const Tensor& gate_grad, const Tensor& up_grad,
                              const Tensor& down_grad) {
   const auto on_rank = [&](const TokenTensors& rows) {
-    run(rows.x, rows.ids, rows.weights, gate, up, down, rows.out_grad, options, weight_input,
-        gate_grad, up_grad, down_grad);
+    call.run(rows.x, rows.ids, rows.weights, gate, up, down, rows.out_grad, options, weight_input,
+             gate_grad, up_grad, down_grad);
   };
   run_sharded_gradients(call, on_rank, {x, ids, weights, out_grad, {}, {}});
 }
 
-}  // namespace moemesh::api::sharded::dist_kernel
+}  // namespace moemesh::api::dist_kernel

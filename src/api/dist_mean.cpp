@@ -2,20 +2,20 @@
 // so each rank's part is weighted by its share of the whole count.
 #include <algorithm>
 
-#include "api/sharded_ops.h"
+#include "api/dist_kernels.h"
 
-namespace moemesh::api::sharded::dist_kernel {
+namespace moemesh::api::dist_kernel {
 namespace {
 
-double share_of_count(const Tensor& piece, const Tensor& whole, const std::vector<int64_t>& axis) {
+double share_of_count(const Tensor& piece, const Dims& whole, const std::vector<int64_t>& axis) {
   double share = 1;
-  for (int dim = 0; dim < whole.ndim(); ++dim) {
+  for (int dim = 0; dim < std::ssize(whole); ++dim) {
     const auto names_dim = [&](int64_t named) {
-      return named == dim || named + whole.ndim() == dim;
+      return named == dim || named + std::ssize(whole) == dim;
     };
     if (!axis.empty() && std::none_of(axis.begin(), axis.end(), names_dim)) continue;
-    if (whole.size(dim) == 0) return 1;
-    share *= static_cast<double>(piece.size(dim)) / static_cast<double>(whole.size(dim));
+    if (whole[dim] == 0) return 1;
+    share *= static_cast<double>(piece.size(dim)) / static_cast<double>(whole[dim]);
   }
   return share;
 }
@@ -30,20 +30,20 @@ void weigh(const Tensor& values, double share) {
 
 }  // namespace
 
-void mean(const DistCall& call, kernel::Mean::Run run, const Tensor& x,
-          const std::vector<int64_t>& axis, bool keepdim, const Tensor& out) {
-  run(x, axis, keepdim, out);
+void mean(const DistCall& call, const Tensor& x, const std::vector<int64_t>& axis, bool keepdim,
+          const Tensor& out) {
+  call.run(x, axis, keepdim, out);
   // A share below 1 makes the result Partial, whose terms are float32.
-  if (const double share = share_of_count(x, call.whole("x"), axis); share != 1) weigh(out, share);
+  if (const double share = share_of_count(x, call.whole_shape("x"), axis); share != 1)
+    weigh(out, share);
 }
 
-void mean_grad(const DistCall& call, kernel::MeanGrad::Run run, const Tensor& x,
-               const Tensor& out_grad, const std::vector<int64_t>& axis, bool keepdim,
-               const Tensor& x_grad) {
+void mean_grad(const DistCall& call, const Tensor& x, const Tensor& out_grad,
+               const std::vector<int64_t>& axis, bool keepdim, const Tensor& x_grad) {
   const Tensor weighted = Tensor::empty(out_grad.shape(), DType::Float32);
   weighted.copy_from(out_grad);
-  weigh(weighted, share_of_count(x_grad, call.whole("x"), axis));
-  run(x, weighted, axis, keepdim, x_grad);
+  weigh(weighted, share_of_count(x_grad, call.whole_shape("x"), axis));
+  call.run(x, weighted, axis, keepdim, x_grad);
 }
 
-}  // namespace moemesh::api::sharded::dist_kernel
+}  // namespace moemesh::api::dist_kernel

@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "api/call.h"
 #include "core/check.h"
 #include "spmd/report.h"
 
@@ -168,7 +167,7 @@ SpmdResult infer_spmd(const std::string& op, const Shape& mesh_shape,
     return infer_outlined(outlined, mesh_shape, inputs, attrs,
                           tie_break == "first" ? spmd::TieBreak::First : spmd::cost_tie_break());
   } catch (const std::exception&) {
-    api::rethrow_naming(op);
+    rethrow_naming(op);
   }
 }
 

@@ -11,6 +11,7 @@
 
 #include "core/check.h"
 #include "core/context.h"
+#include "core/recording.h"
 #include "core/start_thread.h"
 #include "core/tracing.h"
 
@@ -140,6 +141,7 @@ Tensor Pending::result() const {
 }
 
 Pending submit(std::function<Tensor()> work) {
+  if (Recording::current() != nullptr) fail("submit: a background call cannot be recorded");
   if (is_background_thread)
     fail("submit: a submitted call cannot submit another, which would wait for it for ever");
   auto job = std::make_shared<Pending::Job>();

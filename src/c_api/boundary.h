@@ -112,6 +112,9 @@ class Arguments {
     fail("{}: {} must be from {} to {}; got {}", function_, name, least, most, value);
   }
 
+ protected:
+  [[nodiscard]] const char* function() const { return function_; }
+
  private:
   void check_options_size(size_t given, size_t known) const;
 

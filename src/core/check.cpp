@@ -6,6 +6,22 @@
 
 namespace moemesh {
 
+void rethrow_naming(std::string_view op) {
+  const auto lacks_name = [&](const std::exception& error) {
+    const std::string_view text = error.what();
+    return !op.empty() && !(text.starts_with(op) && text.substr(op.size()).starts_with(": "));
+  };
+  try {
+    throw;
+  } catch (const InvalidArgument& error) {
+    if (lacks_name(error)) fail("{}: {}", op, error.what());
+    throw;
+  } catch (const OutOfMemory& error) {
+    if (lacks_name(error)) throw OutOfMemory(op, error);
+    throw;
+  }
+}
+
 std::string shape_text(const Dims& shape) { return fmt::format("[{}]", fmt::join(shape, ", ")); }
 
 std::string describe(const Tensor& tensor) {

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <string>
+#include <string_view>
 #include <utility>
 
 #include "moemesh/error.h"
@@ -14,6 +15,10 @@ template <class Exception = InvalidArgument, class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> message, Args&&... args) {
   throw Exception(fmt::format(message, std::forward<Args>(args)...));
 }
+
+/// Throws the current exception again. A wrong argument or a failed allocation gets the name of the
+/// op, if there is one.
+[[noreturn]] void rethrow_naming(std::string_view op);
 
 /// "[2, 3]"
 std::string shape_text(const Dims& shape);

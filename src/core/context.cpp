@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "core/check.h"
+#include "core/topology.h"
 #include "moemesh/runtime.h"
 
 namespace moemesh {
@@ -39,7 +40,7 @@ int checked_threads(const char* function, int count) {
 
 int or_all_cores(int threads) {
   if (threads > 0) return threads;
-  if (default_threads == 0) default_threads = usable_cores();
+  if (default_threads == 0) default_threads = std::min(topology().usable_cores(), kMostThreads);
   return default_threads;
 }
 
@@ -71,10 +72,9 @@ Settings current_settings() {
   const Context::State& threaded = first_with(scope, has_threads);
   const Executor& executor = inherited(&Context::State::executor);
   return {.threads = or_all_cores(has_threads(threaded) ? threaded.threads : chosen_threads),
-          .exact_activations =
-              inherited(&Context::State::exact_activations).value_or(default_exact_activations),
-          .batch_invariant =
-              inherited(&Context::State::batch_invariant).value_or(default_batch_invariant),
+          .arithmetic =
+              {inherited(&Context::State::exact_activations).value_or(default_exact_activations),
+               inherited(&Context::State::batch_invariant).value_or(default_batch_invariant)},
           .executor = executor ? &executor : nullptr,
           .thread_pool = threaded.thread_pool.get(),
           .workspace = first_with(scope, is_any).workspace.get()};
@@ -89,7 +89,7 @@ Context::Context(ContextOptions options) : state_(std::make_shared<State>()) {
 
 Context Context::current() {
   const Settings now = current_settings();
-  Context context({now.threads, now.exact_activations, now.batch_invariant,
+  Context context({now.threads, now.arithmetic.exact_activations, now.arithmetic.batch_invariant,
                    now.executor != nullptr ? *now.executor : Executor()});
   context.state_->thread_pool = first_with(innermost_scope, has_threads).thread_pool;
   context.state_->workspace = first_with(innermost_scope, is_any).workspace;
@@ -122,10 +122,10 @@ void set_num_threads(int count) { chosen_threads = checked_threads("set_num_thre
 int num_threads() { return current_settings().threads; }
 
 void set_batch_invariant(bool enabled) { default_batch_invariant = enabled; }
-bool batch_invariant() { return current_settings().batch_invariant; }
+bool batch_invariant() { return current_settings().arithmetic.batch_invariant; }
 
 void set_exact_activations(bool enabled) { default_exact_activations = enabled; }
-bool exact_activations() { return current_settings().exact_activations; }
+bool exact_activations() { return current_settings().arithmetic.exact_activations; }
 
 const char* version() { return MOEMESH_VERSION; }
 

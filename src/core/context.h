@@ -44,24 +44,26 @@ class Lease {
 
 /// A context's memory.
 struct Workspace {
-  ResourceSlot kernels;
-  ResourceSlot results;  ///< on their way to an `out` that a kernel cannot write
+  ResourceSlot crew;       ///< the arena, and the workers' scratch
+  ResourceSlot schedules;  ///< of the programs that have run
+};
+
+/// The settings that the bits of a result may depend on.
+struct Arithmetic {
+  bool exact_activations = false;
+  bool batch_invariant = false;
 };
 
 /// What a call that starts now on this thread has. The pointers are never null, but for `executor`.
 struct Settings {
   int threads;
-  bool exact_activations;
-  bool batch_invariant;
+  Arithmetic arithmetic;
   const Executor* executor;
   ResourceSlot* thread_pool;
   Workspace* workspace;
 };
 
 Settings current_settings();
-
-/// The cores that affinity and cgroup quotas leave to this process.
-int usable_cores();
 
 /// Sets the threads of a call until the user chooses, so that ranks can share a host's cores.
 void set_default_num_threads(int count);

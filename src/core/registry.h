@@ -28,17 +28,18 @@ struct Kernel {
   std::vector<Layout> layouts = {};  ///< None means all.
   std::vector<DType> dtypes = {};    ///< None means all.
 
-  /// Takes the op's checked arguments, on the kernel's device but with any strides and possibly as
-  /// lists, and then outputs that overlap no input. A float output may be float32 whatever the
-  /// inputs are.
+  /// The CPU's. It takes the op's checked arguments and then its outputs, which overlap no input.
+  /// All may have any strides, and none has its data yet. A float output may be float32 whatever
+  /// the inputs are. A gradient that nobody needs is no tensor.
+  typename Type::Plan plan = nullptr;
+
+  /// A device's, which runs whole on the calling thread. Its inputs may be lists, and its outputs
+  /// are contiguous and aligned.
   typename Type::Run run = nullptr;
 
   /// Sees the arguments before they move to the device. A reason sends the call to the CPU; an
   /// empty string accepts it.
   typename Type::Decline decline = nullptr;
-
-  /// Whether outputs may have any strides and alignment. Otherwise they are contiguous and aligned.
-  bool strided_outputs = false;
 
   [[nodiscard]] bool matches(const KernelKey& key) const {
     const auto allows = [](const auto& choices, auto wanted) {
@@ -64,7 +65,7 @@ const Kernel<Type>* find_kernel(const KernelKey& key) {
 }
 
 /// Define one at namespace scope, beside the kernel:
-///   const RegisterKernel<kernel::Silu> kSilu({.backend = Backend::Cpu, .run = silu});
+///   const RegisterKernel<kernel::Silu> kSilu({.plan = plan_silu});
 template <class Type>
 struct RegisterKernel {
   explicit RegisterKernel(Kernel<Type> kernel) {

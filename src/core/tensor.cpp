@@ -1,9 +1,11 @@
 #include "moemesh/tensor.h"
 
+#include <algorithm>
 #include <cstring>
 
 #include "core/check.h"
 #include "core/formats.h"
+#include "core/indirect.h"
 #include "core/memory.h"
 
 namespace moemesh {
@@ -120,9 +122,20 @@ int64_t Tensor::nbytes() const {
 }
 
 std::byte* Tensor::bytes() const {
-  if (const auto* memory = std::get_if<Memory>(&place_)) return memory->data;
+  if (const auto* memory = std::get_if<Memory>(&place_)) {
+    if (memory->slot == nullptr) return memory->data;
+    if (memory->slot->address != nullptr) return memory->slot->address + memory->offset;
+    fail("{} is a placeholder of a recorded program, so only ops and views can take it",
+         describe(*this));
+  }
   require_local("take the address of");
   fail("a list of tensors has no single address; use its parts()");
+}
+
+bool Tensor::is_placeholder() const {
+  if (is_list()) return std::ranges::any_of(parts(), &Tensor::is_placeholder);
+  const Slot* slot = Indirect::address_of(*this).slot;
+  return slot != nullptr && slot->address == nullptr;
 }
 
 const std::shared_ptr<const void>& Tensor::owner() const {

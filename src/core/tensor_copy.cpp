@@ -9,6 +9,8 @@
 #include "core/half.h"
 #include "core/mapped_file.h"
 #include "core/memory.h"
+#include "core/recording.h"
+#include "core/row_copy.h"
 #include "core/views.h"
 #include "moemesh/tensor.h"
 
@@ -57,16 +59,6 @@ void visit_element(DType dtype, Visit visit) {
   }
 }
 
-struct RowCopy {
-  std::byte* to;
-  const std::byte* from;
-  int64_t to_stride;
-  int64_t from_stride;
-  int64_t count;
-  int64_t item_bytes;
-};
-using CopyRow = void (*)(const RowCopy&);
-
 template <class To, class From>
 void convert_row(const RowCopy& row) {
   using Source = typename From::Stored;
@@ -101,22 +93,6 @@ void move_row(const RowCopy& row) {
   }
 }
 
-CopyRow row_copier(DType to, DType from) {
-  if (to == from) return move_row;
-  CopyRow copier = nullptr;
-  if (is_plain(to) && is_plain(from)) {
-    visit_element(to, [&]<class To>(To) {
-      visit_element(from, [&]<class From>(From) {
-        constexpr bool kFromFloat = std::is_floating_point_v<decltype(From::widen({}))>;
-        constexpr bool kToFloat = std::is_floating_point_v<decltype(To::widen({}))>;
-        if constexpr (kToFloat || !kFromFloat) copier = convert_row<To, From>;
-      });
-    });
-  }
-  if (copier == nullptr) fail("cannot convert {} to {}", dtype_name(from), dtype_name(to));
-  return copier;
-}
-
 void copy_rows(const Dims& cells, const Dims& to_strides, const Dims& from_strides, size_t dim,
                CopyRow copier, RowCopy row, int64_t& unchecked_bytes) {
   constexpr int64_t kBytesBetweenChecks = 4 << 20;
@@ -135,6 +111,10 @@ void copy_rows(const Dims& cells, const Dims& to_strides, const Dims& from_strid
   }
 }
 
+bool is_recorded(const Tensor& tensor) {
+  return Recording::current() != nullptr && tensor.is_placeholder();
+}
+
 /// Brings the bytes that a device view spans to the host, and views them the same way.
 Tensor download_span(const Tensor& tensor) {
   if (tensor.numel() == 0) return Tensor::empty(tensor.shape(), tensor.dtype());
@@ -147,6 +127,22 @@ Tensor download_span(const Tensor& tensor) {
 }
 
 }  // namespace
+
+CopyRow row_copier(DType to, DType from) {
+  if (to == from) return move_row;
+  CopyRow copier = nullptr;
+  if (is_plain(to) && is_plain(from)) {
+    visit_element(to, [&]<class To>(To) {
+      visit_element(from, [&]<class From>(From) {
+        constexpr bool kFromFloat = std::is_floating_point_v<decltype(From::widen({}))>;
+        constexpr bool kToFloat = std::is_floating_point_v<decltype(To::widen({}))>;
+        if constexpr (kToFloat || !kFromFloat) copier = convert_row<To, From>;
+      });
+    });
+  }
+  if (copier == nullptr) fail("cannot convert {} to {}", dtype_name(from), dtype_name(to));
+  return copier;
+}
 
 void Tensor::copy_from(const Tensor& source) const {
   require_local("copy into");
@@ -187,6 +183,7 @@ void Tensor::copy_from(const Tensor& source) const {
 
 Tensor Tensor::clone() const {
   require_local("copy");
+  if (is_recorded(*this)) return Recording::current()->copy(*this, dtype(), device_);
   if (device_ != Device{}) return to(Device{}).to(device_);
   Tensor copy = empty(dims_, storage_);
   copy.copy_from(*this);
@@ -198,6 +195,7 @@ Tensor Tensor::contiguous() const { return is_contiguous() ? *this : clone(); }
 Tensor Tensor::to(DType dtype) const {
   if (defined() && dtype == storage_.dtype) return *this;
   require_local("convert");
+  if (is_recorded(*this)) return Recording::current()->copy(*this, dtype, device_);
   if (device_ != Device{}) return to(Device{}).to(dtype).to(device_);
   Tensor converted = empty(dims_, dtype);
   converted.copy_from(*this);
@@ -207,6 +205,7 @@ Tensor Tensor::to(DType dtype) const {
 Tensor Tensor::to(Device device) const {
   if (defined() && device == device_) return *this;
   require_local("move");
+  if (is_recorded(*this)) return Recording::current()->copy(*this, dtype(), device);
   if (device_ == Device{} && (storage_.is_packed() || stays_on_cpu(dtype()))) {
     fail("{} runs on the CPU only and cannot move to {}", describe(*this), device_name(device));
   }

@@ -64,9 +64,10 @@ Tensor Tensor::slice(int dim, int64_t begin, int64_t end, int64_t step) const {
   }
   Tensor result = *this;
   result.dims_[dim] = count;
-  if (std::byte*& data = std::get<Memory>(result.place_).data; data != nullptr) {
-    data += begin / storage_.values_per_cell(dim - ndim()) * strides_[dim];
-  }
+  Memory& memory = std::get<Memory>(result.place_);
+  const int64_t skipped = begin / storage_.values_per_cell(dim - ndim()) * strides_[dim];
+  if (memory.slot != nullptr) memory.offset += skipped;
+  if (memory.data != nullptr) memory.data += skipped;
   result.strides_[dim] *= step;
   result.view_sides([&](const Tensor& items, Side side) {
     const int64_t span = storage_.values_per_item(side, dim - ndim());
@@ -153,8 +154,9 @@ Tensor Tensor::reshaped(const Dims& shape) const {
   if (checked_numel(shape) != numel() || !cells_stand_alone) {
     fail("cannot reshape {} to {}", describe(*this), shape_text(shape));
   }
-  const Tensor source = contiguous();
-  return view(source.bytes(), shape, dtype(), {}, source.owner(), device_);
+  Tensor result = view(nullptr, shape, dtype(), {}, {}, device_);
+  result.place_ = contiguous().place_;
+  return result;
 }
 
 }  // namespace moemesh

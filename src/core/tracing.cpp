@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "core/brief_lock.h"
+#include "core/recording.h"
 
 namespace moemesh {
 namespace tracing {
@@ -44,7 +45,7 @@ Logs& thread_logs() {
 TraceEvent* current_event() { return innermost_event; }
 
 Scope::Scope(std::string_view op) : outer_(innermost_event) {
-  if (!thread_logs().empty() || traces_all_threads) {
+  if ((!thread_logs().empty() || traces_all_threads) && Recording::current() == nullptr) {
     event_ = std::make_unique<TraceEvent>();
     event_->op = op;
     event_->thread = gettid();

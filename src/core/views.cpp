@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <numeric>
 
 #include "core/check.h"
 
@@ -35,6 +36,7 @@ bool meets(const Addresses& span, const Tensor& other) {
 
 std::pair<int64_t, int64_t> spanned_bytes(const Tensor& tensor) {
   const Dims& shape = tensor.shape();
+  if (is_empty(tensor)) return {};
   int64_t low = 0;
   int64_t high = tensor.storage().cell_bytes();
   for (size_t dim = 0; dim < shape.size(); ++dim) {
@@ -67,6 +69,33 @@ bool overlaps_itself(const Tensor& view) {
   return false;
 }
 
+ItemOrder::ItemOrder(const Tensor& view, int dims) {
+  for (int dim = 0; dim < dims; ++dim) {
+    const int64_t size = view.size(dim);
+    const int64_t stride = view.stride(dim);
+    if (size <= 1) continue;
+    if (sizes.back() == 1 || strides.back() == size * stride) {
+      sizes.back() *= size;
+      strides.back() = stride;
+    } else {
+      sizes.push_back(size);
+      strides.push_back(stride);
+    }
+  }
+}
+
+Tensor permuted(Tensor tensor, const Dims& order) {
+  const int ndim = tensor.ndim();
+  Dims held = order;
+  std::iota(held.begin(), held.end(), 0);
+  for (int dim = 0; dim < ndim; ++dim) {
+    auto* const place = std::find(held.begin(), held.end(), (order[dim] + ndim) % ndim);
+    tensor = tensor.swap_dims(dim, static_cast<int>(place - held.begin()));
+    std::swap(held[dim], *place);
+  }
+  return tensor;
+}
+
 int64_t matrix_count(const Tensor& stack) {
   return checked_numel({stack.shape().begin(), stack.shape().end() - 2});
 }
@@ -78,6 +107,19 @@ Tensor matrix_at(Tensor stack, int64_t index) {
     index %= matrices;
   }
   return stack;
+}
+
+Tensor outline_of(const Dims& shape, const Storage& storage, Device device) {
+  Tensor values = Tensor::view(nullptr, shape, storage.dtype, {}, {}, device, storage.layout);
+  if (!storage.scale_dtype) return values;
+  Tensor::Sides sides;
+  for (const Side side : kSides) {
+    if (const auto dtype = storage.side_dtype(side)) {
+      sides.at(static_cast<size_t>(side)) =
+          outline_of(storage.side_shape(side, shape), {*dtype}, device);
+    }
+  }
+  return values.with_sides(std::move(sides), storage.scale_block);
 }
 
 void copy_sides(const Tensor& source, const Tensor& target) {

@@ -13,6 +13,7 @@ using OnRead = std::function<void(const Tensor& piece)>;
 
 template <class... Args>
 struct WeightKernel {
+  using Plan = void (*)();
   using Run = void (*)(Args...);
   using Decline = std::string (*)();
 };

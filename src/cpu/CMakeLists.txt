@@ -1,8 +1,7 @@
 add_subdirectory(gemm/kernels)
 
-foreach(room runtime gemm moe ops quantize)
+foreach(room gemm moe ops quantize)
   file(GLOB sources CONFIGURE_DEPENDS ${room}/*.cpp)
   moemesh_add_room(cpu_${room} ${sources})
   target_compile_options(moemesh_cpu_${room} PRIVATE $<$<CONFIG:Debug>:-O1>)
 endforeach()
-target_link_libraries(moemesh_cpu_runtime PUBLIC ${CMAKE_DL_LIBS})

@@ -3,6 +3,7 @@
 #include "core/check.h"
 #include "core/tracing.h"
 #include "core/views.h"
+#include "dist/recorder.h"
 
 namespace moemesh::dist {
 namespace {
@@ -30,6 +31,7 @@ Collective::Collective(const Purpose& purpose, std::vector<int> group, const Sha
       group_(std::move(group)),
       exceptions_before_(std::uncaught_exceptions()),
       counts_(counts.empty() ? Shape(group_.size()) : counts) {
+  if (recorder() != nullptr) fail("{}: the ranks cannot meet while a program is recorded", op_);
   if (group_.size() < 2) return;
   if (Unaccompanied::holds()) fail("these weights' placements need an exchange between the ranks");
   turn_.emplace(world_, op_);

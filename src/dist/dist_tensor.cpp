@@ -8,6 +8,7 @@
 #include "dist/copies.h"
 #include "dist/kept_sum.h"
 #include "dist/pieces.h"
+#include "dist/recorder.h"
 #include "dist/reshard.h"
 #include "dist/step.h"
 
@@ -69,6 +70,9 @@ DistTensor traced_reshard(std::string_view op, const DistTensor& tensor,
 
 DistTensor reshard_in_step(std::string_view op, const DistTensor& tensor,
                            const Placements& placements, const ProcessMesh& mesh) {
+  if (dist::Recorder* recorder = dist::recorder()) {
+    return traced_reshard(op, recorder->import(tensor), placements, mesh);
+  }
   return dist::in_step(dist::ranks_of_both(tensor.mesh(), mesh), op,
                        [&] { return traced_reshard(op, tensor, placements, mesh); });
 }
@@ -197,7 +201,11 @@ DistTensor shard_tensor(const Tensor& array, const ProcessMesh& mesh,
     Tensor whole = array;
     dist::Lineage lineage{kOp};
     if (mesh.size() > 1 && mesh.coordinate(rank())) {
-      lineage.fingerprint = dist::settle_rounding(kOp, mesh, {&whole, 1});
+      if (dist::Recorder* recorder = dist::recorder()) {
+        recorder->settle(kOp, mesh, {&whole, 1});
+      } else {
+        lineage.fingerprint = dist::settle_rounding(kOp, mesh, {&whole, 1});
+      }
     }
     return dist::own_piece(dist::as_copies(whole, mesh, lineage), placements);
   });
@@ -225,6 +233,11 @@ DistTensor from_local(const Tensor& piece, const ProcessMesh& mesh, const Placem
       fail("{}: rank {}'s piece of {} as {} must have shape {}; got {}", kOp, rank(),
            shape_text(shape), placements_text(state.placements), shape_text(expected),
            shape_text(piece.shape()));
+    }
+    if (dist::Recorder* recorder = dist::recorder()) {
+      state.local = recorder->import(piece).to(dtype);
+      state.local = recorder->join(dist::make_tensor(shape, piece.dtype(), state));
+      return dist::make_tensor(shape, piece.dtype(), std::move(state));
     }
     state.local = piece.to(dtype);
     dist::Key key;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "dist/recorder.h"
 #include "dist/reshard.h"
 #include "dist/values.h"
 
@@ -11,6 +12,23 @@ namespace {
 /// How far an all-reduce has come, as a reduce-scatter and then an all-gather.
 int reduction_steps(const Placement& placement) {
   return placement.is_partial() ? 0 : placement.is_shard() ? 1 : 2;
+}
+
+/// Changes when a term is written to.
+uint64_t mark_of(const Tensor& term) {
+  return recorder() != nullptr ? recorder()->writes_to(term) : fingerprint_values(term);
+}
+
+/// On any rank. Ranks that record the same block know the same.
+bool has_changed(std::string_view op, const Tensor& tensor, bool has_changed_here) {
+  if (recorder() != nullptr) return has_changed_here;
+  const State& state = state_of(tensor);
+  Key key;
+  key << op << tensor << state.placements << placements_in_use(tensor) << state.lineage.fingerprint;
+  const Purpose purpose{op, describe_placed(tensor) + ", already reduced", key.fingerprint()};
+  const Shape own(state.mesh.size(), has_changed_here ? 1 : 0);
+  const Shape changed = Collective(purpose, state.mesh.ranks(), own).counts();
+  return std::ranges::count(changed, 1) > 0;
 }
 
 }  // namespace
@@ -24,13 +42,8 @@ Tensor in_use(std::string_view op, std::string_view argument, const Tensor& tens
   const State& state = state_of(tensor);
   if (!state.kept_sum) return tensor;
   if (!state.coordinate) return state.kept_sum->value;
-  const uint64_t terms = fingerprint_values(state.local);
-  Key key;
-  key << op << tensor << state.placements << placements_in_use(tensor) << state.lineage.fingerprint;
-  const Shape own(state.mesh.size(), terms == state.kept_sum->terms ? 0 : 1);
-  const Purpose purpose{op, describe_placed(tensor) + ", already reduced", key.fingerprint()};
-  const Shape changed = Collective(purpose, state.mesh.ranks(), own).counts();
-  if (std::ranges::count(changed, 1) > 0) {
+  const uint64_t terms = mark_of(state.local);
+  if (has_changed(op, tensor, terms != state.kept_sum->terms)) {
     state.kept_sum = std::make_shared<const KeptSum>(
         KeptSum{reshard_within(op, argument, tensor, placements_in_use(tensor)), terms});
   }
@@ -50,7 +63,7 @@ void keep_sum(const Tensor& tensor, const Placements& placements, const Tensor& 
   State sum = state;
   sum.placements = placements;
   sum.local = piece;
-  const uint64_t terms = state.kept_sum ? state.kept_sum->terms : fingerprint_values(state.local);
+  const uint64_t terms = state.kept_sum ? state.kept_sum->terms : mark_of(state.local);
   state.kept_sum = std::make_shared<const KeptSum>(
       KeptSum{make_tensor(tensor.shape(), tensor.dtype(), std::move(sum)), terms});
 }

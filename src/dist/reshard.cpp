@@ -5,7 +5,9 @@
 
 #include "core/check.h"
 #include "core/tracing.h"
+#include "core/views.h"
 #include "dist/pieces.h"
+#include "dist/recorder.h"
 
 namespace moemesh::dist {
 namespace {
@@ -31,6 +33,10 @@ struct Routes {
 void add_overlap(std::vector<Share>& shares, int peer, const Box& first, const Box& second) {
   Box common = spmd::intersect(first, second);
   if (spmd::box_numel(common) > 0) shares.push_back({peer, std::move(common)});
+}
+
+bool is_inside(const Box& held, const Box& wanted) {
+  return spmd::box_shape(spmd::intersect(held, wanted)) == spmd::box_shape(wanted);
 }
 
 int rank_at(const ProcessMesh& mesh, const Shape& coordinate) {
@@ -130,10 +136,7 @@ class Resharder {
   }
 
   void record(std::string_view argument, const Placements& from) const {
-    if (TraceEvent* event = tracing::current_event()) {
-      event->reshards.push_back(
-          {std::string(argument), placements_text(from), placements_text(now_), bytes_sent_});
-    }
+    trace_reshard(argument, from, now_, bytes_sent_);
   }
 
  private:
@@ -170,10 +173,8 @@ class Resharder {
 
   /// `wanted` lies inside `held`, or is empty.
   void keep_part(const Box& held, const Box& wanted) {
-    const bool is_inside =
-        spmd::box_shape(spmd::intersect(held, wanted)) == spmd::box_shape(wanted);
-    local_ = is_inside ? view_box(local_, held, wanted)
-                       : Tensor::empty(spmd::box_shape(wanted), local_.storage());
+    local_ = is_inside(held, wanted) ? view_box(local_, held, wanted)
+                                     : Tensor::empty(spmd::box_shape(wanted), local_.storage());
   }
 
   void zero_fill(const Placements& to, const Shape& coordinate, const Box& held,
@@ -314,17 +315,48 @@ std::vector<int> ranks_of_both(const ProcessMesh& first, const ProcessMesh& seco
   return ranks;
 }
 
+void trace_reshard(std::string_view argument, const Placements& from, const Placements& to,
+                   int64_t bytes_sent) {
+  if (TraceEvent* event = tracing::current_event()) {
+    event->reshards.push_back(
+        {std::string(argument), placements_text(from), placements_text(to), bytes_sent});
+  }
+}
+
 Tensor run_reshard(std::string_view op, std::string_view argument, const Tensor& tensor,
-                   const ProcessMesh& mesh, const Shape& coordinate,
-                   const std::vector<spmd::ReshardStep>& steps, const Lineage& lineage) {
-  const State* state = tensor.is_distributed() ? &state_of(tensor) : nullptr;
-  const Tensor& local = state != nullptr ? state->local : tensor;
-  if (steps.empty()) return local;
-  const Placements from = state != nullptr ? state->placements : Placements(mesh.ndim());
-  Resharder resharder(op, tensor, local, from, lineage);
-  for (const spmd::ReshardStep& step : steps) resharder.run(step, mesh, coordinate);
-  resharder.record(argument, from);
+                   const std::vector<spmd::ReshardStep>& steps) {
+  const State& state = state_of(tensor);
+  if (steps.empty()) return state.local;
+  if (recorder() != nullptr) return recorder()->reshard(op, argument, tensor, steps);
+  Resharder resharder(op, tensor, state.local, state.placements, state.lineage);
+  for (const spmd::ReshardStep& step : steps)
+    resharder.run(step, state.mesh, state.coordinate.value());
+  resharder.record(argument, state.placements);
   return resharder.local();
+}
+
+PieceOutline outline_after(const Tensor& tensor, const Tensor& piece,
+                           const std::vector<spmd::ReshardStep>& steps, bool dequantizes) {
+  const State& state = state_of(tensor);
+  const auto box_of = [&](const Placements& placements) {
+    return spmd::box_at(tensor.shape(), state.mesh.shape(), placements, state.coordinate.value());
+  };
+  PieceOutline result{dequantizes ? outline_of(piece.shape(), {}, piece.device()) : piece,
+                      !dequantizes};
+  Box held = box_of(state.placements);
+  for (const spmd::ReshardStep& step : steps) {
+    const Box wanted = box_of(step.to);
+    Storage storage = result.piece.storage();
+    storage.dtype = spmd::local_dtype(dequantizes ? DType::Float32 : tensor.dtype(), step.to);
+    if (step.move == spmd::Move::Slice && is_inside(held, wanted) &&
+        storage == result.piece.storage()) {
+      result.piece = view_box(result.piece, held, wanted);
+    } else {
+      result = {outline_of(spmd::box_shape(wanted), storage, piece.device()), false};
+    }
+    held = wanted;
+  }
+  return result;
 }
 
 DistTensor reshard_within(std::string_view op, std::string_view argument, const DistTensor& tensor,
@@ -333,8 +365,7 @@ DistTensor reshard_within(std::string_view op, std::string_view argument, const 
   State state = tensor.state();
   const auto steps =
       spmd::plan_reshard(spmd::spec_of(tensor, state.placements), state.mesh.shape(), to);
-  state.local = state.coordinate ? run_reshard(op, argument, tensor, state.mesh, *state.coordinate,
-                                               steps, state.lineage)
+  state.local = state.coordinate ? run_reshard(op, argument, tensor, steps)
                                  : stand_in(state.local, spmd::local_dtype(tensor.dtype(), to));
   state.placements = to;
   state.own_scales = false;
@@ -343,6 +374,7 @@ DistTensor reshard_within(std::string_view op, std::string_view argument, const 
 
 DistTensor reshard_across(std::string_view op, const DistTensor& tensor, const Placements& to,
                           const ProcessMesh& mesh) {
+  if (recorder() != nullptr) fail("{}: a move to another mesh cannot be recorded", op);
   const DistTensor source =
       reshard_within(op, "tensor", tensor, spmd::without_terms(tensor.placements()));
   State state{mesh, spmd::without_terms(to), mesh.coordinate(rank()), source.state().local, {op}};

@@ -6,6 +6,7 @@
 
 #include "core/brief_lock.h"
 #include "core/check.h"
+#include "dist/recorder.h"
 #include "dist/world.h"
 
 namespace moemesh::dist {
@@ -20,7 +21,7 @@ Unaccompanied::~Unaccompanied() { is_unaccompanied = false; }
 bool Unaccompanied::holds() { return is_unaccompanied; }
 
 Step::Step(const std::vector<int>& ranks, std::string_view op) : ranks_(ranks), op_(op) {
-  if (ranks.size() < 2 || is_unaccompanied) return;
+  if (ranks.size() < 2 || is_unaccompanied || recorder() != nullptr) return;
   World& joined = world();
   if (joined.is_led()) fail("{}: rank 0 leads the others, so they make no call of their own", op);
   if (std::ranges::find(ranks, joined.rank()) == ranks.end()) return;

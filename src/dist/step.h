@@ -10,7 +10,8 @@ namespace moemesh::dist {
 
 class World;
 
-/// Counts one call among `ranks` while it lives. Steps nest. One outside `ranks` does nothing.
+/// Counts one call among `ranks` while it lives. Steps nest. One outside `ranks` does nothing,
+/// and neither does one that is recorded: a program is one step when it runs.
 class Step {
  public:
   Step(const std::vector<int>& ranks, std::string_view op);

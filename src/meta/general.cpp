@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "core/check.h"
+#include "core/views.h"
 #include "meta/infer.h"
 #include "meta/require.h"
 
@@ -86,6 +87,14 @@ Specs transpose(const Tensor& x, const std::vector<int64_t>& perm) {
   Dims shape;
   for (const int64_t dim : perm) shape.push_back(x.size(static_cast<int>(dim)));
   return {{shape, x.dtype()}};
+}
+
+Tensor transpose_view(const Tensor& x, const std::vector<int64_t>& perm, const Tensor& /*out*/) {
+  return permuted(x, perm);
+}
+
+Tensor reshape_view(const Tensor& x, const std::vector<int64_t>& /*shape*/, const Tensor& out) {
+  return x.is_contiguous() ? x.reshaped(out.shape()) : Tensor();
 }
 
 Specs reshape(const Tensor& x, const std::vector<int64_t>& shape) {

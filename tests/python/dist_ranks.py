@@ -87,6 +87,11 @@ def a_block_takes_two_all_reduces(mesh):
             y = x.full()
         names = [each["name"] for event in trace.events for each in event["collectives"]]
         assert names == ["all_reduce"] * 4, (tokens, names)
+        step = mm.compile(block)
+        with mm.trace() as trace:
+            compiled = step(step(expected, sharded, 4, norm), sharded, 4, norm).full()
+        assert sum(len(event["collectives"]) for event in trace.events) == 4
+        assert_array_equal(compiled, y, strict=True)
         for _ in range(2):
             expected = block(expected, weights, 4, norm)
         assert_allclose(y, expected, atol=1e-4)
@@ -104,6 +109,7 @@ def operators_and_indexing(mesh):
         lambda t: t[-1].mT[None] + t[2, ..., 0, None].T,
     ]:
         assert_allclose(expression(d).full(), expression(a), atol=1e-5)
+        assert_array_equal(mm.compile(expression)(d).full(), expression(d).full(), strict=True)
     with mm.trace() as trace:
         assert [each.placements for each in (d[0], d[None, 1:], d.mT)] == [[S(0)], [S(2)], [S(2)]]
     assert not trace.events

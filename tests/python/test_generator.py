@@ -37,7 +37,8 @@ def test_one_entry_reaches_every_front_end(tmp_path):
     expected = {
         "include/moemesh/ops.h": "Tensor scale(const Tensor& x, float factor = 1.0F);",
         "src/core/kernel_types.h": "void (*)(const Tensor& x, float factor, const Tensor& out);",
-        "src/api/ops.cpp": "call.select<kernel::Scale>(x, factor);",
+        "src/api/ops.cpp": "api::ArgumentWriter(x, factor, out)",
+        "src/api/op_types.cpp": "using Kernel = kernel::Scale;",
         "python/ops.cpp": 'module.def("scale"',
         "python/ops.pyi": "def scale(x: ArrayOrList, factor: float = 1.0, *, out: Array",
         "docs/op-reference.md": "| `factor` | `float` | `1.0` | The number. |",
@@ -77,6 +78,7 @@ MISTAKES = [
     ("[x]", "[x], spmd_rule: softmax", "spmd_rule 'softmax' takes other arguments"),
     ("{func: scale}", "{func: scale}\n    backward: g", "backward 'g' is not in backward.yaml"),
     ("Like x.}", "Like x., optional: true}", "one output must not be optional"),
+    ("Like x.}", "Like x., inplace: [factor]}", "inplace 'factor' is not a tensor argument"),
     ("Like x.}", "Like x., optional: 1}", "output 'out': 'optional' must be true or false"),
     ("\n      - {name: out, doc: Like x.}", " []", "'output' must be a list"),
 ]

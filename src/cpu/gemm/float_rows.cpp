@@ -32,22 +32,11 @@ float read_scalar(const std::byte* address, DType dtype) {
 }
 
 StridedRows::StridedRows(const Tensor& tensor)
-    : present_(tensor.defined()), dtype_(tensor.dtype()) {
-  if (!present_) return;
-  if (tensor.is_list()) {
-    const Tensor joined = tensor.clone();
-    *this = StridedRows(joined);
-    joined_list_ = joined.owner();
-    return;
-  }
-  const Dims& strides = tensor.byte_strides();
-  data_ = tensor.bytes();
+    : data_(Indirect::address_of(tensor)), dtype_(tensor.dtype()) {
+  if (!tensor.defined()) return;
   cols_ = tensor.size(-1);
-  col_stride_ = strides.back();
-  if (tensor.ndim() >= 2) row_stride_ = strides.end()[-2];
-  if (tensor.ndim() < 3 || strides[0] == tensor.size(1) * row_stride_) return;
-  inner_rows_ = tensor.size(1);
-  outer_stride_ = strides[0];
+  col_stride_ = tensor.stride(-1);
+  rows_ = ItemOrder(tensor, tensor.ndim() - 1);
 }
 
 int64_t FloatRows::whole_units(int64_t count) const {

@@ -2,9 +2,10 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <memory>
 
 #include "core/check.h"
+#include "core/indirect.h"
+#include "core/views.h"
 #include "cpu/gemm/kernels/contract.h"
 #include "moemesh/tensor.h"
 
@@ -16,35 +17,28 @@ constexpr int64_t padded(int64_t count) { return round_up(count, kDepthUnit); }
 /// One value of a float dtype, int8 or E4M3, or the power of two that a uint8 exponent stands for.
 float read_scalar(const std::byte* address, DType dtype);
 
-/// Where the items of a tensor of up to three dims lie, whatever its strides. All dims but the last
-/// count as rows. The tensor's memory must outlive this.
+/// Where the items of a plan's tensor lie, whatever its strides. All dims but the last count as
+/// rows.
 class StridedRows {
  public:
   /// No tensor gives rows that are not present().
   explicit StridedRows(const Tensor& tensor);
 
-  [[nodiscard]] bool present() const { return present_; }
+  [[nodiscard]] bool present() const { return data_.slot != nullptr; }
   [[nodiscard]] DType dtype() const { return dtype_; }
   [[nodiscard]] int64_t cols() const { return cols_; }
   [[nodiscard]] std::byte* address(int64_t row, int64_t col) const {
-    const int64_t start = inner_rows_ == 0
-                              ? row * row_stride_
-                              : row / inner_rows_ * outer_stride_ + row % inner_rows_ * row_stride_;
-    return data_ + start + col * col_stride_;
+    return data_.get() + rows_.offset_of(row) + col * col_stride_;
   }
 
  protected:
   int64_t col_stride_ = 0;
 
  private:
-  std::shared_ptr<const void> joined_list_;
-  std::byte* data_ = nullptr;
-  bool present_;
+  Address<> data_;
   DType dtype_;
   int64_t cols_ = 0;
-  int64_t inner_rows_ = 0;  // the middle dim of three
-  int64_t outer_stride_ = 0;
-  int64_t row_stride_ = 0;
+  ItemOrder rows_;
 };
 
 /// Rows of any float dtype, seen as float32.

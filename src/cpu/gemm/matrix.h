@@ -6,14 +6,19 @@
 
 #include "cpu/gemm/kernels/contract.h"
 #include "cpu/gemm/side_grid.h"
-#include "cpu/runtime/team.h"
 #include "moemesh/tensor.h"
+#include "workers/kernels.h"
 
 namespace moemesh::cpu {
 
 /// The bytes that `depth` columns of one panel take.
 constexpr int64_t panel_bytes(DType format, int64_t depth, Layout layout = Layout::Packed) {
   return depth / panel_block_values(format) * panel_block_row_bytes(format, layout) * kPanelRows;
+}
+
+/// The rows that a product takes of such weights' transpose start at a multiple of this.
+inline int transposed_row_unit(const Storage& weights) {
+  return weights.is_plain() ? kPanelRows : panel_block_values(weights.dtype);
 }
 
 /// The same region as kStreams equal parts that the cursor walks at once.
@@ -30,9 +35,6 @@ struct Matrix {
   /// The matrix by which a gradient is multiplied. Floats in place only swap their strides. Other
   /// weights become `turned`, which serves nothing but multiply() and transposed().
   [[nodiscard]] Matrix transposed() const;
-
-  /// The rows that a product takes start at a multiple of this.
-  [[nodiscard]] int row_unit() const { return turned ? panel_block_values(format) : kPanelRows; }
 
   /// Writes columns `depth` of the panel that starts at `row`.
   void repack(Scratch& scratch, int64_t row, Range depth, std::byte* panel,

@@ -20,25 +20,24 @@ constexpr int64_t kPackingDepth = 256;
 template <class Visit>
 void for_each_matrix(const Tensor& source, const Tensor& target, Visit visit) {
   if (source.numel() == 0) return;
-  Team team;
   for (int64_t index = 0; index < matrix_count(source); ++index) {
-    visit(team, joined(matrix_at(source, index)), matrix_at(target, index));
+    visit(joined(matrix_at(source, index)), matrix_at(target, index));
   }
 }
 
-/// Runs visit(first row, its team) for each panel of `rows`.
+/// Runs visit(first row, a scratch) for each panel of `rows`.
 template <class Visit>
-void for_each_panel(Team& team, Range rows, int64_t depth, Visit visit) {
-  for_chunks(team, ceil_div(rows.size(), kPanelRows), depth * kPanelRows,
-             [&](Range panels, Team& alone) {
-               for (int64_t panel = panels.begin; panel < panels.end; ++panel) {
-                 visit(rows.begin + panel * kPanelRows, alone);
-               }
-             });
+void for_each_panel(Range rows, int64_t depth, Visit visit) {
+  const Chunks chunks(ceil_div(rows.size(), kPanelRows), depth * kPanelRows,
+                      current_settings().threads);
+  workers::run_tasks(chunks.size(), [&](int64_t task, Worker& worker) {
+    for (int64_t panel = chunks[task].begin; panel < chunks[task].end; ++panel) {
+      visit(rows.begin + panel * kPanelRows, worker.scratch());
+    }
+  });
 }
 
-void pack_matrix(Team& team, const Tensor& source, const Tensor& target,
-                 const kernel::OnRead& on_read) {
+void pack_matrix(const Tensor& source, const Tensor& target, const kernel::OnRead& on_read) {
   constexpr int64_t kStepBytes = 8 << 20;
   const Matrix matrix(source);
   const int64_t depth = padded(matrix.cols);
@@ -50,15 +49,15 @@ void pack_matrix(Team& team, const Tensor& source, const Tensor& target,
           : round_up(1 + kStepBytes / panel_bytes(matrix.format, depth) * kPanelRows, unit);
   for (int64_t first = 0; first < matrix.rows; first += step) {
     const int64_t end = std::min(first + step, matrix.rows);
-    for_each_panel(team, {first, end}, depth, [&](int64_t row, Team& alone) {
+    for_each_panel({first, end}, depth, [&](int64_t row, Scratch& scratch) {
       PrefetchCursor cursor;
       const Range next{row + kPanelRows, std::min(row + 2 * kPanelRows, end)};
       const PrefetchShare prefetch = side_by_side(matrix.locate(next, {0, depth}, cursor));
       std::byte* panel = target.bytes() + row / kPanelRows * target.stride(0);
       if (target.layout() == Layout::Packed) {
-        return matrix.repack(alone.scratch(), row, {0, depth}, panel, prefetch);
+        return matrix.repack(scratch, row, {0, depth}, panel, prefetch);
       }
-      Scratch::Frame frame(alone.scratch());
+      Scratch::Frame frame(scratch);
       kernels_for(matrix.format, Layout::Fast)
           .from_compact(matrix.piece(frame, row, {0, depth}, {}), panel, prefetch);
     });
@@ -81,8 +80,8 @@ void gather_block(const std::byte* block, int64_t row, PanelFields fields, int r
   }
 }
 
-void unpack_awq(Team& team, const Matrix& matrix, const Tensor& target) {
-  for_each_panel(team, {0, matrix.rows}, matrix.cols, [&](int64_t first, Team&) {
+void unpack_awq(const Matrix& matrix, const Tensor& target) {
+  for_each_panel({0, matrix.rows}, matrix.cols, [&](int64_t first, Scratch&) {
     const std::byte* panel = matrix.data + first / kPanelRows * matrix.row_stride;
     for (int64_t row = first; row < std::min(first + kPanelRows, matrix.rows); row += 8) {
       for (int64_t col = 0; col < matrix.cols; col += 8) {
@@ -98,15 +97,15 @@ void unpack_awq(Team& team, const Matrix& matrix, const Tensor& target) {
   });
 }
 
-void unpack_matrix(Team& team, const Tensor& source, const Tensor& target) {
+void unpack_matrix(const Tensor& source, const Tensor& target) {
   const Matrix matrix(source);
-  if (matrix.format == DType::INT4_AWQ) return unpack_awq(team, matrix, target);
+  if (matrix.format == DType::INT4_AWQ) return unpack_awq(matrix, target);
   const PanelFields fields = kernels_for(matrix.format, matrix.layout).fields;
   const int block_bytes = panel_block_row_bytes(matrix.format, matrix.layout);
   const int64_t blocks = ceil_div(matrix.cols, panel_block_values(matrix.format));
   const int64_t row_bytes = Storage{matrix.format}.value_bytes({matrix.cols});
-  for_each_panel(team, {0, matrix.rows}, matrix.cols, [&](int64_t first, Team& alone) {
-    Scratch::Frame frame(alone.scratch());
+  for_each_panel({0, matrix.rows}, matrix.cols, [&](int64_t first, Scratch& scratch) {
+    Scratch::Frame frame(scratch);
     std::byte* padded_row = frame.take(blocks * block_bytes);
     const std::byte* panel = matrix.data + first / kPanelRows * matrix.row_stride;
     for (int64_t row = first; row < std::min(first + kPanelRows, matrix.rows); ++row) {
@@ -124,13 +123,13 @@ void unpack_matrix(Team& team, const Tensor& source, const Tensor& target) {
   });
 }
 
-void dequantize_matrix(Team& team, const Tensor& source, const Tensor& target) {
+void dequantize_matrix(const Tensor& source, const Tensor& target) {
   const Matrix matrix(source);
   const int64_t depth = padded(matrix.cols);
   auto* out = target.data<float>();
-  for_each_panel(team, {0, matrix.rows}, depth, [&](int64_t row, Team& alone) {
+  for_each_panel({0, matrix.rows}, depth, [&](int64_t row, Scratch& scratch) {
     for (int64_t first = 0; first < depth; first += kPackingDepth) {
-      Scratch::Frame frame(alone.scratch());
+      Scratch::Frame frame(scratch);
       auto* columns = frame.take<float>(kPackingDepth * kPanelRows);
       const PanelPiece piece =
           matrix.piece(frame, row, {first, std::min(first + kPackingDepth, depth)}, {});
@@ -146,8 +145,8 @@ void dequantize_matrix(Team& team, const Tensor& source, const Tensor& target) {
 }
 
 void run_pack(const Tensor& weight, const Tensor& packed, const kernel::OnRead& on_read) {
-  for_each_matrix(weight, packed, [&](Team& team, const Tensor& source, const Tensor& target) {
-    pack_matrix(team, source, target, on_read);
+  for_each_matrix(weight, packed, [&](const Tensor& source, const Tensor& target) {
+    pack_matrix(source, target, on_read);
   });
 }
 

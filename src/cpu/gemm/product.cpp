@@ -1,15 +1,14 @@
 #include "cpu/gemm/product.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cmath>
 
 #include "core/check.h"
+#include "core/topology.h"
 #include "cpu/gemm/float_rows.h"
+#include "cpu/gemm/isa.h"
 #include "cpu/gemm/selection.h"
 #include "cpu/gemm/turned_product.h"
-#include "cpu/runtime/isa.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -38,13 +37,7 @@ constexpr int64_t kMostRowwiseTokens = 16;
 
 /// The activations of one band of columns should stay in the second-level cache.
 int64_t activation_budget() {
-  static const int64_t budget = [] {
-    int64_t cache = 0;
-#ifdef _SC_LEVEL2_CACHE_SIZE
-    cache = sysconf(_SC_LEVEL2_CACHE_SIZE);
-#endif
-    return std::clamp<int64_t>(cache, 512 << 10, 2 << 20) / 3;
-  }();
+  static const int64_t budget = std::clamp<int64_t>(topology().l2_bytes, 512 << 10, 2 << 20) / 3;
   return budget;
 }
 
@@ -265,43 +258,44 @@ class ProductRun {
 };
 
 /// The one choice that lets the rest of a batch change a token's bits.
-bool suits_rowwise(const Product& product, const Settings& settings) {
+bool suits_rowwise(const Product& product) {
   const Matrix& weights = product.weights;
   return product.kernel.rowwise.most_tokens > 0 && !weights.packed && weights.is_row_major() &&
          weights.cols % kDepthUnit == 0 && std::ssize(product.tokens) <= kMostRowwiseTokens &&
-         !settings.batch_invariant;
+         !product.batch_invariant;
 }
 
-void run_routes(Team& team, const Product& product) {
-  if (product.weights.turned) return run_turned(team.scratch(), product);
+void run_routes(Scratch& scratch, const Product& product) {
+  if (product.weights.turned) return run_turned(scratch, product);
   const bool widens = product.kernel.widen != nullptr &&
                       std::ssize(product.tokens) > product.kernel.most_direct_tokens;
   const Route by_panels = widens ? Route::Widened : Route::Direct;
-  if (!suits_rowwise(product, team.settings())) {
-    return ProductRun(team.scratch(), product, by_panels).run();
+  if (!suits_rowwise(product)) {
+    return ProductRun(scratch, product, by_panels).run();
   }
   Product whole_panels = product;
   whole_panels.rows.end =
       std::min(product.rows.end, product.weights.rows / kPanelRows * kPanelRows);
-  if (whole_panels.rows.size() > 0) ProductRun(team.scratch(), whole_panels, Route::Rowwise).run();
+  if (whole_panels.rows.size() > 0) ProductRun(scratch, whole_panels, Route::Rowwise).run();
   Product rest = product;
   rest.rows.begin = whole_panels.rows.end;
   rest.out = rest.out.from_column(whole_panels.rows.size());
-  if (rest.rows.size() > 0) ProductRun(team.scratch(), rest, by_panels).run();
+  if (rest.rows.size() > 0) ProductRun(scratch, rest, by_panels).run();
 }
 
 /// Kernels sum codes before they scale them, and keep offsets apart, so their terms can overflow
 /// where no true product does. Such sums are taken again from activations that are far smaller.
-void mend_overflow(Team& team, const Product& product, size_t token) {
+void mend_overflow(Scratch& scratch, const Product& product, size_t token) {
   const ActivationForm& form = product.kernel.input;
   const int64_t depth = padded(product.weights.cols);
-  Scratch::Frame frame(team.scratch());
+  Scratch::Frame frame(scratch);
   std::byte* shrunk = frame.take(prepared_bytes(form, depth));
   std::copy_n(product.tokens[token], prepared_bytes(form, depth), shrunk);
   if (!form.shrink(shrunk, depth)) return;
   const std::byte* const tokens[] = {shrunk};
   const Sums small{frame.take<float>(product.rows.size()), 0};
-  run_routes(team, {product.weights, product.kernel, product.rows, tokens, small, nullptr});
+  run_routes(scratch, {product.weights, product.kernel, product.rows, tokens, small, nullptr,
+                       product.batch_invariant});
   const double factor = (product.factors != nullptr ? product.factors[token] : 1.0) / kShrinkFactor;
   float* sums = product.out.row(static_cast<int64_t>(token));
   for (int64_t row = 0; row < product.rows.size(); ++row) {
@@ -311,17 +305,17 @@ void mend_overflow(Team& team, const Product& product, size_t token) {
 
 }  // namespace
 
-void multiply(Team& team, const Product& product) {
+void multiply(Scratch& scratch, const Product& product) {
   const int64_t rows = product.rows.size();
   const bool is_empty_sum = product.weights.cols == 0;
-  if (!is_empty_sum) run_routes(team, product);
+  if (!is_empty_sum) run_routes(scratch, product);
   for (size_t token = 0; token < product.tokens.size(); ++token) {
     float* sums = product.out.row(static_cast<int64_t>(token));
     if (is_empty_sum) {
       std::fill_n(sums, rows, 0.0F);
     } else if (!row_kernels().scale(product.factors != nullptr ? product.factors[token] : 1, rows,
                                     sums)) {
-      mend_overflow(team, product, token);
+      mend_overflow(scratch, product, token);
     }
   }
 }

@@ -22,16 +22,17 @@ struct Sums {
 struct Product {
   const Matrix& weights;
   const GemmKernel& kernel;
-  Range rows;                                ///< whole panels, from a multiple of row_unit()
+  Range rows;                                ///< whole panels, or turned, whole blocks
   std::span<const std::byte* const> tokens;  ///< as kernel.input wrote them
   Sums out;                                  ///< from the first of `rows`
   const float* factors;                      ///< one for each token's sums, or null
+  bool batch_invariant;
 };
 
 /// Cuts the product into pieces that fit the caches and runs the kernel's tiles over them. All the
 /// while it prefetches what comes next, at a steady rate, which memory serves fastest.
 /// A sum is finite if its value fits, even where the kernel's own terms do not.
-void multiply(Team& team, const Product& product);
+void multiply(Scratch& scratch, const Product& product);
 
 /// The size of the fewest equal parts of `total` that are multiples of `unit` and about `most`.
 constexpr int64_t even_part(int64_t total, int64_t most, int64_t unit) {

@@ -6,8 +6,8 @@
 #include "core/check.h"
 #include "core/memory.h"
 #include "cpu/gemm/selection.h"
-#include "cpu/runtime/team.h"
 #include "moemesh/runtime.h"
+#include "workers/kernels.h"
 
 namespace moemesh {
 namespace cpu {
@@ -15,27 +15,27 @@ namespace {
 
 /// The amount that `work` reports from all threads, per second.
 template <class Work>
-double joint_rate(Team& team, Work work) {
+double joint_rate(Work work) {
   std::atomic<int64_t> amount{0};
   const auto start = std::chrono::steady_clock::now();
-  team.for_each(team.size(), [&](int64_t thread, Team&) { amount += work(thread); });
+  workers::run_tasks(num_threads(), [&](int64_t thread, Worker&) { amount += work(thread); });
   const std::chrono::duration<double> seconds = std::chrono::steady_clock::now() - start;
   return static_cast<double>(amount) / seconds.count();
 }
 
-double read_bandwidth(Team& team) {
+double read_bandwidth() {
   constexpr int64_t kSmallestPage = 4096;
   constexpr int kTrials = 4;
-  const int threads = team.size();
+  const int threads = num_threads();
   // Far more than the caches that these threads can reach.
   const int64_t share = std::max<int64_t>(512 / threads, 32) << 20;
   const auto memory = allocate_host(share * threads, "measuring the bandwidth");
-  team.for_each(threads, [&](int64_t thread, Team&) {
+  workers::run_tasks(threads, [&](int64_t thread, Worker&) {
     std::byte* own = memory.get() + thread * share;
     for (int64_t offset = 0; offset < share; offset += kSmallestPage) own[offset] = std::byte{1};
   });
   const auto read = [&](int64_t offset, int64_t bytes, int streams) {
-    return joint_rate(team, [&](int64_t thread) {
+    return joint_rate([&](int64_t thread) {
       row_kernels().read(memory.get() + thread * share + offset, bytes, streams);
       return bytes;
     });
@@ -48,11 +48,11 @@ double read_bandwidth(Team& team) {
   return read(0, share, 1 << (std::ranges::max_element(rates) - rates.begin()));
 }
 
-double peak_rate(Team& team, const GemmKernel& kernel) {
+double peak_rate(const GemmKernel& kernel) {
   constexpr int64_t kRounds = 1 << 20;
   std::array<double, 3> rates{};
   for (double& rate : rates) {
-    rate = joint_rate(team, [&](int64_t) {
+    rate = joint_rate([&](int64_t) {
       std::array<std::byte, kMostSpinBytes> sums{};
       return kernel.spin(kRounds, 0, sums.data());
     });
@@ -68,10 +68,8 @@ Roofline measure_roofline(DType format, DType x_dtype) {
   format = as_weight_format(format);
   if (!is_weight_format(format))
     fail("measure_roofline: {} is no weight format", dtype_name(format));
-  cpu::Team team;
-  const cpu::GemmKernel& kernel = cpu::select_gemm({format}, x_dtype, team.settings());
-  return {.bytes_per_second = cpu::read_bandwidth(team),
-          .ops_per_second = cpu::peak_rate(team, kernel)};
+  const cpu::GemmKernel& kernel = cpu::select_gemm({format}, x_dtype, {exact_activations()});
+  return {.bytes_per_second = cpu::read_bandwidth(), .ops_per_second = cpu::peak_rate(kernel)};
 }
 
 }  // namespace moemesh

@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
+#include "core/topology.h"
+#include "cpu/gemm/isa.h"
 #include "cpu/gemm/kernels/sets.h"
-#include "cpu/runtime/isa.h"
 #include "moemesh/runtime.h"
 
 namespace moemesh::cpu {
@@ -74,9 +76,9 @@ const KernelSet& kernels_of_set(std::string_view name) {
 
 const KernelSet& active_kernels() { return selection().kernels; }
 
-const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, const Settings& settings) {
+const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, Arithmetic arithmetic) {
   const FormatKernels& kernels = kernels_for(weights.dtype, weights.layout);
-  if (settings.exact_activations) return kernels.exact;
+  if (arithmetic.exact_activations) return kernels.exact;
   if (kernels.int8.input.prepare != nullptr) return kernels.int8;
   if (x_dtype == DType::BFloat16 && kernels.bfloat16.input.prepare != nullptr)
     return kernels.bfloat16;
@@ -84,11 +86,11 @@ const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, const Setti
 }
 
 const GemmKernel& select_transposed_gemm(const Storage& weights, DType x_dtype,
-                                         const Settings& settings) {
-  if (weights.is_plain()) return select_gemm(weights, x_dtype, settings);
+                                         Arithmetic arithmetic) {
+  if (weights.is_plain()) return select_gemm(weights, x_dtype, arithmetic);
   const GemmKernel& native = kernels_for(DType::BFloat16).bfloat16;
   const bool may_round = weights.dtype == DType::BFloat16 || !is_float(weights.dtype);
-  const bool is_native = &select_gemm({DType::BFloat16}, x_dtype, settings) == &native;
+  const bool is_native = &select_gemm({DType::BFloat16}, x_dtype, arithmetic) == &native;
   return may_round && is_native ? native : kernels_for(DType::Float32).exact;
 }
 
@@ -107,6 +109,15 @@ CpuInfo cpu_info() {
     const std::string_view isa = cpu::selection().serving.at(static_cast<size_t>(format.kernels));
     info.kernels.push_back({format.dtype, std::string(isa)});
   }
+  const Topology& machine = topology();
+  std::set<int> nodes;
+  int threads = 0;
+  for (const Topology::Core& core : machine.cores) {
+    nodes.insert(core.numa_node);
+    threads += core.threads;
+  }
+  info.topology = {static_cast<int>(machine.cores.size()), threads, static_cast<int>(nodes.size()),
+                   machine.l2_bytes, machine.l3_bytes};
   return info;
 }
 

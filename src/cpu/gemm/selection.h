@@ -2,9 +2,9 @@
 
 #include <string_view>
 
-#include "core/context.h"
 #include "cpu/gemm/kernels/contract.h"
 #include "moemesh/storage.h"
+#include "workers/kernels.h"
 
 namespace moemesh::cpu {
 
@@ -21,10 +21,10 @@ inline const FormatKernels& kernels_for(DType format, Layout layout = Layout::Pa
 inline const RowKernels& row_kernels() { return *active_kernels().rows; }
 
 /// The kernel that multiplies activations of `x_dtype` by such weights.
-const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, const Settings& settings);
+const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, Arithmetic arithmetic);
 /// The same for their transpose. Unless that is a view of floats, it is decoded to float32, or to
 /// bfloat16 for a gradient in that dtype, where the set multiplies those natively.
 const GemmKernel& select_transposed_gemm(const Storage& weights, DType x_dtype,
-                                         const Settings& settings);
+                                         Arithmetic arithmetic);
 
 }  // namespace moemesh::cpu

@@ -3,8 +3,8 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "cpu/runtime/team.h"
 #include "moemesh/storage.h"
+#include "workers/kernels.h"
 
 namespace moemesh::cpu {
 

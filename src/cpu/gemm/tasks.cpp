@@ -1,9 +1,10 @@
 #include "cpu/gemm/tasks.h"
 
 #include <algorithm>
+#include <memory>
 
 #include "core/check.h"
-#include "cpu/gemm/kernels/contract.h"
+#include "cpu/gemm/float_rows.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -22,26 +23,54 @@ constexpr int64_t kStreamingTaskCost = 8 * kLeastTaskCost;
 // Some milliseconds, so that an interrupt is heard.
 constexpr int64_t kMostTaskCost = 512 << 20;
 
+/// The tasks of one product, which each run cuts anew.
+class RoutedTasks {
+ public:
+  RoutedTasks(Plan& plan, const RoutedBatches& batches, const ProductShape& shape)
+      : batches_(batches),
+        shape_(shape),
+        threads_(plan.threads()),
+        tasks_(plan.take<Task>(most())) {}
+
+  [[nodiscard]] int64_t most() const { return shape_.most_tasks(batches_.most); }
+  [[nodiscard]] int64_t weights() const { return padded(shape_.rows) * padded(shape_.depth); }
+  void cut() { count_ = cut_tasks(batches_.list(), shape_, threads_, tasks_.get()); }
+  [[nodiscard]] int64_t count() const { return count_; }
+  const Task& operator[](int64_t index) const { return tasks_[index]; }
+
+ private:
+  const RoutedBatches& batches_;
+  ProductShape shape_;
+  int threads_;
+  Address<Task> tasks_;
+  int64_t count_ = 0;
+};
+
 }  // namespace
 
-Batches::Batches(Scratch::Frame& frame, int64_t experts, int64_t tokens)
-    : most(std::min(experts, tokens) + tokens / kMostBatchTokens),
-      list(frame.take<Batch>(most), 0) {}
-
-void Batches::add(int64_t expert, Range tokens) {
-  const int64_t count = ceil_div(tokens.size(), kMostBatchTokens);
-  for (int64_t index = 0; index < count; ++index) {
-    list = {list.data(), list.size() + 1};
-    list.back() = {expert,
-                   {tokens.begin + index * tokens.size() / count,
-                    tokens.begin + (index + 1) * tokens.size() / count}};
-  }
+int64_t most_batches(int64_t experts, int64_t tokens) {
+  return std::min(experts, tokens) + tokens / kMostBatchTokens;
 }
 
-std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64_t rows,
-                                int64_t depth, int threads, int row_unit, int64_t later_weights) {
-  const std::span<const Batch> batches = all.list;
-  const int64_t units = ceil_div(rows, row_unit);
+Batch* add_batches(Batch* end, int64_t expert, Range tokens) {
+  const int64_t count = ceil_div(tokens.size(), kMostBatchTokens);
+  for (int64_t index = 0; index < count; ++index) {
+    *end++ = {expert,
+              {tokens.begin + index * tokens.size() / count,
+               tokens.begin + (index + 1) * tokens.size() / count}};
+  }
+  return end;
+}
+
+int64_t ProductShape::most_tasks(int64_t batches) const {
+  return batches * ceil_div(rows, row_unit);
+}
+
+int64_t cut_tasks(std::span<const Batch> batches, const ProductShape& shape, int threads,
+                  Task* tasks) {
+  const int64_t depth = shape.depth;
+  const int row_unit = shape.row_unit;
+  const int64_t units = ceil_div(shape.rows, row_unit);
   const auto unit_cost = [depth, row_unit](const Batch& batch) {
     return std::max(batch.tokens.size(), kMemoryCost) * row_unit * std::max<int64_t>(depth, 1);
   };
@@ -51,11 +80,10 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64
                                   std::min(kStreamingTaskCost, 2 * remaining / threads / threads)});
   // The last batch's later work waits for these tasks, so it cannot even out their ends.
   for (size_t index = 0; index + 1 < batches.size(); ++index) {
-    remaining += std::max(batches[index].tokens.size(), kMemoryCost) * later_weights;
+    remaining += std::max(batches[index].tokens.size(), kMemoryCost) * shape.later_weights;
   }
 
-  Task* const tasks = frame.take<Task>(all.most * units);
-  size_t count = 0;
+  int64_t count = 0;
   for (size_t index = 0; index < batches.size(); ++index) {
     const int64_t cost = unit_cost(batches[index]);
     const int64_t most_units =
@@ -73,16 +101,54 @@ std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& all, int64
       remaining -= taken * cost;
     }
   }
-  return {tasks, count};
+  return count;
 }
 
-bool is_brief(const Batches& batches, int64_t weights) {
-  int64_t cost = 0;
-  for (const Batch& batch : batches.list) {
-    cost += std::max(batch.tokens.size(), kMemoryCost) * weights;
-    if (cost > kLeastTaskCost) return false;
-  }
-  return true;
+bool is_brief(int64_t batches, int64_t tokens, int64_t weights) {
+  return weights <= kLeastTaskCost / std::max<int64_t>(tokens + (kMemoryCost - 1) * batches, 1);
+}
+
+void plan_product(Plan& plan, const RoutedBatches& batches, const ProductShape& shape,
+                  RunTask run) {
+  auto& tasks = plan.keep<RoutedTasks>(plan, batches, shape);
+  plan.step([&] { tasks.cut(); });
+  plan.stage({tasks.most(), is_brief(batches.most, batches.tokens, tasks.weights()),
+              [&] { return tasks.count(); }},
+             [&, run = std::move(run)](int64_t index, Worker& worker) {
+               run(worker.scratch(), batches.room[tasks[index].batch], tasks[index].rows);
+             });
+}
+
+void plan_two_products(Plan& plan, const RoutedBatches& batches, ProductShape first_shape,
+                       RunTask run_first, const ProductShape& second_shape, RunTask run_second) {
+  first_shape.later_weights = second_shape.rows * second_shape.depth;
+  auto& first = plan.keep<RoutedTasks>(plan, batches, first_shape);
+  auto& second = plan.keep<RoutedTasks>(plan, batches, second_shape);
+  const auto unfinished = plan.take<std::atomic<int>>(batches.most);
+  plan.step([&, unfinished] {
+    first.cut();
+    second.cut();
+    std::uninitialized_value_construct_n(unfinished.get(), batches.count);
+    for (int64_t index = 0; index < first.count(); ++index) {
+      std::atomic<int>& tasks = unfinished[first[index].batch];
+      tasks.store(tasks.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+    }
+  });
+  const bool are_brief = is_brief(batches.most, batches.tokens, first.weights() + second.weights());
+  plan.stage(
+      {first.most() + second.most(), are_brief, [&] { return first.count() + second.count(); }},
+      [&, unfinished, run_first = std::move(run_first), run_second = std::move(run_second)](
+          int64_t index, Worker& worker) {
+        if (index < first.count()) {
+          const Task& task = first[index];
+          run_first(worker.scratch(), batches.room[task.batch], task.rows);
+          --unfinished[task.batch];
+        } else {
+          const Task& task = second[index - first.count()];
+          worker.wait_until_zero(unfinished[task.batch]);
+          run_second(worker.scratch(), batches.room[task.batch], task.rows);
+        }
+      });
 }
 
 float* take_task_sums(Scratch::Frame& frame, int64_t count) {

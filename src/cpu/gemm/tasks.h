@@ -2,12 +2,10 @@
 
 #include <atomic>
 #include <cstdint>
-#include <memory>
 #include <span>
 
 #include "core/formats.h"
-#include "cpu/runtime/team.h"
-#include "cpu/runtime/thread_pool.h"
+#include "workers/kernels.h"
 
 namespace moemesh::cpu {
 
@@ -17,16 +15,12 @@ struct Batch {
   Range tokens;
 };
 
-/// What they take from a frame does not depend on the routing, so that no routing allocates.
-struct Batches {
-  Batches(Scratch::Frame& frame, int64_t experts, int64_t tokens);
+/// How many batches `tokens` can make among `experts`, however they are routed.
+int64_t most_batches(int64_t experts, int64_t tokens);
 
-  /// Adds an expert's tokens as the fewest even batches whose outputs fit a thread's cache.
-  void add(int64_t expert, Range tokens);
-
-  int64_t most;
-  std::span<Batch> list;
-};
+/// Writes an expert's tokens as the fewest even batches whose outputs fit a thread's cache, and
+/// returns their end.
+Batch* add_batches(Batch* end, int64_t expert, Range tokens);
 
 /// Whole panels of one batch's matrix.
 struct Task {
@@ -34,48 +28,51 @@ struct Task {
   Range rows;
 };
 
-/// Cuts every batch's `rows` by `depth` matrix into tasks, in the order of the batches. Tasks are
-/// cut by cost, so that skewed routing spreads as evenly as any. They start long, which keeps
-/// memory streaming, and shrink, so that the threads finish together. They take
-/// multiples of `row_unit` rows, which is whole panels. If the same job goes on to multiply each
-/// batch by `later_weights` more values, they need not shrink as far.
-std::span<const Task> cut_tasks(Scratch::Frame& frame, const Batches& batches, int64_t rows,
-                                int64_t depth, int threads, int row_unit = kPanelRows,
-                                int64_t later_weights = 0);
+/// The matrix that each batch is multiplied by.
+struct ProductShape {
+  int64_t rows;
+  int64_t depth;
+  int row_unit = kPanelRows;  ///< A task takes a multiple of this, which is whole panels.
+  int64_t later_weights = 0;  ///< What the same stage goes on to multiply each batch by.
 
-/// Whether the batches, with `weights` values in each one's matrices, are too little to share out.
-bool is_brief(const Batches& batches, int64_t weights);
+  [[nodiscard]] int64_t most_tasks(int64_t batches) const;
+};
 
-/// Runs both lists of tasks as one job, by run(its team, batch, rows). A task of the second waits
-/// only for the first's tasks of its own batch, so no barrier parts the two.
-template <class RunFirst, class RunSecond>
-void run_chained(Team& team, const Batches& batches, bool is_brief, std::span<const Task> first,
-                 const RunFirst& run_first, std::span<const Task> second,
-                 const RunSecond& run_second) {
-  Scratch::Frame frame(team.scratch());
-  auto* unfinished = frame.take<std::atomic<int>>(batches.most);
-  std::uninitialized_value_construct_n(unfinished, batches.list.size());
-  for (const Task& task : first) {
-    std::atomic<int>& tasks = unfinished[task.batch];
-    tasks.store(tasks.load(std::memory_order_relaxed) + 1, std::memory_order_relaxed);
+/// Cuts the batches' products into tasks, in their order, and returns how many. Tasks are cut by
+/// cost, so that skewed routing spreads as evenly as any. They start long, which keeps memory
+/// streaming, and shrink, so that the threads finish together.
+int64_t cut_tasks(std::span<const Batch> batches, const ProductShape& shape, int threads,
+                  Task* tasks);
+
+/// Whether such batches, with `weights` values in each one's matrices, are too little to share out.
+bool is_brief(int64_t batches, int64_t tokens, int64_t weights);
+
+/// Batches that the routing decides. What they take of a plan does not depend on it.
+struct RoutedBatches {
+  RoutedBatches(Plan& plan, int64_t experts, int64_t most_tokens)
+      : tokens(most_tokens), most(most_batches(experts, tokens)), room(plan.take<Batch>(most)) {}
+
+  void add(int64_t expert, Range range) {
+    count = add_batches(room.get() + count, expert, range) - room.get();
   }
+  [[nodiscard]] std::span<const Batch> list() const { return {room.get(), room.get() + count}; }
 
-  // Tasks start in order, so whatever one waits for is already running.
-  const auto run_task = [&](int64_t index, Team& alone) {
-    if (index < std::ssize(first)) {
-      const Task& task = first[index];
-      const auto count_down = [](std::atomic<int>* counter) { --*counter; };
-      const std::unique_ptr<std::atomic<int>, decltype(count_down)> even_on_error(
-          &unfinished[task.batch]);
-      run_first(alone, batches.list[task.batch], task.rows);
-    } else {
-      const Task& task = second[index - std::ssize(first)];
-      wait_until_zero(unfinished[task.batch]);
-      run_second(alone, batches.list[task.batch], task.rows);
-    }
-  };
-  team.for_each(std::ssize(first) + std::ssize(second), run_task, is_brief);
-}
+  int64_t tokens;
+  int64_t most;
+  Address<Batch> room;
+  int64_t count = 0;
+};
+
+/// Computes some rows of one batch's product.
+using RunTask = std::function<void(Scratch& scratch, const Batch& batch, Range rows)>;
+
+/// Adds the stages that cut and run one product of `batches`, which the plan keeps.
+void plan_product(Plan& plan, const RoutedBatches& batches, const ProductShape& shape, RunTask run);
+
+/// The same for two products in one stage. A task of the second waits only for the first's tasks
+/// of its own batch, so no barrier parts the two.
+void plan_two_products(Plan& plan, const RoutedBatches& batches, ProductShape first_shape,
+                       RunTask run_first, const ProductShape& second_shape, RunTask run_second);
 
 /// Room for a task's sums, from a block that the largest task fits too.
 float* take_task_sums(Scratch::Frame& frame, int64_t count);

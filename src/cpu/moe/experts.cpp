@@ -9,68 +9,63 @@
 namespace moemesh::cpu {
 namespace {
 
-/// One call. Each round sorts its slots by expert, computes the hidden rows, projects them down
-/// and hands each token's outputs on. Only the middle two are costly, and no barrier parts them.
-class ExpertsRun {
+/// Each round sorts its slots by expert, computes the hidden rows, projects them down and hands
+/// each token's outputs on. Only the middle two are costly, and no barrier parts them.
+class Experts {
  public:
-  explicit ExpertsRun(const ExpertsCall& call)
-      : call_(call),
-        ids_(team_, call.ids, call.up.size(0)),
-        input_weights_(call.input_weights),
-        inward_(call, team_.settings()),
-        down_(call.options.down_scale, call.options.down_bias),
-        gating_(gating_of(call.options)),
-        hidden_size_(call.x.size(1)),
-        width_(call.up.size(1)),
-        hidden_(select_gemm(call.down.storage(), call.x.dtype(), team_.settings()), width_) {}
-
-  void run(const TokenSink& sink) {
+  Experts(Plan& plan, ExpertsCall call, TokenSink sink)
+      : call_(std::move(call)),
+        sink_(std::move(sink)),
+        ids_(plan, call_.ids, call_.up.size(0)),
+        input_weights_(call_.input_weights),
+        inward_(call_, plan.arithmetic()),
+        down_(call_.options.down_scale, call_.options.down_bias),
+        gating_(gating_of(call_.options)),
+        hidden_size_(call_.x.size(1)),
+        width_(call_.up.size(1)),
+        hidden_(select_gemm(call_.down.storage(), call_.x.dtype(), plan.arithmetic()), width_,
+                plan.arithmetic()) {
     const int64_t tokens = call_.x.size(0);
     const int64_t top_k = ids_.top_k();
-    const int64_t token_bytes =
-        inward_.row_bytes() + top_k * (hidden_.stride + 4 * output_stride(hidden_size_));
-    const int64_t round =
-        tokens_per_round(tokens, token_bytes + top_k * SortedSlots::kBytesPerSlot);
-
-    Scratch::Frame workspace(team_.scratch());
-    hidden_.data = inward_.place(workspace.take(round * token_bytes), round);
-    outputs_ = {reinterpret_cast<float*>(hidden_.row(round * top_k)), output_stride(hidden_size_)};
-
+    const int64_t slot_bytes =
+        hidden_.stride + 4 * output_stride(hidden_size_) + SortedSlots::kBytesPerSlot;
+    const int64_t round = tokens_per_round(tokens, inward_.row_bytes() + top_k * slot_bytes);
+    inward_.reserve(plan, round);
+    hidden_.reserve(plan, round * top_k);
+    outputs_ = SumRows(plan, round * top_k, output_stride(hidden_size_));
     for (int64_t first = 0; first < tokens; first += round) {
-      tokens_ = {first, std::min(first + round, tokens)};
-      Scratch::Frame frame(team_.scratch());
-      const SortedSlots slots(team_, frame, ids_, tokens_);
-      for_chunks(team_, tokens_.size(), hidden_size_,
-                 [&](Range rows, Team& alone) { inward_.prepare(alone, rows, first); });
-      run_batches(frame, slots);
-      deliver(slots, sink);
+      plan_round(plan, {first, std::min(first + round, tokens)});
     }
   }
 
  private:
-  void run_batches(Scratch::Frame& frame, const SortedSlots& slots) {
-    const Batches& batches = slots.batches;
+  void plan_round(Plan& plan, Range tokens) const {
+    const Plan::Frame frame(plan);
+    const auto& slots = plan.keep<SortedSlots>(plan, ids_, tokens);
+    plan.chunks(tokens.size(), hidden_size_, [this, tokens](Range rows, Scratch& scratch) {
+      inward_.prepare(scratch, rows, tokens.begin);
+    });
     const int64_t projections = call_.gate.defined() ? 2 : 1;
     // A task prepares its own part of the hidden rows, so that must be whole units of their form.
-    const auto first = cut_tasks(frame, batches, width_, projections * hidden_size_, team_.size(),
-                                 hidden_.kernel.input.unit_values, hidden_size_ * width_);
-    const auto second = cut_tasks(frame, batches, hidden_size_, width_, team_.size());
-    run_chained(
-        team_, batches,
-        is_brief(batches, (projections + 1) * padded(hidden_size_) * padded(width_)), first,
-        [&](Team& alone, const Batch& batch, Range rows) {
-          compute_hidden(alone, slots.of(batch.tokens), batch, rows);
+    plan_two_products(
+        plan, slots.batches, {width_, projections * hidden_size_, hidden_.kernel.input.unit_values},
+        [this, &slots](Scratch& scratch, const Batch& batch, Range rows) {
+          compute_hidden(scratch, slots, batch, rows);
         },
-        second,
-        [&](Team& alone, const Batch& batch, Range rows) { project_down(alone, batch, rows); });
+        {hidden_size_, width_},
+        [this](Scratch& scratch, const Batch& batch, Range rows) {
+          project_down(scratch, batch, rows);
+        });
+    plan.chunks(tokens.size(), ids_.top_k() * hidden_size_,
+                [this, &slots](Range rows, Scratch& scratch) { deliver(scratch, slots, rows); });
   }
 
-  void compute_hidden(Team& team, std::span<const int64_t> slots, const Batch& batch,
+  void compute_hidden(Scratch& scratch, const SortedSlots& sorted, const Batch& batch,
                       Range rows) const {
-    Scratch::Frame frame(team.scratch());
-    const float* weights = weights_of_slots(frame, input_weights_, tokens_.begin, slots);
-    const Sums sums =
-        inward_.project(team, frame, {batch.expert, slots, ids_.top_k(), weights}, rows);
+    const std::span<const int64_t> slots = sorted.of(batch.tokens);
+    Scratch::Frame frame(scratch);
+    const float* weights = weights_of_slots(frame, input_weights_, sorted.tokens.begin, slots);
+    const Sums sums = inward_.project(frame, {batch.expert, slots, ids_.top_k(), weights}, rows);
     const int64_t real_rows = std::min(rows.end, width_) - rows.begin;
     for (int64_t index = 0; index < std::ssize(slots); ++index) {
       const float* gate_row = call_.gate.defined() ? sums.row(index) : nullptr;
@@ -81,34 +76,32 @@ class ExpertsRun {
     }
   }
 
-  void project_down(Team& team, const Batch& batch, Range rows) const {
+  void project_down(Scratch& scratch, const Batch& batch, Range rows) const {
     const Range places = batch.tokens;
-    const Sums sums{outputs_.row(places.begin) + rows.begin, outputs_.stride};
-    Scratch::Frame frame(team.scratch());
+    const Sums sums = outputs_.from(places.begin, rows.begin);
+    Scratch::Frame frame(scratch);
     hidden_.multiply_by(
-        team, Matrix(call_.down, batch.expert), rows, places.size(),
+        scratch, Matrix(call_.down, batch.expert), rows, places.size(),
         [&](int64_t index) { return places.begin + index; }, sums,
         down_.factors(frame, batch.expert, places.size()));
-    down_.add_bias(team, batch.expert, rows, places.size(), sums);
+    down_.add_bias(scratch, batch.expert, rows, places.size(), sums);
   }
 
-  void deliver(const SortedSlots& slots, const TokenSink& sink) {
+  void deliver(Scratch& scratch, const SortedSlots& slots, Range tokens) const {
     const int64_t top_k = ids_.top_k();
-    for_chunks(team_, tokens_.size(), top_k * hidden_size_, [&](Range tokens, Team& alone) {
-      Scratch::Frame frame(alone.scratch());
-      auto* outputs = frame.take<const float*>(top_k);
-      for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-        for (int64_t choice = 0; choice < top_k; ++choice) {
-          const int64_t place = slots.place_of[token * top_k + choice];
-          outputs[choice] = place < 0 ? nullptr : outputs_.row(place);
-        }
-        sink(alone, tokens_.begin + token, outputs);
+    Scratch::Frame frame(scratch);
+    auto* outputs = frame.take<const float*>(top_k);
+    for (int64_t token = tokens.begin; token < tokens.end; ++token) {
+      for (int64_t choice = 0; choice < top_k; ++choice) {
+        const int64_t place = slots.place_of[token * top_k + choice];
+        outputs[choice] = place < 0 ? nullptr : outputs_.row(place);
       }
-    });
+      sink_(scratch, slots.tokens.begin + token, outputs);
+    }
   }
 
-  const ExpertsCall& call_;
-  Team team_;
+  ExpertsCall call_;
+  TokenSink sink_;
   ExpertIds ids_;
   FloatRows input_weights_;
   GateAndUp inward_;  // by token
@@ -117,14 +110,13 @@ class ExpertsRun {
   int64_t hidden_size_;
   int64_t width_;
   PreparedRows hidden_;  // by place
-  Sums outputs_{};       // by place
-  Range tokens_;         // of the current round
+  SumRows outputs_;      // by place
 };
 
 }  // namespace
 
-void run_experts(const ExpertsCall& call, const TokenSink& sink) {
-  if (call.x.size(0) > 0) ExpertsRun(call).run(sink);
+void plan_experts(Plan& plan, const ExpertsCall& call, TokenSink sink) {
+  if (call.x.size(0) > 0) plan.keep<Experts>(plan, call, std::move(sink));
 }
 
 }  // namespace moemesh::cpu

@@ -2,26 +2,26 @@
 
 #include <functional>
 
-#include "cpu/runtime/team.h"
 #include "moemesh/op_options.h"
 #include "moemesh/tensor.h"
+#include "workers/kernels.h"
 
 namespace moemesh::cpu {
 
 struct ExpertsCall {
-  const Tensor& x;
-  const Tensor& ids;
-  const Tensor& gate;
-  const Tensor& up;
-  const Tensor& down;
-  const ExpertOptions& options;
-  const Tensor& input_weights;  ///< [T, K] factors for the experts' inputs, or no tensor
+  Tensor x;
+  Tensor ids;
+  Tensor gate;
+  Tensor up;
+  Tensor down;
+  ExpertOptions options;
+  Tensor input_weights;  ///< [T, K] factors for the experts' inputs, or no tensor
 };
 
 /// Takes a token's K expert outputs: rows of padded(H) floats, or null for a skipped slot.
-using TokenSink = std::function<void(Team& alone, int64_t token, const float* const* outputs)>;
+using TokenSink = std::function<void(Scratch& scratch, int64_t token, const float* const* outputs)>;
 
 /// Runs every slot through its expert. `sink` is called once for each token, on many threads.
-void run_experts(const ExpertsCall& call, const TokenSink& sink);
+void plan_experts(Plan& plan, const ExpertsCall& call, TokenSink sink);
 
 }  // namespace moemesh::cpu

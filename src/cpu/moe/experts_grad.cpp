@@ -19,97 +19,99 @@ bool all_interleaved(const Tensor& gate, const Tensor& up) {
   return true;
 }
 
-/// One call, in the steps of the forward. The first tasks go back to the gradients of gate and up,
-/// the second take those to each slot's input, and a token's slots are then summed by weight.
-class ExpertsGradRun {
+/// The steps of the forward. The first tasks go back to the gradients of gate and up, the second
+/// take those to each slot's input, and a token's slots are then summed by weight.
+class ExpertsGrad {
  public:
-  ExpertsGradRun(const ExpertsGradCall& call, const Tensor& x_grad, const Tensor& weights_grad)
-      : call_(call.forward),
-        ids_(team_, call_.ids, call_.up.size(0)),
+  ExpertsGrad(Plan& plan, ExpertsGradCall call, const Tensor& x_grad, const Tensor& weights_grad)
+      : whole_call_(std::move(call)),
+        call_(whole_call_.forward),
+        ids_(plan, call_.ids, call_.up.size(0)),
         x_(call_.x),
-        weights_(call.weights()),
-        out_grad_(call.out_grad),
+        weights_(whole_call_.weights()),
+        out_grad_(whole_call_.out_grad),
         x_grad_(x_grad),
         weights_grad_(weights_grad),
-        hidden_(call, team_.settings()),
+        hidden_(whole_call_, plan.arithmetic()),
         weighs_input_(call_.input_weights.defined()),
-        grads_per_token_(call.out_grad.ndim() == 3 ? ids_.top_k() : 1),
+        goes_to_input_(x_grad.defined() || weighs_input_),
+        grads_per_token_(whole_call_.out_grad.ndim() == 3 ? ids_.top_k() : 1),
         hidden_size_(call_.x.size(1)),
         width_(call_.up.size(1)),
-        in_pairs_(all_interleaved(call_.gate, call_.up)),
-        gate_apart_(call_.gate.defined() && !in_pairs_),
-        up_grads_(kernel_for(call_.up), (in_pairs_ ? 2 : 1) * padded(width_)),
-        gate_grads_(kernel_for(gate_apart_ ? call_.gate : call_.up), gate_apart_ ? width_ : 0) {}
-
-  void run() {
+        up_grads_(rows_for(plan, call_.up, width_)),
+        gate_grads_(call_.gate.defined() ? rows_for(plan, call_.gate, width_)
+                                         : rows_for(plan, call_.up, 0)),
+        pair_grads_(rows_for(plan, call_.up, call_.gate.defined() ? 2 * padded(width_) : 0)) {
     const int64_t tokens = call_.x.size(0);
     const int64_t top_k = ids_.top_k();
-    PreparedRows& out_grads = hidden_.out_grads;
-    x_grads_.stride = output_stride(hidden_size_);
-    dots_.stride = padded(width_) / kDepthUnit;
+    const int64_t dots = padded(width_) / kDepthUnit;
+    const int64_t grads_bytes = std::max(up_grads_.stride + gate_grads_.stride, pair_grads_.stride);
     const int64_t slot_bytes =
-        up_grads_.stride + gate_grads_.stride + 4 * (x_grads_.stride + dots_.stride);
-    const int64_t token_bytes =
-        hidden_.inward.row_bytes() + grads_per_token_ * out_grads.stride + top_k * slot_bytes;
-    const int64_t round =
-        tokens_per_round(tokens, token_bytes + top_k * SortedSlots::kBytesPerSlot);
+        grads_bytes + 4 * (output_stride(hidden_size_) + dots) + SortedSlots::kBytesPerSlot;
+    const int64_t round = tokens_per_round(tokens, hidden_.inward.row_bytes() +
+                                                       grads_per_token_ * hidden_.out_grads.stride +
+                                                       top_k * slot_bytes);
+    hidden_.inward.reserve(plan, round);
+    hidden_.out_grads.reserve(plan, round * grads_per_token_);
+    pair_grads_.data = up_grads_.data = plan.take(round * top_k * grads_bytes);
+    gate_grads_.data = up_grads_.data + round * top_k * up_grads_.stride;
+    x_grads_ = SumRows(plan, round * top_k, output_stride(hidden_size_));
+    dots_ = SumRows(plan, round * top_k, dots);
 
-    Scratch::Frame workspace(team_.scratch());
-    out_grads.data = hidden_.inward.place(workspace.take(round * token_bytes), round);
-    up_grads_.data = out_grads.row(round * grads_per_token_);
-    gate_grads_.data = up_grads_.row(round * top_k);
-    x_grads_.data = reinterpret_cast<float*>(gate_grads_.row(round * top_k));
-    dots_.data = x_grads_.row(round * top_k);
-
+    // Only the addresses tell.
+    plan.step([this] { in_pairs_ = all_interleaved(call_.gate, call_.up); });
     for (int64_t first = 0; first < tokens; first += round) {
-      tokens_ = {first, std::min(first + round, tokens)};
-      Scratch::Frame frame(team_.scratch());
-      const SortedSlots slots(team_, frame, ids_, tokens_);
-      for_chunks(team_, tokens_.size(), (1 + grads_per_token_) * hidden_size_,
-                 [&](Range rows, Team& alone) {
-                   hidden_.inward.prepare(alone, rows, first);
-                   out_grads.fill(alone,
-                                  {rows.begin * grads_per_token_, rows.end * grads_per_token_},
-                                  out_grad_, first * grads_per_token_);
-                 });
-      if (!slots.batches.list.empty()) run_batches(frame, slots);
-      deliver(slots);
+      plan_round(plan, {first, std::min(first + round, tokens)});
     }
   }
 
  private:
-  [[nodiscard]] const GemmKernel& kernel_for(const Tensor& weight) const {
-    return select_transposed_gemm(weight.storage(), call_.x.dtype(), team_.settings());
+  [[nodiscard]] PreparedRows rows_for(const Plan& plan, const Tensor& weight, int64_t width) const {
+    return {select_transposed_gemm(weight.storage(), call_.x.dtype(), plan.arithmetic()), width,
+            plan.arithmetic()};
   }
+  [[nodiscard]] bool has_gate_apart() const { return call_.gate.defined() && !in_pairs_; }
 
-  void run_batches(Scratch::Frame& frame, const SortedSlots& slots) {
-    const Batches& batches = slots.batches;
+  void plan_round(Plan& plan, Range tokens) const {
+    const Plan::Frame frame(plan);
+    const auto& slots = plan.keep<SortedSlots>(plan, ids_, tokens);
+    plan.chunks(tokens.size(), (1 + grads_per_token_) * hidden_size_,
+                [this, first = tokens.begin](Range rows, Scratch& scratch) {
+                  hidden_.inward.prepare(scratch, rows, first);
+                  hidden_.out_grads.fill(
+                      scratch, {rows.begin * grads_per_token_, rows.end * grads_per_token_},
+                      out_grad_, first * grads_per_token_);
+                });
+
     const int64_t projections = call_.gate.defined() ? 2 : 1;
-    const int input_unit =
-        std::max(Matrix(call_.up).transposed().row_unit(),
-                 gate_apart_ ? Matrix(call_.gate).transposed().row_unit() : kPanelRows);
-    const auto first = cut_tasks(frame, batches, width_, (projections + 1) * hidden_size_,
-                                 team_.size(), hidden_.unit(), projections * hidden_size_ * width_);
-    const auto second =
-        cut_tasks(frame, batches, hidden_size_, projections * width_, team_.size(), input_unit);
-    run_chained(
-        team_, batches,
-        is_brief(batches, (2 * projections + 1) * padded(hidden_size_) * padded(width_)), first,
-        [&](Team& alone, const Batch& batch, Range cols) {
-          back_to_projections(alone, slots.of(batch.tokens), batch, cols);
-        },
-        second,
-        [&](Team& alone, const Batch& batch, Range cols) { back_to_input(alone, batch, cols); });
+    const ProductShape inward{width_, (projections + 1) * hidden_size_, hidden_.unit()};
+    const auto to_projections = [this, &slots](Scratch& scratch, const Batch& batch, Range cols) {
+      back_to_projections(scratch, slots, batch, cols);
+    };
+    if (goes_to_input_) {
+      const int unit =
+          std::max(transposed_row_unit(call_.up.storage()),
+                   call_.gate.defined() ? transposed_row_unit(call_.gate.storage()) : kPanelRows);
+      plan_two_products(plan, slots.batches, inward, to_projections,
+                        {hidden_size_, projections * width_, unit},
+                        [this](Scratch& scratch, const Batch& batch, Range cols) {
+                          back_to_input(scratch, batch, cols);
+                        });
+    } else {
+      plan_product(plan, slots.batches, inward, to_projections);
+    }
+    plan.chunks(tokens.size(), ids_.top_k() * hidden_size_,
+                [this, &slots](Range rows, Scratch& scratch) { deliver(scratch, slots, rows); });
   }
 
-  void back_to_projections(Team& team, std::span<const int64_t> slots, const Batch& batch,
+  void back_to_projections(Scratch& scratch, const SortedSlots& sorted, const Batch& batch,
                            Range cols) const {
-    Scratch::Frame frame(team.scratch());
+    const std::span<const int64_t> slots = sorted.of(batch.tokens);
+    Scratch::Frame frame(scratch);
     const float* weights =
-        weighs_input_ ? weights_of_slots(frame, weights_, tokens_.begin, slots) : nullptr;
-    const HiddenRows rows =
-        hidden_.compute(team, frame, {batch.expert, slots, ids_.top_k(), weights},
-                        ids_.top_k() / grads_per_token_, cols);
+        weighs_input_ ? weights_of_slots(frame, weights_, sorted.tokens.begin, slots) : nullptr;
+    const HiddenRows rows = hidden_.compute(frame, {batch.expert, slots, ids_.top_k(), weights},
+                                            ids_.top_k() / grads_per_token_, cols);
     auto* pairs = frame.take<float>(in_pairs_ ? 2 * cols.size() : 0);
     for (int64_t index = 0; index < std::ssize(slots); ++index) {
       const int64_t place = batch.tokens.begin + index;
@@ -125,51 +127,51 @@ class ExpertsGradRun {
           pairs[2 * col] = gate[col];
           pairs[2 * col + 1] = up[col];
         }
-        up_grads_.write(place, {2 * cols.begin, 2 * cols.end}, pairs);
+        pair_grads_.write(place, {2 * cols.begin, 2 * cols.end}, pairs);
       } else {
         up_grads_.write(place, cols, up);
-        if (gate_apart_) gate_grads_.write(place, cols, gate);
+        if (has_gate_apart()) gate_grads_.write(place, cols, gate);
       }
     }
   }
 
-  void back_to_input(Team& team, const Batch& batch, Range cols) const {
+  void back_to_input(Scratch& scratch, const Batch& batch, Range cols) const {
     const int64_t count = batch.tokens.size();
     const auto place_of = [&](int64_t index) { return batch.tokens.begin + index; };
-    const Sums sums{x_grads_.row(batch.tokens.begin) + cols.begin, x_grads_.stride};
+    const Sums sums = x_grads_.from(batch.tokens.begin, cols.begin);
     Matrix up(call_.up, batch.expert);
     if (in_pairs_) up = interleaved(Matrix(call_.gate, batch.expert), up).value();
-    up_grads_.multiply_by(team, up.transposed(), cols, count, place_of, sums);
-    if (!gate_apart_) return;
-    Scratch::Frame frame(team.scratch());
+    (in_pairs_ ? pair_grads_ : up_grads_)
+        .multiply_by(scratch, up.transposed(), cols, count, place_of, sums);
+    if (!has_gate_apart()) return;
+    Scratch::Frame frame(scratch);
     const int64_t stride = output_stride(cols.size());
     const Sums through_gate{take_task_sums(frame, count * stride), stride};
-    gate_grads_.multiply_by(team, Matrix(call_.gate, batch.expert).transposed(), cols, count,
+    gate_grads_.multiply_by(scratch, Matrix(call_.gate, batch.expert).transposed(), cols, count,
                             place_of, through_gate);
     for (int64_t index = 0; index < count; ++index) {
       row_kernels().add_scaled(through_gate.row(index), 1, cols.size(), sums.row(index));
     }
   }
 
-  void deliver(const SortedSlots& slots) {
+  void deliver(Scratch& scratch, const SortedSlots& slots, Range tokens) const {
     const int64_t top_k = ids_.top_k();
-    for_chunks(team_, tokens_.size(), top_k * hidden_size_, [&](Range tokens, Team& alone) {
-      for (int64_t token = tokens.begin; token < tokens.end; ++token) {
-        const auto places = slots.place_of.subspan(token * top_k, top_k);
-        const auto grad_of = [&](int64_t slot) {
-          return places[slot] < 0 ? nullptr : x_grads_.row(places[slot]);
-        };
-        combine_token(alone, tokens_.begin + token, top_k, weights_, grad_of, x_grad_);
-        if (weights_grad_.present()) write_weights_grad(alone, tokens_.begin + token, places);
-      }
-    });
+    for (int64_t index = tokens.begin; index < tokens.end; ++index) {
+      const int64_t token = slots.tokens.begin + index;
+      const std::span<const int64_t> places(slots.place_of.get() + index * top_k, top_k);
+      const auto grad_of = [&](int64_t slot) {
+        return places[slot] < 0 ? nullptr : x_grads_.row(places[slot]);
+      };
+      if (x_grad_.present()) combine_token(scratch, token, top_k, weights_, grad_of, x_grad_);
+      if (weights_grad_.present()) write_weights_grad(scratch, token, places);
+    }
   }
 
   /// The product of what a weight multiplies with the gradient of the result.
-  void write_weights_grad(Team& team, int64_t token, std::span<const int64_t> places) const {
+  void write_weights_grad(Scratch& scratch, int64_t token, std::span<const int64_t> places) const {
     const FloatRows& bias = hidden_.down.bias;
     const int64_t count = padded(hidden_size_);
-    Scratch::Frame frame(team.scratch());
+    Scratch::Frame frame(scratch);
     auto* own = frame.take<float>(2 * count);
     float* bias_row = own + count;
     if (weighs_input_ || bias.present()) {
@@ -191,8 +193,8 @@ class ExpertsGradRun {
     }
   }
 
+  ExpertsGradCall whole_call_;
   const ExpertsCall& call_;
-  Team team_;
   ExpertIds ids_;
   FloatRows x_;
   FloatRows weights_;
@@ -201,24 +203,26 @@ class ExpertsGradRun {
   FloatRows weights_grad_;
   HiddenGrad hidden_;
   bool weighs_input_;
+  bool goes_to_input_;
   int64_t grads_per_token_;
   int64_t hidden_size_;
   int64_t width_;
-  bool in_pairs_;  // whether up_grads_ alternates gate's with up's, as their rows do
-  bool gate_apart_;
+  bool in_pairs_ = false;  // whether the rows of gate and up alternate
   // By place, and without the routing weight.
   PreparedRows up_grads_;
   PreparedRows gate_grads_;
-  Sums x_grads_{};
-  Sums dots_{};   // of the hidden row with its gradient
-  Range tokens_;  // of the current round
+  PreparedRows pair_grads_;  // in the place of those two
+  SumRows x_grads_;
+  SumRows dots_;  // of the hidden row with its gradient
 };
 
 }  // namespace
 
-void run_experts_grad(const ExpertsGradCall& call, const Tensor& x_grad,
-                      const Tensor& weights_grad) {
-  if (x_grad.size(0) > 0) ExpertsGradRun(call, x_grad, weights_grad).run();
+void plan_experts_grad(Plan& plan, const ExpertsGradCall& call, const Tensor& x_grad,
+                       const Tensor& weights_grad) {
+  if (call.forward.x.size(0) == 0 || (!x_grad.defined() && !weights_grad.defined())) return;
+  const Plan::Frame frame(plan);
+  plan.keep<ExpertsGrad>(plan, call, x_grad, weights_grad);
 }
 
 }  // namespace moemesh::cpu

@@ -6,8 +6,8 @@ namespace moemesh::cpu {
 
 struct ExpertsGradCall {
   ExpertsCall forward;
-  const Tensor& output_weights;  ///< [T, K] factors for the experts' outputs, or no tensor
-  const Tensor& out_grad;        ///< [T, H] of the slots' sum, or [T, K, H] of each slot
+  Tensor output_weights;  ///< [T, K] factors for the experts' outputs, or no tensor
+  Tensor out_grad;        ///< [T, H] of the slots' sum, or [T, K, H] of each slot
 
   /// Whichever routing weights there are.
   [[nodiscard]] const Tensor& weights() const {
@@ -15,12 +15,12 @@ struct ExpertsGradCall {
   }
 };
 
-/// `weights_grad` is none where there are no routing weights.
-void run_experts_grad(const ExpertsGradCall& call, const Tensor& x_grad,
-                      const Tensor& weights_grad);
+/// Either may be none.
+void plan_experts_grad(Plan& plan, const ExpertsGradCall& call, const Tensor& x_grad,
+                       const Tensor& weights_grad);
 
 /// Any of the three may be none.
-void run_experts_weight_grad(const ExpertsGradCall& call, const Tensor& gate_grad,
-                             const Tensor& up_grad, const Tensor& down_grad);
+void plan_experts_weight_grad(Plan& plan, const ExpertsGradCall& call, const Tensor& gate_grad,
+                              const Tensor& up_grad, const Tensor& down_grad);
 
 }  // namespace moemesh::cpu

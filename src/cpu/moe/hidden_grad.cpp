@@ -7,24 +7,24 @@
 
 namespace moemesh::cpu {
 
-HiddenGrad::HiddenGrad(const ExpertsGradCall& call, const Settings& settings)
-    : inward(call.forward, settings),
+HiddenGrad::HiddenGrad(const ExpertsGradCall& call, Arithmetic arithmetic)
+    : inward(call.forward, arithmetic),
       out_grads(
-          select_transposed_gemm(call.forward.down.storage(), call.out_grad.dtype(), settings),
-          call.out_grad.size(-1)),
+          select_transposed_gemm(call.forward.down.storage(), call.out_grad.dtype(), arithmetic),
+          call.out_grad.size(-1), arithmetic),
       down(call.forward.options.down_scale, call.forward.options.down_bias),
       call_(call.forward),
       gating_(gating_of(call.forward.options)) {}
 
-HiddenRows HiddenGrad::compute(Team& team, Scratch::Frame& frame, const ExpertSlots& batch,
+HiddenRows HiddenGrad::compute(Scratch::Frame& frame, const ExpertSlots& batch,
                                int64_t slots_per_grad, Range cols) const {
   const int64_t count = std::ssize(batch.slots);
-  const Sums projected = inward.project(team, frame, batch, cols);
+  const Sums projected = inward.project(frame, batch, cols);
   const Sums hidden{take_task_sums(frame, count * projected.stride), projected.stride};
   const HiddenRows rows{hidden, hidden.from_column(cols.size()), projected,
                         projected.from_column(cols.size())};
   out_grads.multiply_by(
-      team, Matrix(call_.down, batch.expert).transposed(), cols, count,
+      frame.scratch(), Matrix(call_.down, batch.expert).transposed(), cols, count,
       [&](int64_t index) { return batch.slots[index] / slots_per_grad; }, rows.hidden_grad,
       down.factors(frame, batch.expert, count));
 

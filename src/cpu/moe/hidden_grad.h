@@ -18,15 +18,16 @@ struct HiddenRows {
 
 class HiddenGrad {
  public:
-  HiddenGrad(const ExpertsGradCall& call, const Settings& settings);
+  /// `call` must outlive this.
+  HiddenGrad(const ExpertsGradCall& call, Arithmetic arithmetic);
 
   /// The columns of a task start at a multiple of this.
-  [[nodiscard]] int unit() const { return Matrix(call_.down).transposed().row_unit(); }
+  [[nodiscard]] int unit() const { return transposed_row_unit(call_.down.storage()); }
 
   /// Computes the hidden rows again, and takes out_grad back through down and the activation.
   /// A slot's out_grad is the prepared row slot / `slots_per_grad`.
-  HiddenRows compute(Team& team, Scratch::Frame& frame, const ExpertSlots& batch,
-                     int64_t slots_per_grad, Range cols) const;
+  HiddenRows compute(Scratch::Frame& frame, const ExpertSlots& batch, int64_t slots_per_grad,
+                     Range cols) const;
 
   GateAndUp inward;
   PreparedRows out_grads;

@@ -6,11 +6,12 @@
 namespace moemesh::cpu {
 namespace {
 
-void expert_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, const Tensor& up,
-                const Tensor& down, const ExpertOptions& options, const Tensor& expert_out) {
+void expert_ffn(Plan& plan, const Tensor& x, const Tensor& ids, const Tensor& gate,
+                const Tensor& up, const Tensor& down, const ExpertOptions& options,
+                const Tensor& expert_out) {
   const int64_t top_k = ids.size(1);
   const FloatRows rows(expert_out);
-  const auto write = [&](Team&, int64_t token, const float* const* outputs) {
+  const auto write = [=](Scratch&, int64_t token, const float* const* outputs) {
     for (int64_t slot = 0; slot < top_k; ++slot) {
       if (outputs[slot] == nullptr) {
         rows.write_zeros(token * top_k + slot);
@@ -19,18 +20,18 @@ void expert_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, const Te
       }
     }
   };
-  run_experts({x, ids, gate, up, down, options, {}}, std::cref(write));
+  plan_experts(plan, {x, ids, gate, up, down, options, {}}, write);
 }
 
-void combine(const Tensor& expert_out, const Tensor& ids, const Tensor& weights, const Tensor& y) {
-  Team team;
-  const ExpertIds choices(team, ids, ExpertIds::kAnyCount);
+void combine(Plan& plan, const Tensor& expert_out, const Tensor& ids, const Tensor& weights,
+             const Tensor& y) {
+  const ExpertIds choices(plan, ids, ExpertIds::kAnyCount);
   const int64_t top_k = choices.top_k();
   const FloatRows outputs(expert_out);
   const FloatRows factors(weights);
   const FloatRows result(y);
-  for_chunks(team, y.size(0), top_k * result.cols(), [&](Range tokens, Team& alone) {
-    Scratch::Frame frame(alone.scratch());
+  plan.chunks(y.size(0), top_k * result.cols(), [=](Range tokens, Scratch& scratch) {
+    Scratch::Frame frame(scratch);
     auto* row = frame.take<float>(padded(result.cols()));
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
       const auto output_of = [&](int64_t slot) -> const float* {
@@ -38,28 +39,28 @@ void combine(const Tensor& expert_out, const Tensor& ids, const Tensor& weights,
         outputs.read(token * top_k + slot, 0, result.cols(), row);
         return row;
       };
-      combine_token(alone, token, top_k, factors, output_of, result);
+      combine_token(scratch, token, top_k, factors, output_of, result);
     }
   });
 }
 
-void fused_experts(const Tensor& x, const Tensor& ids, const Tensor& weights, const Tensor& gate,
-                   const Tensor& up, const Tensor& down, const ExpertOptions& options,
-                   bool weight_input, const Tensor& y) {
+void fused_experts(Plan& plan, const Tensor& x, const Tensor& ids, const Tensor& weights,
+                   const Tensor& gate, const Tensor& up, const Tensor& down,
+                   const ExpertOptions& options, bool weight_input, const Tensor& y) {
   const Tensor none;
   const FloatRows factors(weight_input ? none : weights);
   const FloatRows result(y);
-  const auto sum = [&, top_k = ids.size(1)](Team& alone, int64_t token,
+  const auto sum = [=, top_k = ids.size(1)](Scratch& scratch, int64_t token,
                                             const float* const* outputs) {
     combine_token(
-        alone, token, top_k, factors, [outputs](int64_t slot) { return outputs[slot]; }, result);
+        scratch, token, top_k, factors, [outputs](int64_t slot) { return outputs[slot]; }, result);
   };
-  run_experts({x, ids, gate, up, down, options, weight_input ? weights : none}, std::cref(sum));
+  plan_experts(plan, {x, ids, gate, up, down, options, weight_input ? weights : none}, sum);
 }
 
-const RegisterKernel<kernel::MoeExpertFfn> kExpertFfn({.run = expert_ffn, .strided_outputs = true});
-const RegisterKernel<kernel::MoeCombine> kCombine({.run = combine, .strided_outputs = true});
-const RegisterKernel<kernel::MoeExperts> kExperts({.run = fused_experts, .strided_outputs = true});
+const RegisterKernel<kernel::MoeExpertFfn> kExpertFfn({.plan = expert_ffn});
+const RegisterKernel<kernel::MoeCombine> kCombine({.plan = combine});
+const RegisterKernel<kernel::MoeExperts> kExperts({.plan = fused_experts});
 
 }  // namespace
 }  // namespace moemesh::cpu

@@ -1,12 +1,12 @@
 // The CPU kernels of moe_routing_topk and its gradient.
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <functional>
 #include <limits>
 #include <span>
 
 #include "core/registry.h"
-#include "core/views.h"
 #include "cpu/gemm/linear.h"
 #include "cpu/gemm/outer_sum.h"
 
@@ -47,9 +47,9 @@ class Leaders {
 
 std::span<const float> bias_values(Scratch::Frame& frame, const Tensor& bias) {
   if (!bias.defined()) return {};
-  const Tensor values = frame.tensor(bias.shape(), DType::Float32);
-  values.copy_from(bias);
-  return {values.data<float>(), static_cast<size_t>(values.numel())};
+  auto* values = frame.take<float>(padded(bias.size(0)));
+  FloatRows(bias).read(0, 0, bias.size(0), values);
+  return {values, values + bias.size(0)};
 }
 
 /// Turns one token's logits at a time into its choices. Scores are doubles, so that they neither
@@ -91,10 +91,12 @@ class TokenRouter {
     divisor_ = divides_ ? total : 1;
   }
 
-  void write_choice(int32_t* ids, float* weights) const {
-    for (size_t slot = 0; slot < best_.ids().size(); ++slot) {
-      ids[slot] = static_cast<int32_t>(best_.ids()[slot]);
-      weights[slot] = static_cast<float>(keys_[slot] / divisor_ * options_.scale);
+  void write_choice(int64_t token, const StridedRows& ids, const StridedRows& weights) const {
+    for (int64_t slot = 0; slot < std::ssize(best_.ids()); ++slot) {
+      const auto id = static_cast<int32_t>(best_.ids()[slot]);
+      const auto weight = static_cast<float>(keys_[slot] / divisor_ * options_.scale);
+      std::memcpy(ids.address(token, slot), &id, sizeof id);
+      std::memcpy(weights.address(token, slot), &weight, sizeof weight);
     }
   }
 
@@ -194,67 +196,68 @@ class TokenRouter {
   double divisor_ = 1;
 };
 
-/// Calls visit(a router that has routed the token, the token, its logits), on many threads.
+/// Calls visit(a router that has routed the token, the token, its logits, a scratch), on many
+/// threads.
 template <class Visit>
-void route_tokens(Team& team, const Tensor& x, const Tensor& router, int64_t top_k,
-                  const RoutingOptions& options, const Visit& visit) {
+void route_tokens(Plan& plan, const Tensor& x, const Tensor& router, int64_t top_k,
+                  const RoutingOptions& given, const Visit& visit) {
   constexpr int64_t kMostValuesPerRound = 8 << 20;
   constexpr int64_t kValuesPerLogit = 16;
+  const auto& options = plan.keep<RoutingOptions>(given);
   const int64_t tokens = x.size(0);
   const int64_t experts = router.size(0);
   const int64_t round = ceil_div(kMostValuesPerRound, std::max(4 * experts, x.size(1)));
   for (int64_t first = 0; first < tokens; first += round) {
     const int64_t count = std::min(round, tokens - first);
-    Scratch::Frame frame(team.scratch());
-    const Tensor logits = frame.tensor({count, experts}, DType::Float32);
-    linear(team, x.slice(0, first, first + count), Matrix(router), logits);
-    for_chunks(team, count, experts * kValuesPerLogit, [&](Range chunk, Team& alone) {
-      Scratch::Frame own(alone.scratch());
+    const Plan::Frame frame(plan);
+    const Tensor logits = plan.tensor({count, experts}, DType::Float32);
+    plan_linear(plan, x.slice(0, first, first + count), router, logits);
+    plan.chunks(count, experts * kValuesPerLogit, [=, &options](Range chunk, Scratch& scratch) {
+      Scratch::Frame own(scratch);
       TokenRouter token_router(own, experts, top_k, options);
       for (int64_t token = chunk.begin; token < chunk.end; ++token) {
         float* row = logits.data<float>() + token * experts;
         token_router.route(row);
-        visit(token_router, first + token, row);
+        visit(token_router, first + token, row, scratch);
       }
     });
   }
 }
 
-void routing_topk(const Tensor& x, const Tensor& router, int64_t top_k,
+void routing_topk(Plan& plan, const Tensor& x, const Tensor& router, int64_t top_k,
                   const RoutingOptions& options, const Tensor& ids, const Tensor& weights) {
-  if (ids.numel() == 0) return;
-  Team team;
-  route_tokens(team, x, joined(router), top_k, options,
-               [&](const TokenRouter& routed, int64_t token, const float* /*logits*/) {
-                 routed.write_choice(ids.data<int32_t>() + token * top_k,
-                                     weights.data<float>() + token * top_k);
+  route_tokens(plan, x, router, top_k, options,
+               [id_rows = StridedRows(ids), weight_rows = StridedRows(weights)](
+                   const TokenRouter& routed, int64_t token, const float* /*logits*/, Scratch&) {
+                 routed.write_choice(token, id_rows, weight_rows);
                });
 }
 
-void routing_topk_grad(const Tensor& x, const Tensor& router, const Tensor& out_grad, int64_t top_k,
-                       const RoutingOptions& options, bool /*frozen*/, const Tensor& x_grad,
-                       const Tensor& router_grad) {
-  const Tensor whole_router = joined(router);
+void routing_topk_grad(Plan& plan, const Tensor& x, const Tensor& router, const Tensor& out_grad,
+                       int64_t top_k, const RoutingOptions& options, bool /*frozen*/,
+                       const Tensor& x_grad, const Tensor& router_grad) {
+  const int64_t tokens = x.size(0);
   const int64_t experts = router.size(0);
-  Team team;
-  Scratch::Frame frame(team.scratch());
-  const Tensor weights_grad = frame.tensor(out_grad.shape(), DType::Float32);
-  weights_grad.copy_from(out_grad);
-  const Tensor logits_grad = frame.tensor({x.size(0), experts}, DType::Float32);
-  route_tokens(team, x, whole_router, top_k, options,
-               [&](const TokenRouter& routed, int64_t token, const float* logits) {
-                 routed.write_gradient(logits, weights_grad.data<float>() + token * top_k,
-                                       logits_grad.data<float>() + token * experts);
-               });
-  linear(team, logits_grad, Matrix(whole_router).transposed(), x_grad);
-  if (!router_grad.defined()) return;
-  sum_outer_products(team, x.size(0), FloatRows(logits_grad), std::identity(), FloatRows(x),
-                     std::identity(), router_grad);
+  const Tensor logits_grad = plan.tensor({tokens, experts}, DType::Float32);
+  const auto of_token = [=, given = FloatRows(out_grad)](const TokenRouter& routed, int64_t token,
+                                                         const float* logits, Scratch& scratch) {
+    Scratch::Frame frame(scratch);
+    auto* weights_grad = frame.take<float>(padded(top_k));
+    given.read(token, 0, top_k, weights_grad);
+    routed.write_gradient(logits, weights_grad, logits_grad.data<float>() + token * experts);
+  };
+  route_tokens(plan, x, router, top_k, options, of_token);
+  plan_linear(plan, logits_grad, router, x_grad, /*as_stored=*/true);
+  plan_outer_sums(
+      plan, tokens,
+      [tokens](int64_t) {
+        return Range{0, tokens};
+      },
+      FloatRows(logits_grad), std::identity(), FloatRows(x), std::identity(), router_grad);
 }
 
-const RegisterKernel<kernel::MoeRoutingTopk> kRouting({.run = routing_topk});
-const RegisterKernel<kernel::MoeRoutingTopkGrad> kRoutingGrad({.run = routing_topk_grad,
-                                                               .strided_outputs = true});
+const RegisterKernel<kernel::MoeRoutingTopk> kRouting({.plan = routing_topk});
+const RegisterKernel<kernel::MoeRoutingTopkGrad> kRoutingGrad({.plan = routing_topk_grad});
 
 }  // namespace
 }  // namespace moemesh::cpu

@@ -45,9 +45,10 @@ const float* Affine::factors(Scratch::Frame& frame, int64_t expert, int64_t coun
   return values;
 }
 
-void Affine::add_bias(Team& team, int64_t expert, Range cols, int64_t count, Sums sums) const {
+void Affine::add_bias(Scratch& scratch, int64_t expert, Range cols, int64_t count,
+                      Sums sums) const {
   if (!bias.present()) return;
-  Scratch::Frame frame(team.scratch());
+  Scratch::Frame frame(scratch);
   auto* row = frame.take<float>(cols.size());
   bias.read(expert, cols.begin, std::min(cols.end, bias.cols()) - cols.begin, row);
   for (int64_t index = 0; index < count; ++index) {
@@ -65,30 +66,30 @@ const float* weights_of_slots(Scratch::Frame& frame, const FloatRows& weights, i
   return values;
 }
 
-GateAndUp::GateAndUp(const ExpertsCall& call, const Settings& settings)
+GateAndUp::GateAndUp(const ExpertsCall& call, Arithmetic arithmetic)
     : gate(call.options.gate_scale, call.options.gate_bias),
       up(call.options.up_scale, call.options.up_bias),
       call_(call),
       x_(call.x),
-      up_input_(select_gemm(call.up.storage(), call.x.dtype(), settings), x_.cols()),
+      up_input_(select_gemm(call.up.storage(), call.x.dtype(), arithmetic), x_.cols(), arithmetic),
       gate_input_(select_gemm((call.gate.defined() ? call.gate : call.up).storage(), call.x.dtype(),
-                              settings),
-                  x_.cols()) {}
+                              arithmetic),
+                  x_.cols(), arithmetic) {}
 
-std::byte* GateAndUp::place(std::byte* memory, int64_t rows) {
-  up_input_.data = memory;
-  gate_input_.data = shares_input() ? memory : up_input_.row(rows);
-  return gate_input_.row(rows);
+void GateAndUp::reserve(Plan& plan, int64_t rows) {
+  up_input_.reserve(plan, rows);
+  gate_input_.data = up_input_.data;
+  if (!shares_input()) gate_input_.reserve(plan, rows);
 }
 
-void GateAndUp::prepare(Team& team, Range rows, int64_t token_offset) const {
-  up_input_.fill(team, rows, x_, token_offset);
-  if (!shares_input()) gate_input_.fill(team, rows, x_, token_offset);
+void GateAndUp::prepare(Scratch& scratch, Range rows, int64_t token_offset) const {
+  up_input_.fill(scratch, rows, x_, token_offset);
+  if (!shares_input()) gate_input_.fill(scratch, rows, x_, token_offset);
 }
 
 // The projections are linear, so weighting them is weighting their input.
-Sums GateAndUp::project(Team& team, Scratch::Frame& frame, const ExpertSlots& batch,
-                        Range rows) const {
+Sums GateAndUp::project(Scratch::Frame& frame, const ExpertSlots& batch, Range rows) const {
+  Scratch& scratch = frame.scratch();
   const int64_t count = std::ssize(batch.slots);
   const auto row_of = [&](int64_t index) { return batch.slots[index] / batch.per_row; };
   const auto factors = [&](const Affine& affine) {
@@ -103,11 +104,12 @@ Sums GateAndUp::project(Team& team, Scratch::Frame& frame, const ExpertSlots& ba
   if (call_.gate.defined()) {
     const Matrix gate_matrix(call_.gate, batch.expert);
     if (!gate.scale.present() && !up.scale.present()) both = interleaved(gate_matrix, up_matrix);
-    if (!both) gate_input_.multiply_by(team, gate_matrix, rows, count, row_of, sums, factors(gate));
+    if (!both)
+      gate_input_.multiply_by(scratch, gate_matrix, rows, count, row_of, sums, factors(gate));
   }
   if (both) {
     const Range pairs{2 * rows.begin, std::min(2 * rows.end, padded(both->rows))};
-    up_input_.multiply_by(team, *both, pairs, count, row_of, {sums.row(1), stride}, factors(up));
+    up_input_.multiply_by(scratch, *both, pairs, count, row_of, {sums.row(1), stride}, factors(up));
     for (int64_t index = 0; index < count; ++index) {
       const float* computed = sums.row(index + 1);
       for (int64_t col = 0; col < pairs.size() / 2; ++col) {
@@ -116,10 +118,10 @@ Sums GateAndUp::project(Team& team, Scratch::Frame& frame, const ExpertSlots& ba
       }
     }
   } else {
-    up_input_.multiply_by(team, up_matrix, rows, count, row_of, ups, factors(up));
+    up_input_.multiply_by(scratch, up_matrix, rows, count, row_of, ups, factors(up));
   }
-  gate.add_bias(team, batch.expert, rows, count, sums);
-  up.add_bias(team, batch.expert, rows, count, ups);
+  gate.add_bias(scratch, batch.expert, rows, count, sums);
+  up.add_bias(scratch, batch.expert, rows, count, ups);
   return sums;
 }
 

@@ -25,7 +25,7 @@ struct Affine {
   const float* factors(Scratch::Frame& frame, int64_t expert, int64_t count,
                        const float* weights = nullptr) const;
   /// Adds columns `cols` of the expert's bias to `count` rows.
-  void add_bias(Team& team, int64_t expert, Range cols, int64_t count, Sums sums) const;
+  void add_bias(Scratch& scratch, int64_t expert, Range cols, int64_t count, Sums sums) const;
 
   FloatRows scale;
   FloatRows bias;
@@ -46,19 +46,19 @@ struct ExpertSlots {
 /// The two projections of an expert's input.
 class GateAndUp {
  public:
-  GateAndUp(const ExpertsCall& call, const Settings& settings);
+  /// `call` must outlive this.
+  GateAndUp(const ExpertsCall& call, Arithmetic arithmetic);
 
   /// What a prepared row takes, in each form that the two read.
   [[nodiscard]] int64_t row_bytes() const {
     return up_input_.stride + (shares_input() ? 0 : gate_input_.stride);
   }
-  /// Keeps `rows` prepared rows at `memory`, and returns where they end.
-  std::byte* place(std::byte* memory, int64_t rows);
+  void reserve(Plan& plan, int64_t rows);
   /// Prepared rows `rows` become the tokens that lie `token_offset` further on.
-  void prepare(Team& team, Range rows, int64_t token_offset) const;
+  void prepare(Scratch& scratch, Range rows, int64_t token_offset) const;
 
   /// A row in `frame` for each slot: those `rows` of gate, then of up, with scales and biases.
-  Sums project(Team& team, Scratch::Frame& frame, const ExpertSlots& batch, Range rows) const;
+  Sums project(Scratch::Frame& frame, const ExpertSlots& batch, Range rows) const;
 
   const Affine gate;
   const Affine up;

@@ -14,8 +14,8 @@ namespace moemesh::cpu {
 /// Reads a [T, K] array of int32 or int64 expert ids.
 class ExpertIds {
  public:
-  /// Checks them all, so that a call with a wrong one writes no result.
-  ExpertIds(Team& team, const Tensor& ids, int64_t experts);
+  /// Adds a stage that checks them all, so that a call with a wrong one writes no result.
+  ExpertIds(Plan& plan, const Tensor& ids, int64_t experts);
 
   [[nodiscard]] int64_t experts() const { return experts_; }
   [[nodiscard]] int64_t top_k() const { return ids_.cols(); }
@@ -32,51 +32,43 @@ class ExpertIds {
 
 /// The slots of some tokens, in the order of their experts. Slot s is choice s % K of the
 /// range's token s / K.
-struct SortedSlots {
+class SortedSlots {
+ public:
   static constexpr int64_t kBytesPerSlot = 16;
 
-  SortedSlots(Team& team, Scratch::Frame& frame, const ExpertIds& ids, Range tokens);
+  /// Adds the stages that sort them. The plan must keep this.
+  SortedSlots(Plan& plan, const ExpertIds& ids, Range range);
 
   [[nodiscard]] std::span<const int64_t> of(Range places) const {
-    return slot_at.subspan(places.begin, places.size());
+    return {slot_at.get() + places.begin, slot_at.get() + places.end};
+  }
+  [[nodiscard]] Range places_of(int64_t expert) const {
+    return {first_place_[expert], first_place_[expert + 1]};
   }
 
-  std::span<int64_t> slot_at;   ///< for each place in the order
-  std::span<int64_t> place_of;  ///< for each slot; -1 if it is skipped
-  Batches batches;              ///< ranges of places
+  const Range tokens;
+  const Address<int64_t> slot_at;   ///< for each place in the order
+  const Address<int64_t> place_of;  ///< for each slot; -1 if it is skipped
+  RoutedBatches batches;            ///< ranges of places
+
+ private:
+  void count(int64_t chunk) const;
+  void add_up();
+  void place(int64_t chunk) const;
+
+  ExpertIds ids_;
+  Chunks chunks_;
+  Address<int64_t> next_place_;  // for each chunk and expert
+  Address<int64_t> first_place_;
 };
-
-/// Runs body(a team, expert, its slots) for every expert, also one that has none. An expert whose
-/// slots times `weights` are little work is one thread's task; the others get the whole team.
-template <class Body>
-void for_each_expert(Team& team, const ExpertIds& ids, int64_t tokens, int64_t weights,
-                     const Body& body) {
-  constexpr int64_t kMostProductsInTask = 64 << 20;
-  Scratch::Frame frame(team.scratch());
-  const SortedSlots slots(team, frame, ids, {0, tokens});
-  const auto places = frame.span<Range>(ids.experts());
-  std::ranges::fill(places, Range{});
-  for (const auto& [expert, batch] : slots.batches.list) {
-    places[expert] = {batch.begin - places[expert].size(), batch.end};
-  }
-  const auto is_task = [&](int64_t expert) {
-    return std::max<int64_t>(places[expert].size(), kDepthUnit) * weights <= kMostProductsInTask;
-  };
-  team.for_each(ids.experts(), [&](int64_t expert, Team& alone) {
-    if (is_task(expert)) body(alone, expert, slots.of(places[expert]));
-  });
-  for (int64_t expert = 0; expert < ids.experts(); ++expert) {
-    if (!is_task(expert)) body(team, expert, slots.of(places[expert]));
-  }
-}
 
 /// Sums a token's slots in their order, so that the fused op and the pair of ops give the same
 /// bits. `output_of(slot)` is a padded row, or null to skip the slot. No weights means 1.
 template <class OutputOf>
-void combine_token(Team& team, int64_t token, int64_t top_k, const FloatRows& weights,
+void combine_token(Scratch& scratch, int64_t token, int64_t top_k, const FloatRows& weights,
                    OutputOf output_of, const FloatRows& y) {
   const int64_t count = padded(y.cols());
-  Scratch::Frame frame(team.scratch());
+  Scratch::Frame frame(scratch);
   auto* sums = frame.take<float>(count);
   std::fill_n(sums, count, 0.0F);
   for (int64_t slot = 0; slot < top_k; ++slot) {

@@ -18,25 +18,27 @@ Tensor with_axis_last(const Tensor& tensor, int64_t axis) {
 using Rows = std::array<const float*, 2>;
 
 /// Calls visit(a row of each input, that of `out`, a frame). They may differ in their last dim
-/// only.
+/// only. `second` may be none.
 template <class Visit>
-void for_each_row(Team& team, std::initializer_list<Tensor> inputs, const Tensor& out,
+void for_each_row(Plan& plan, const Tensor& first, const Tensor& second, const Tensor& out,
                   const Visit& visit) {
   if (out.numel() == 0) return;
-  const Dims& shape = inputs.begin()->shape();
-  for_each_piece(team, shape, out.ndim() - 1, [&](const Piece& piece, Scratch::Frame& frame) {
-    Rows rows{};
-    std::array<int64_t, 2> lengths{};
-    for (size_t index = 0; index < inputs.size(); ++index) {
-      rows.at(index) = as_floats(frame, piece.of(inputs.begin()[index])).data<float>();
-      lengths.at(index) = inputs.begin()[index].size(-1);
+  const std::array inputs{Flat(first), Flat(second)};
+  const Flat results(out);
+  const int64_t length = first.size(-1);
+  const int64_t second_length = second.defined() ? second.size(-1) : 0;
+  const int64_t out_length = out.size(-1);
+  plan_pieces(plan, out.numel() / out_length, length, [=](Range rows, Worker& worker) {
+    Scratch::Frame frame(worker.scratch());
+    Rows next{inputs[0].read(frame, {rows.begin * length, rows.end * length})};
+    if (inputs[1].present()) {
+      next[1] = inputs[1].read(frame, {rows.begin * second_length, rows.end * second_length});
     }
-    const Tensor part = piece.of(out);
-    write_floats(frame, part, [&](float* results) {
-      for (int64_t row = 0, count = part.numel() / part.size(-1); row < count; ++row) {
+    results.write(frame, {rows.begin * out_length, rows.end * out_length}, [&](float* values) {
+      for (int64_t row = 0; row < rows.size(); ++row) {
         Scratch::Frame own(frame.scratch());
-        visit(Rows{rows[0] + row * lengths[0], rows[1] + row * lengths[1]},
-              results + row * part.size(-1), own);
+        visit(next, values + row * out_length, own);
+        next = {next[0] + length, next[1] + second_length};
       }
     });
   });
@@ -56,18 +58,18 @@ void softmax_of_row(const float* row, int64_t length, float* results) {
   std::transform(results, results + length, results, [&](float x) { return x / total; });
 }
 
-void run_softmax(const Tensor& x, int64_t axis, const Tensor& out) {
+void plan_softmax(Plan& plan, const Tensor& x, int64_t axis, const Tensor& out) {
   const int64_t length = x.size(static_cast<int>(axis));
-  Team team;
-  for_each_row(team, {with_axis_last(x, axis)}, with_axis_last(out, axis),
-               [&](Rows rows, float* results, Scratch::Frame&) {
+  for_each_row(plan, with_axis_last(x, axis), {}, with_axis_last(out, axis),
+               [=](Rows rows, float* results, Scratch::Frame&) {
                  softmax_of_row(rows[0], length, results);
                });
 }
 
-void run_softmax_grad(const Tensor& x, const Tensor& out_grad, int64_t axis, const Tensor& x_grad) {
+void plan_softmax_grad(Plan& plan, const Tensor& x, const Tensor& out_grad, int64_t axis,
+                       const Tensor& x_grad) {
   const int64_t length = x.size(static_cast<int>(axis));
-  const auto of_row = [&](Rows rows, float* results, Scratch::Frame&) {
+  const auto of_row = [=](Rows rows, float* results, Scratch::Frame&) {
     const auto [values, grads] = rows;
     softmax_of_row(values, length, results);
     const double mean_grad = dot_of_rows(results, grads, length);
@@ -75,8 +77,7 @@ void run_softmax_grad(const Tensor& x, const Tensor& out_grad, int64_t axis, con
       results[index] = static_cast<float>(results[index] * (grads[index] - mean_grad));
     }
   };
-  Team team;
-  for_each_row(team, {with_axis_last(x, axis), with_axis_last(out_grad, axis)},
+  for_each_row(plan, with_axis_last(x, axis), with_axis_last(out_grad, axis),
                with_axis_last(x_grad, axis), of_row);
 }
 
@@ -85,19 +86,26 @@ double inverse_rms(const float* row, int64_t length, float epsilon) {
   return 1 / std::sqrt(dot_of_rows(row, row, length) / static_cast<double>(length) + epsilon);
 }
 
-const float* weights_or_ones(Scratch::Frame& frame, const Tensor& weight, int64_t length) {
-  if (weight.defined()) return as_floats(frame, weight).data<float>();
-  auto* ones = frame.take<float>(length);
-  std::fill_n(ones, length, 1.0F);
-  return ones;
+/// As dense floats, which a stage makes once unless they are that already.
+Flat weights_or_ones(Plan& plan, const Tensor& weight, int64_t length) {
+  if (weight.defined() && weight.dtype() == DType::Float32 && weight.is_contiguous()) {
+    return Flat(weight);
+  }
+  const Tensor floats = plan.tensor({length}, DType::Float32);
+  if (weight.defined()) {
+    plan.copy(floats, weight);
+  } else {
+    plan.step([=] { std::fill_n(floats.data<float>(), length, 1.0F); });
+  }
+  return Flat(floats);
 }
 
-void run_rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const Tensor& out) {
+void plan_rms_norm(Plan& plan, const Tensor& x, const Tensor& weight, float epsilon,
+                   const Tensor& out) {
   const int64_t length = x.size(-1);
-  Team team;
-  Scratch::Frame frame(team.scratch());
-  const float* weights = weights_or_ones(frame, weight, length);
-  for_each_row(team, {x}, out, [&](Rows rows, float* results, Scratch::Frame&) {
+  const Flat all_weights = weights_or_ones(plan, weight, length);
+  for_each_row(plan, x, {}, out, [=](Rows rows, float* results, Scratch::Frame& frame) {
+    const float* weights = all_weights.read(frame, {0, length});
     const double factor = inverse_rms(rows[0], length, epsilon);
     for (int64_t index = 0; index < length; ++index) {
       results[index] = static_cast<float>(rows[0][index] * factor * weights[index]);
@@ -107,14 +115,13 @@ void run_rms_norm(const Tensor& x, const Tensor& weight, float epsilon, const Te
 
 float norm_weight_grad(float x, float factor, float out_grad) { return x * factor * out_grad; }
 
-void run_rms_norm_grad(const Tensor& x, const Tensor& weight, const Tensor& out_grad, float epsilon,
-                       const Tensor& x_grad, const Tensor& weight_grad) {
+void plan_rms_norm_grad(Plan& plan, const Tensor& x, const Tensor& weight, const Tensor& out_grad,
+                        float epsilon, const Tensor& x_grad, const Tensor& weight_grad) {
   const int64_t length = x.size(-1);
   if (length == 0) return;
-  Team team;
-  Scratch::Frame frame(team.scratch());
-  const float* weights = weights_or_ones(frame, weight, length);
-  for_each_row(team, {x, out_grad}, x_grad, [&](Rows rows, float* results, Scratch::Frame&) {
+  const Flat all_weights = weights_or_ones(plan, weight, length);
+  for_each_row(plan, x, out_grad, x_grad, [=](Rows rows, float* results, Scratch::Frame& frame) {
+    const float* weights = all_weights.read(frame, {0, length});
     const auto [values, grads] = rows;
     const double factor = inverse_rms(values, length, epsilon);
     for (int64_t index = 0; index < length; ++index) results[index] = grads[index] * weights[index];
@@ -127,11 +134,11 @@ void run_rms_norm_grad(const Tensor& x, const Tensor& weight, const Tensor& out_
   if (!weight_grad.defined()) return;
   Dims shape = x.shape();
   shape.back() = 1;
-  const Tensor factors = frame.tensor(shape, DType::Float32);
-  for_each_row(team, {x}, factors, [&](Rows rows, float* factor, Scratch::Frame&) {
+  const Tensor factors = plan.tensor(shape, DType::Float32);
+  for_each_row(plan, x, {}, factors, [=](Rows rows, float* factor, Scratch::Frame&) {
     *factor = static_cast<float>(inverse_rms(rows[0], length, epsilon));
   });
-  evaluate(team, for_each_value<norm_weight_grad>, {x, factors, out_grad}, x.shape(), weight_grad);
+  evaluate(plan, for_each_value<norm_weight_grad>, {x, factors, out_grad}, x.shape(), weight_grad);
 }
 
 /// Puts the places of the k largest values of `row` at the front of `order`.
@@ -143,52 +150,50 @@ void rank_row(const float* row, int64_t k, std::span<int64_t> order) {
   });
 }
 
-void run_topk(const Tensor& x, int64_t k, int64_t axis, const Tensor& values,
-              const Tensor& indices) {
+void plan_topk(Plan& plan, const Tensor& x, int64_t k, int64_t axis, const Tensor& values,
+               const Tensor& indices) {
   if (values.numel() == 0) return;
-  const Tensor rows = with_axis_last(x, axis);
-  const int64_t length = rows.size(-1);
-  for_each_piece(rows.shape(), rows.ndim() - 1, [&](const Piece& piece, Scratch::Frame& frame) {
-    const Tensor source = as_floats(frame, piece.of(rows));
-    const Tensor piece_indices = piece.of(with_axis_last(indices, axis));
-    const Tensor places = frame.tensor(piece_indices.shape(), DType::Int64);
+  const int64_t length = x.size(static_cast<int>(axis));
+  const Flat source(with_axis_last(x, axis));
+  const Flat best(with_axis_last(values, axis));
+  const Flat places(with_axis_last(indices, axis), DType::Int64);
+  plan_pieces(plan, values.numel() / k, length, [=](Range rows, Worker& worker) {
+    Scratch::Frame frame(worker.scratch());
+    const float* all = source.read(frame, {rows.begin * length, rows.end * length});
     const auto order = frame.span<int64_t>(length);
-    write_floats(frame, piece.of(with_axis_last(values, axis)), [&](float* results) {
-      for (int64_t index = 0, count = source.numel() / length; index < count; ++index) {
-        const float* row = source.data<float>() + index * length;
-        rank_row(row, k, order);
-        std::copy_n(order.begin(), k, places.data<int64_t>() + index * k);
-        for (int64_t rank = 0; rank < k; ++rank) results[index * k + rank] = row[order[rank]];
-      }
+    const Range chosen{rows.begin * k, rows.end * k};
+    places.write<int64_t>(frame, chosen, [&](int64_t* ranked) {
+      best.write(frame, chosen, [&](float* results) {
+        for (int64_t index = 0; index < rows.size(); ++index) {
+          const float* row = all + index * length;
+          rank_row(row, k, order);
+          std::copy_n(order.begin(), k, ranked + index * k);
+          for (int64_t rank = 0; rank < k; ++rank) results[index * k + rank] = row[order[rank]];
+        }
+      });
     });
-    piece_indices.copy_from(places);
   });
 }
 
-void run_topk_grad(const Tensor& x, const Tensor& out_grad, int64_t k, int64_t axis,
-                   const Tensor& x_grad) {
+void plan_topk_grad(Plan& plan, const Tensor& x, const Tensor& out_grad, int64_t k, int64_t axis,
+                    const Tensor& x_grad) {
   const int64_t length = x.size(static_cast<int>(axis));
-  const auto of_row = [&](Rows rows, float* results, Scratch::Frame& frame) {
+  const auto of_row = [=](Rows rows, float* results, Scratch::Frame& frame) {
     const auto order = frame.span<int64_t>(length);
     rank_row(rows[0], k, order);
     std::fill_n(results, length, 0.0F);
     for (int64_t rank = 0; rank < k; ++rank) results[order[rank]] = rows[1][rank];
   };
-  Team team;
-  for_each_row(team, {with_axis_last(x, axis), with_axis_last(out_grad, axis)},
+  for_each_row(plan, with_axis_last(x, axis), with_axis_last(out_grad, axis),
                with_axis_last(x_grad, axis), of_row);
 }
 
-const RegisterKernel<kernel::Softmax> kSoftmaxKernel({.run = run_softmax, .strided_outputs = true});
-const RegisterKernel<kernel::RmsNorm> kRmsNormKernel({.run = run_rms_norm,
-                                                      .strided_outputs = true});
-const RegisterKernel<kernel::Topk> kTopkKernel({.run = run_topk, .strided_outputs = true});
-const RegisterKernel<kernel::SoftmaxGrad> kSoftmaxGradKernel({.run = run_softmax_grad,
-                                                              .strided_outputs = true});
-const RegisterKernel<kernel::RmsNormGrad> kRmsNormGradKernel({.run = run_rms_norm_grad,
-                                                              .strided_outputs = true});
-const RegisterKernel<kernel::TopkGrad> kTopkGradKernel({.run = run_topk_grad,
-                                                        .strided_outputs = true});
+const RegisterKernel<kernel::Softmax> kSoftmaxKernel({.plan = plan_softmax});
+const RegisterKernel<kernel::RmsNorm> kRmsNormKernel({.plan = plan_rms_norm});
+const RegisterKernel<kernel::Topk> kTopkKernel({.plan = plan_topk});
+const RegisterKernel<kernel::SoftmaxGrad> kSoftmaxGradKernel({.plan = plan_softmax_grad});
+const RegisterKernel<kernel::RmsNormGrad> kRmsNormGradKernel({.plan = plan_rms_norm_grad});
+const RegisterKernel<kernel::TopkGrad> kTopkGradKernel({.plan = plan_topk_grad});
 
 }  // namespace
 }  // namespace moemesh::cpu

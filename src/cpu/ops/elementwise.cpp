@@ -24,8 +24,9 @@ float divisor_grad(float x, float y, float out_grad) { return -out_grad * (x / y
 /// silu(gate) * up, or silu(up) without a gate, on the experts' own vector loop.
 void gate_by_silu(const float* gate, const float* up, int64_t count, float* results) {
   const int64_t whole = count / kDepthUnit * kDepthUnit;
-  std::copy_n(up, whole, results);
+  if (results != up) std::copy_n(up, whole, results);
   row_kernels().activate(kPlainSilu, gate, results, whole);
+  if (whole == count) return;
 
   std::array<float, kDepthUnit> last_gate{};
   std::array<float, kDepthUnit> last_up{};
@@ -63,73 +64,57 @@ void gating_grad(const float* const* operands, int64_t count, float* results) {
 }
 
 template <Formula Combine>
-void run_binary(const Tensor& x, const Tensor& y, const Tensor& out) {
-  Team team;
-  evaluate(team, Combine, {x, y}, out.shape(), out);
+void plan_binary(Plan& plan, const Tensor& x, const Tensor& y, const Tensor& out) {
+  evaluate(plan, Combine, {x, y}, out.shape(), out);
 }
 
-void run_silu(const Tensor& x, const Tensor& out) {
-  Team team;
-  evaluate(team, silu_values, {x}, out.shape(), out);
+void plan_silu(Plan& plan, const Tensor& x, const Tensor& out) {
+  evaluate(plan, silu_values, {x}, out.shape(), out);
 }
 
 template <float (*OfY)(float)>
-void run_add_grad(const Tensor& /*x*/, const Tensor& /*y*/, const Tensor& out_grad,
-                  const Tensor& x_grad, const Tensor& y_grad) {
-  Team team;
-  evaluate(team, for_each_value<same>, {out_grad}, out_grad.shape(), x_grad);
-  evaluate(team, for_each_value<OfY>, {out_grad}, out_grad.shape(), y_grad);
+void plan_add_grad(Plan& plan, const Tensor& /*x*/, const Tensor& /*y*/, const Tensor& out_grad,
+                   const Tensor& x_grad, const Tensor& y_grad) {
+  evaluate(plan, for_each_value<same>, {out_grad}, out_grad.shape(), x_grad);
+  evaluate(plan, for_each_value<OfY>, {out_grad}, out_grad.shape(), y_grad);
 }
 
-void run_multiply_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad,
-                       const Tensor& x_grad, const Tensor& y_grad) {
-  Team team;
-  evaluate(team, for_each_value<times>, {out_grad, y}, out_grad.shape(), x_grad);
-  evaluate(team, for_each_value<times>, {out_grad, x}, out_grad.shape(), y_grad);
+void plan_multiply_grad(Plan& plan, const Tensor& x, const Tensor& y, const Tensor& out_grad,
+                        const Tensor& x_grad, const Tensor& y_grad) {
+  evaluate(plan, for_each_value<times>, {out_grad, y}, out_grad.shape(), x_grad);
+  evaluate(plan, for_each_value<times>, {out_grad, x}, out_grad.shape(), y_grad);
 }
 
-void run_divide_grad(const Tensor& x, const Tensor& y, const Tensor& out_grad, const Tensor& x_grad,
-                     const Tensor& y_grad) {
-  Team team;
-  evaluate(team, for_each_value<over>, {out_grad, y}, out_grad.shape(), x_grad);
-  evaluate(team, for_each_value<divisor_grad>, {x, y, out_grad}, out_grad.shape(), y_grad);
+void plan_divide_grad(Plan& plan, const Tensor& x, const Tensor& y, const Tensor& out_grad,
+                      const Tensor& x_grad, const Tensor& y_grad) {
+  evaluate(plan, for_each_value<over>, {out_grad, y}, out_grad.shape(), x_grad);
+  evaluate(plan, for_each_value<divisor_grad>, {x, y, out_grad}, out_grad.shape(), y_grad);
 }
 
-void run_silu_grad(const Tensor& x, const Tensor& out_grad, const Tensor& x_grad) {
-  Team team;
-  evaluate(team, gating_grad<false>, {out_grad, x}, out_grad.shape(), x_grad);
+void plan_silu_grad(Plan& plan, const Tensor& x, const Tensor& out_grad, const Tensor& x_grad) {
+  evaluate(plan, gating_grad<false>, {out_grad, x}, out_grad.shape(), x_grad);
 }
 
-void run_swiglu_grad(const Tensor& gate, const Tensor& up, const Tensor& out_grad,
-                     const Tensor& gate_grad, const Tensor& up_grad) {
-  Team team;
-  evaluate(team, gating_grad<true>, {out_grad, up, gate}, out_grad.shape(), gate_grad);
-  evaluate(team, gating_grad<false>, {out_grad, up, gate}, out_grad.shape(), up_grad);
+void plan_swiglu_grad(Plan& plan, const Tensor& gate, const Tensor& up, const Tensor& out_grad,
+                      const Tensor& gate_grad, const Tensor& up_grad) {
+  evaluate(plan, gating_grad<true>, {out_grad, up, gate}, out_grad.shape(), gate_grad);
+  evaluate(plan, gating_grad<false>, {out_grad, up, gate}, out_grad.shape(), up_grad);
 }
 
-const RegisterKernel<kernel::Add> kAddKernel({.run = run_binary<for_each_value<plus>>,
-                                              .strided_outputs = true});
-const RegisterKernel<kernel::Subtract> kSubtractKernel({.run = run_binary<for_each_value<minus>>,
-                                                        .strided_outputs = true});
-const RegisterKernel<kernel::Multiply> kMultiplyKernel({.run = run_binary<for_each_value<times>>,
-                                                        .strided_outputs = true});
-const RegisterKernel<kernel::Divide> kDivideKernel({.run = run_binary<for_each_value<over>>,
-                                                    .strided_outputs = true});
-const RegisterKernel<kernel::Swiglu> kSwigluKernel({.run = run_binary<swiglu_values>,
-                                                    .strided_outputs = true});
-const RegisterKernel<kernel::Silu> kSiluKernel({.run = run_silu, .strided_outputs = true});
-const RegisterKernel<kernel::AddGrad> kAddGradKernel({.run = run_add_grad<same>,
-                                                      .strided_outputs = true});
-const RegisterKernel<kernel::SubtractGrad> kSubtractGradKernel({.run = run_add_grad<negated>,
-                                                                .strided_outputs = true});
-const RegisterKernel<kernel::MultiplyGrad> kMultiplyGradKernel({.run = run_multiply_grad,
-                                                                .strided_outputs = true});
-const RegisterKernel<kernel::DivideGrad> kDivideGradKernel({.run = run_divide_grad,
-                                                            .strided_outputs = true});
-const RegisterKernel<kernel::SwigluGrad> kSwigluGradKernel({.run = run_swiglu_grad,
-                                                            .strided_outputs = true});
-const RegisterKernel<kernel::SiluGrad> kSiluGradKernel({.run = run_silu_grad,
-                                                        .strided_outputs = true});
+const RegisterKernel<kernel::Add> kAddKernel({.plan = plan_binary<for_each_value<plus>>});
+const RegisterKernel<kernel::Subtract> kSubtractKernel(
+    {.plan = plan_binary<for_each_value<minus>>});
+const RegisterKernel<kernel::Multiply> kMultiplyKernel(
+    {.plan = plan_binary<for_each_value<times>>});
+const RegisterKernel<kernel::Divide> kDivideKernel({.plan = plan_binary<for_each_value<over>>});
+const RegisterKernel<kernel::Swiglu> kSwigluKernel({.plan = plan_binary<swiglu_values>});
+const RegisterKernel<kernel::Silu> kSiluKernel({.plan = plan_silu});
+const RegisterKernel<kernel::AddGrad> kAddGradKernel({.plan = plan_add_grad<same>});
+const RegisterKernel<kernel::SubtractGrad> kSubtractGradKernel({.plan = plan_add_grad<negated>});
+const RegisterKernel<kernel::MultiplyGrad> kMultiplyGradKernel({.plan = plan_multiply_grad});
+const RegisterKernel<kernel::DivideGrad> kDivideGradKernel({.plan = plan_divide_grad});
+const RegisterKernel<kernel::SwigluGrad> kSwigluGradKernel({.plan = plan_swiglu_grad});
+const RegisterKernel<kernel::SiluGrad> kSiluGradKernel({.plan = plan_silu_grad});
 
 }  // namespace
 }  // namespace moemesh::cpu

@@ -6,9 +6,54 @@
 #include "core/check.h"
 
 namespace moemesh::cpu {
+namespace {
+
+/// The values of a formula, in the order of its operands.
+struct Terms {
+  Formula formula;
+  std::array<Flat, kMostOperands> operands = {};
+
+  void compute(Scratch::Frame& frame, Range values, float* results) const {
+    std::array<const float*, kMostOperands> given{};
+    for (size_t index = 0; index < kMostOperands && operands[index].present(); ++index) {
+      given[index] = operands[index].read(frame, values);
+    }
+    formula(given.data(), values.size(), results);
+  }
+
+  const float* read(Scratch::Frame& frame, Range values) const {
+    if (formula == nullptr) return operands[0].read(frame, values);
+    auto* results = frame.take<float>(values.size());
+    compute(frame, values, results);
+    return results;
+  }
+
+  /// Each of `sums` is `length` terms. A float32 running sum would stop growing on a long row.
+  void add_up(Worker& worker, Range sums, int64_t length, double divisor, float* results) const {
+    if (length <= kValuesPerPiece) {
+      Scratch::Frame frame(worker.scratch());
+      const float* terms = read(frame, {sums.begin * length, sums.end * length});
+      for (int64_t row = 0; row < sums.size(); ++row, terms += length) {
+        results[row] = static_cast<float>(std::accumulate(terms, terms + length, 0.0) / divisor);
+      }
+      return;
+    }
+    double total = 0;
+    for (int64_t first = sums.begin * length; first < sums.end * length; first += kValuesPerPiece) {
+      worker.poll();
+      Scratch::Frame frame(worker.scratch());
+      const Range piece{first, std::min(first + kValuesPerPiece, sums.end * length)};
+      const float* terms = read(frame, piece);
+      total = std::accumulate(terms, terms + piece.size(), total);
+    }
+    *results = static_cast<float>(total / divisor);
+  }
+};
+
+}  // namespace
 
 // The summed dims go last, so that a sum is one row, whatever the threads.
-void evaluate(Team& team, Formula formula, std::initializer_list<Tensor> operands,
+void evaluate(Plan& plan, Formula formula, std::initializer_list<Tensor> operands,
               const Dims& shape, Tensor out, double divisor) {
   if (out.numel() == 0) return;
   while (out.shape().size() < shape.size()) out = out.unsqueeze(0);
@@ -17,37 +62,20 @@ void evaluate(Team& team, Formula formula, std::initializer_list<Tensor> operand
   for (int dim = 0; dim < out.ndim(); ++dim) {
     order.insert_at(out.size(dim) == shape[dim] ? kept++ : dim, dim);
   }
-  const bool sums = kept < shape.size();
-  SmallVector<Tensor, kMostOperands> arranged;
-  for (const Tensor& operand : operands) {
-    arranged.push_back(sums ? permuted(operand.broadcast_to(shape), order)
-                            : operand.broadcast_to(shape));
-  }
-  if (sums) out = permuted(out, order);
+  Terms terms{formula};
+  std::ranges::transform(operands, terms.operands.begin(), [&](const Tensor& operand) {
+    return Flat(permuted(operand.broadcast_to(shape), order));
+  });
+  const Flat totals(permuted(out, order));
   const int64_t length = checked_numel(shape) / out.numel();
-
-  const auto run_piece = [&](const Piece& piece, Scratch::Frame& frame) {
-    std::array<const float*, kMostOperands> values{};
-    for (size_t index = 0; index < arranged.size(); ++index) {
-      values.at(index) = as_floats(frame, piece.of(arranged[index])).data<float>();
-    }
-    const Tensor totals = piece.of(out);
-    const int64_t count = totals.numel();
-    write_floats(frame, totals, [&](float* results) {
-      const float* terms = values[0];
-      if (formula != nullptr) {
-        float* computed = sums ? frame.take<float>(count * length) : results;
-        formula(values.data(), count * length, computed);
-        if (!sums && divisor == 1) return;
-        terms = computed;
-      }
-      // A float32 running sum would stop growing on a long row.
-      for (int64_t row = 0; row < count; ++row, terms += length) {
-        results[row] = static_cast<float>(std::accumulate(terms, terms + length, 0.0) / divisor);
-      }
+  const bool adds_up = kept < shape.size() || formula == nullptr || divisor != 1;
+  plan_pieces(plan, out.numel(), length, [=](Range piece, Worker& worker) {
+    Scratch::Frame frame(worker.scratch());
+    totals.write(frame, piece, [&](float* results) {
+      adds_up ? terms.add_up(worker, piece, length, divisor, results)
+              : terms.compute(frame, piece, results);
     });
-  };
-  for_each_piece(team, arranged[0].shape(), static_cast<int>(kept), run_piece);
+  });
 }
 
 }  // namespace moemesh::cpu

@@ -2,7 +2,7 @@
 
 #include <initializer_list>
 
-#include "cpu/ops/pieces.h"
+#include "cpu/ops/flat.h"
 
 namespace moemesh::cpu {
 
@@ -30,7 +30,8 @@ void for_each_value(const float* const* operands, int64_t count, float* results)
 
 /// Evaluates `formula`, or with null takes the one operand, in all of `shape`. The operands and
 /// `out` broadcast to that. Where `out` repeats, it gets the sum over `divisor`, rounded once.
-void evaluate(Team& team, Formula formula, std::initializer_list<Tensor> operands,
+/// Without an `out` nothing is done.
+void evaluate(Plan& plan, Formula formula, std::initializer_list<Tensor> operands,
               const Dims& shape, Tensor out, double divisor = 1);
 
 }  // namespace moemesh::cpu

@@ -25,26 +25,23 @@ struct Totals {
 };
 
 template <bool Averages>
-void run_sum(const Tensor& x, const std::vector<int64_t>& axis, bool keepdim, const Tensor& out) {
+void plan_sum(Plan& plan, const Tensor& x, const std::vector<int64_t>& axis, bool keepdim,
+              const Tensor& out) {
   const Totals totals(x.shape(), axis, keepdim, out);
-  Team team;
-  evaluate(team, nullptr, {x}, x.shape(), totals.values, Averages ? totals.count : 1);
+  evaluate(plan, nullptr, {x}, x.shape(), totals.values, Averages ? totals.count : 1);
 }
 
 template <bool Averages>
-void run_sum_grad(const Tensor& /*x*/, const Tensor& out_grad, const std::vector<int64_t>& axis,
-                  bool keepdim, const Tensor& x_grad) {
+void plan_sum_grad(Plan& plan, const Tensor& /*x*/, const Tensor& out_grad,
+                   const std::vector<int64_t>& axis, bool keepdim, const Tensor& x_grad) {
   const Totals totals(x_grad.shape(), axis, keepdim, out_grad);
-  Team team;
-  evaluate(team, nullptr, {totals.values}, x_grad.shape(), x_grad, Averages ? totals.count : 1);
+  evaluate(plan, nullptr, {totals.values}, x_grad.shape(), x_grad, Averages ? totals.count : 1);
 }
 
-const RegisterKernel<kernel::Sum> kSumKernel({.run = run_sum<false>, .strided_outputs = true});
-const RegisterKernel<kernel::Mean> kMeanKernel({.run = run_sum<true>, .strided_outputs = true});
-const RegisterKernel<kernel::SumGrad> kSumGradKernel({.run = run_sum_grad<false>,
-                                                      .strided_outputs = true});
-const RegisterKernel<kernel::MeanGrad> kMeanGradKernel({.run = run_sum_grad<true>,
-                                                        .strided_outputs = true});
+const RegisterKernel<kernel::Sum> kSumKernel({.plan = plan_sum<false>});
+const RegisterKernel<kernel::Mean> kMeanKernel({.plan = plan_sum<true>});
+const RegisterKernel<kernel::SumGrad> kSumGradKernel({.plan = plan_sum_grad<false>});
+const RegisterKernel<kernel::MeanGrad> kMeanGradKernel({.plan = plan_sum_grad<true>});
 
 }  // namespace
 }  // namespace moemesh::cpu

@@ -8,7 +8,7 @@
 #include "core/views.h"
 #include "core/weight_kernels.h"
 #include "cpu/quantize/quantize_blocks.h"
-#include "cpu/runtime/team.h"
+#include "workers/kernels.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -82,12 +82,12 @@ void run_quantize(const Tensor& array, const Tensor& result) {
   const int64_t band_rows =
       round_up(ceil_div(kBandValues, array.size(-1)), result.scale_block().rows);
   const int64_t bands = ceil_div(rows, band_rows);
-  Team().for_each(matrix_count(array) * bands, [&](int64_t task, Team& alone) {
+  workers::run_tasks(matrix_count(array) * bands, [&](int64_t task, Worker& worker) {
     const int64_t top = task % bands * band_rows;
     const auto band_of = [&](const Tensor& stack) {
       return matrix_at(stack, task / bands).slice(0, top, std::min(top + band_rows, rows));
     };
-    quantize_band(alone.scratch(), band_of(array), band_of(result));
+    quantize_band(worker.scratch(), band_of(array), band_of(result));
   });
 }
 

@@ -4,6 +4,7 @@
 
 #include <cstring>
 
+#include "api/run_kernel.h"
 #include "core/memory.h"
 #include "core/registry.h"
 #include "moemesh/moemesh.h"
@@ -127,6 +128,19 @@ TEST_F(Dispatch, AnOpWithoutADeviceKernelFallsBack) {
   expect_fallback(softmax(floats({5}, {1}).to(kCard)), "no kernel");
 }
 
+TEST_F(Dispatch, AProgramRunsItsDeviceNodesBetweenTheOthers) {
+  const Compiled block = compile([&](std::span<const Tensor> given) {
+    const Tensor weights = moe_routing_topk(add(given[0], given[0]).to(kCard), router_, 1).weights;
+    return std::vector{weights, multiply(given[0], weights.to(Device{})), softmax(weights)};
+  });
+  for (const float value : {1.0F, 3.0F}) {
+    const std::vector<Tensor> results = block({floats({value, 2}, {1, 2})});
+    EXPECT_EQ(results[0].device(), kCard);
+    EXPECT_THAT(values_of(results[1]), ElementsAre(value * kMark, 2 * kMark));
+    EXPECT_THAT(values_of(results[2]), ElementsAre(1));
+  }
+}
+
 TEST_F(Dispatch, AnErrorNamesTheOpAndLeavesNoEvent) {
   EXPECT_THAT([&] { add(x_, Tensor()); },
               ThrowsMessage<InvalidArgument>(
@@ -146,10 +160,9 @@ TEST_F(Dispatch, AStoppedTraceRecordsNoMore) {
 TEST(Kernels, WriteFloat32WhenTheOutputAsksForIt) {
   const Tensor x = floats({60000, 60000}, {2}).to(DType::Float16);
   const Tensor out = Tensor::empty({}, DType::Float32);
-  const KernelKey key{Backend::Cpu, Layout::Strided, DType::Float16};
-  find_kernel<kernel::Sum>(key)->run(x, {}, false, out);
+  test::run_kernel("sum", x, std::vector<int64_t>{}, false, out);
   EXPECT_THAT(values_of(out), ElementsAre(120000));
-  find_kernel<kernel::Matmul>(key)->run(x, floats({2, 1}, {2}), false, false, out);
+  test::run_kernel("matmul", x, floats({2, 1}, {2}), false, false, out);
   EXPECT_THAT(values_of(out), ElementsAre(180000));
 }
 

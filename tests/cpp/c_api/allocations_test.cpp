@@ -104,6 +104,20 @@ TEST_P(Allocations, NoneInTheGeneralOps) {
   EXPECT_NO_ALLOCATION_IN_ANY(matmul_grad, x, y, product, false, true);
 }
 
+TEST_P(Allocations, NoneInAProgramThatWritesItsArguments) {
+  const Tensor w = pack(random_weights({4, 256, 256}, DType::Q4_K, random_));
+  const Compiled layer = compile([&](std::span<const Tensor> given) {
+    const Tensor normed = rms_norm(given[0]);
+    const auto [ids, weights] = moe_routing_topk(normed, router_, 2);
+    const Tensor halves = reshape(moe_experts(normed, ids, weights, w, w, w), {20, 2, 128});
+    add_out(given[0], given[0], reshape(transpose(halves, {0, 2, 1}), {20, 256}));
+    return std::vector<Tensor>();
+  });
+  const Tensor other = random_floats({20, 256}, random_);
+  EXPECT_EQ(allocations_once_warm([&] { layer({x_}); }), 0);
+  EXPECT_EQ(allocations_of([&] { layer({other}); }), 0);
+}
+
 TEST_P(Allocations, NoneFromCWhateverTheRouting) {
   auto options = moemesh_context_options_default();
   options.threads = GetParam();

@@ -13,8 +13,8 @@ namespace {
 using ::testing::HasSubstr;
 
 // Programs that were compiled against a release rely on these places.
-static_assert(offsetof(moemesh_moe_experts_options, weight_input) == 64 &&
-              offsetof(moemesh_moe_experts_options, down_scale) == 88 &&
+static_assert(offsetof(moemesh_moe_experts_options, weight_input) == 88 &&
+              offsetof(moemesh_moe_experts_options, down_scale) == 80 &&
               offsetof(moemesh_moe_expert_ffn_options, down_scale) == 80 &&
               offsetof(moemesh_moe_routing_topk_options, renormalize_epsilon) == 72 &&
               offsetof(moemesh_matmul_options, transpose_y) == 16 &&
@@ -79,10 +79,10 @@ TEST_F(COps, ExpertsTakeEveryOption) {
                                       arrays[0],
                                       arrays[1],
                                       arrays[2],
-                                      1,
                                       arrays[3],
                                       arrays[4],
-                                      arrays[5]};
+                                      arrays[5],
+                                      1};
   const ExpertOptions same{Activation::Silu, 1.7F,    2,        1,        bias(0),
                            bias(1),          bias(2), scale(0), scale(1), scale(2)};
   ASSERT_EQ(experts(&options), MOEMESH_OK);

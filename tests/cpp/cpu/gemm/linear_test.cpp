@@ -1,22 +1,25 @@
-#include "cpu/gemm/linear.h"
-
 #include <gtest/gtest.h>
 
+#include "api/run_kernel.h"
 #include "cpu/random_tensors.h"
 #include "moemesh/runtime.h"
 
 namespace moemesh::test {
 namespace {
 
-Tensor product_of(const Tensor& x, const cpu::Matrix& weight) {
-  Tensor out = Tensor::empty({x.size(0), weight.rows}, DType::Float32);
-  cpu::Team team;
-  cpu::linear(team, x, weight, out);
+/// In float32, whatever x is.
+Tensor product_of(const Tensor& x, const Tensor& weight) {
+  Tensor out = Tensor::empty({x.size(0), weight.size(0)}, DType::Float32);
+  run_kernel("matmul", x, weight, false, true, out);
   return out;
 }
 
-Tensor product_of(const Tensor& x, const Tensor& weight) {
-  return product_of(x, cpu::Matrix(weight));
+/// x times the weight as it is stored, which only a gradient takes.
+Tensor gradient_of(const Tensor& x, const Tensor& weight) {
+  Tensor out = Tensor::empty({x.size(0), weight.size(1)}, DType::Float32);
+  run_kernel("matmul_grad", Tensor::zeros(out.shape(), x.dtype()), weight, x, false, true, true,
+             out, Tensor());
+  return out;
 }
 
 /// The L2 distance from a float64 product with the weights' values, over the L2 norm of its terms.
@@ -95,20 +98,20 @@ TEST_P(Linear, TheTransposeMatchesFloat64InEveryLayoutOnAnyThreads) {
   const Tensor values = is_float(GetParam()) ? weight.to(DType::Float32) : dequantize(weight);
   const Tensor x = random_floats({7, weight.size(0)}, random_);
   set_num_threads(1);
-  const Tensor expected = product_of(x, cpu::Matrix(weight).transposed());
+  const Tensor expected = gradient_of(x, weight);
   EXPECT_LT(product_error(expected, x, values.swap_dims(0, 1).clone()), 2e-6);
   set_num_threads(3);
   for (const Layout layout : {Layout::Packed, Layout::Fast}) {
     const Tensor packed = pack(weight, {.layout = layout});
-    EXPECT_TRUE(same_bits(product_of(x, cpu::Matrix(packed).transposed()), expected));
+    EXPECT_TRUE(same_bits(gradient_of(x, packed), expected));
   }
   // For such a gradient, some sets round the weights to bfloat16.
   const Tensor halves = x.to(DType::BFloat16);
-  const Tensor rounded = product_of(halves, cpu::Matrix(pack(weight)).transposed());
+  const Tensor rounded = gradient_of(halves, pack(weight));
   EXPECT_LT(product_error(rounded, halves, values.swap_dims(0, 1).clone()),
             is_float(GetParam()) ? 2e-6 : 3e-3);
   set_num_threads(1);
-  EXPECT_TRUE(same_bits(product_of(halves, cpu::Matrix(pack(weight)).transposed()), rounded));
+  EXPECT_TRUE(same_bits(gradient_of(halves, pack(weight)), rounded));
 }
 
 TEST_P(Linear, LongBatchesRunInBandsWithTheSameBits) {

@@ -8,14 +8,21 @@
 namespace moemesh::cpu {
 namespace {
 
+std::vector<Task> tasks_of(const std::vector<Batch>& batches, const ProductShape& shape,
+                           int threads) {
+  std::vector<Task> tasks(shape.most_tasks(std::ssize(batches)));
+  tasks.resize(cut_tasks(batches, shape, threads, tasks.data()));
+  return tasks;
+}
+
 /// The mean load over the heaviest, when each task goes to the first free thread.
-double balance(const Batches& batches, std::span<const Task> tasks, int threads) {
+double balance(const std::vector<Batch>& batches, std::span<const Task> tasks, int threads) {
   std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>> loads(
       {}, std::vector<int64_t>(threads));
   int64_t total = 0;
   int64_t heaviest = 0;
   for (const Task& task : tasks) {
-    const int64_t work = task.rows.size() * batches.list[task.batch].tokens.size();
+    const int64_t work = task.rows.size() * batches[task.batch].tokens.size();
     const int64_t load = loads.top() + work;
     loads.pop();
     loads.push(load);
@@ -26,12 +33,10 @@ double balance(const Batches& batches, std::span<const Task> tasks, int threads)
 }
 
 TEST(Tasks, OneTokenOfQwen3FeedsAllOf128Threads) {
-  Scratch scratch;
-  Scratch::Frame frame(scratch);
-  Batches batches(frame, 16, 1000);
-  for (int64_t expert = 0; expert < 8; ++expert) batches.add(expert, {expert, expert + 1});
-  const auto hidden = cut_tasks(frame, batches, 768, 2 * 2048, 128);
-  const auto down = cut_tasks(frame, batches, 2048, 768, 128);
+  std::vector<Batch> batches;
+  for (int64_t expert = 0; expert < 8; ++expert) batches.push_back({expert, {expert, expert + 1}});
+  const auto hidden = tasks_of(batches, {768, int64_t{2} * 2048}, 128);
+  const auto down = tasks_of(batches, {2048, 768}, 128);
   EXPECT_EQ(hidden.size(), 192U);
   EXPECT_GE(down.size(), 500U);
   EXPECT_GE(balance(batches, hidden, 128), 0.75);
@@ -39,20 +44,19 @@ TEST(Tasks, OneTokenOfQwen3FeedsAllOf128Threads) {
 }
 
 TEST(Tasks, SkewedRoutingSpreadsEvenlyAndCoversEveryRowOnce) {
-  Scratch scratch;
-  Scratch::Frame frame(scratch);
-  Batches batches(frame, 16, 1000);
-  for (int64_t expert = 0; expert < 15; ++expert) batches.add(expert, {expert, expert + 1});
-  batches.add(15, {15, 1000});
+  std::vector<Batch> batches;
+  for (int64_t expert = 0; expert < 15; ++expert) batches.push_back({expert, {expert, expert + 1}});
+  batches.resize(most_batches(16, 1000));
+  batches.resize(add_batches(batches.data() + 15, 15, {15, 1000}) - batches.data());
   for (const int threads : {2, 16, 128}) {
-    const auto tasks = cut_tasks(frame, batches, 8192, 4096, threads);
+    const auto tasks = tasks_of(batches, {8192, 4096}, threads);
     EXPECT_GT(balance(batches, tasks, threads), 0.9) << threads << " threads";
-    std::vector<int64_t> covered(batches.list.size());
+    std::vector<int64_t> covered(batches.size());
     for (const Task& task : tasks) {
       ASSERT_EQ(task.rows.begin, covered[task.batch]);
       covered[task.batch] = task.rows.end;
     }
-    EXPECT_EQ(covered, std::vector<int64_t>(batches.list.size(), 8192));
+    EXPECT_EQ(covered, std::vector<int64_t>(batches.size(), 8192));
   }
 }
 

@@ -2,8 +2,8 @@
 
 #include <cmath>
 
+#include "cpu/gemm/isa.h"
 #include "cpu/gemm/selection.h"
-#include "cpu/runtime/isa.h"
 
 namespace moemesh::cpu {
 

@@ -1,0 +1,132 @@
+#include "c_api/recorder.h"
+
+#include <algorithm>
+
+#include "core/indirect.h"
+#include "core/views.h"
+
+struct moemesh_program {
+  moemesh::Program program;
+};
+
+namespace moemesh::c_api {
+
+RecordedArguments::RecordedArguments(const char* function, moemesh_recorder& recorder)
+    : Arguments(function), recorder_(recorder) {
+  if (!recorder.builder) fail("{}: the recorder has finished", function);
+}
+
+Tensor RecordedArguments::tensor(const char* name, const moemesh_array* array) const {
+  return recorder_.placeholders.contains(array) ? placeholder(name, array)
+                                                : Arguments::tensor(name, array);
+}
+
+const Tensor& RecordedArguments::placeholder(const char* name, const moemesh_array* array) const {
+  const auto found = recorder_.placeholders.find(array);
+  if (found != recorder_.placeholders.end()) return found->second.tensor;
+  fail("{}: {} must be a placeholder of this recorder", function(), name);
+}
+
+Tensor RecordedArguments::target(const char* name, const moemesh_array** place) const {
+  return required(name, place) == nullptr ? Tensor() : placeholder(name, *place);
+}
+
+void RecordedArguments::give(const Tensor& result, const moemesh_array** place) const {
+  if (*place != nullptr) return;
+  const auto ndim =
+      static_cast<int32_t>(within("a result's dims", result.ndim(), 0, MOEMESH_MOST_DIMS));
+  auto array = std::make_unique<moemesh_array>(
+      moemesh_array{nullptr, static_cast<moemesh_dtype>(result.dtype()), ndim, {}, {}});
+  std::ranges::copy(result.shape(), array->shape);
+  std::ranges::copy(result.byte_strides(), array->strides);
+  const moemesh_array* address = array.get();
+  recorder_.placeholders[address] = {std::move(array), result};
+  *place = address;
+}
+
+namespace {
+
+Tensor view_inside(const Tensor& whole, int64_t offset, const Tensor& like) {
+  const auto [first, last] = spanned_bytes(whole);
+  const auto [begin, end] = spanned_bytes(like);
+  if (like.dtype() != whole.dtype() || offset < first - begin || offset > last - end) {
+    fail("recorder_view: {} with byte strides {} at offset {} is no part of {}", describe(like),
+         shape_text(like.byte_strides()), offset, describe(whole));
+  }
+  return Indirect::at(
+      Indirect::address_of(whole) + offset,
+      Tensor::view(nullptr, like.shape(), like.dtype(), like.byte_strides(), whole.owner()));
+}
+
+}  // namespace
+}  // namespace moemesh::c_api
+
+using moemesh::c_api::RecordedArguments;
+
+moemesh_status moemesh_recorder_create(const moemesh_context* context,
+                                       moemesh_recorder** recorder) {
+  return moemesh::c_api::run([&] {
+    auto*& result = moemesh::c_api::Arguments("recorder_create").result("recorder", recorder);
+    auto made = std::make_unique<moemesh_recorder>();
+    if (context != nullptr) made->context = {context->context, nullptr, nullptr};
+    made->builder = std::make_unique<moemesh::api::ProgramBuilder>();
+    result = made.release();
+  });
+}
+
+moemesh_status moemesh_recorder_argument(moemesh_recorder* recorder, const moemesh_array* like,
+                                         const moemesh_array** argument) {
+  return moemesh::c_api::record(recorder, "recorder_argument", [&](const RecordedArguments& read) {
+    read.result("argument", argument);
+    read.give(recorder->builder->argument(read.outline("like", like)), argument);
+  });
+}
+
+moemesh_status moemesh_recorder_view(moemesh_recorder* recorder, const moemesh_array* whole,
+                                     int64_t offset, const moemesh_array* like,
+                                     const moemesh_array** view) {
+  return moemesh::c_api::record(recorder, "recorder_view", [&](const RecordedArguments& read) {
+    read.result("view", view);
+    read.give(moemesh::c_api::view_inside(read.placeholder("whole", whole), offset,
+                                          read.outline("like", like)),
+              view);
+  });
+}
+
+moemesh_status moemesh_recorder_weights(moemesh_recorder* recorder,
+                                        const moemesh_array* placeholder,
+                                        moemesh_weights** weights) {
+  return moemesh::c_api::record(recorder, "recorder_weights", [&](const RecordedArguments& read) {
+    auto*& result = read.result("weights", weights);
+    result = new moemesh_weights{read.placeholder("placeholder", placeholder)};
+  });
+}
+
+moemesh_status moemesh_recorder_finish(moemesh_recorder* recorder, moemesh_program** program) {
+  return moemesh::c_api::record(recorder, "recorder_finish", [&](const RecordedArguments& read) {
+    auto*& result = read.result("program", program);
+    const auto builder = std::move(recorder->builder);
+    result = new moemesh_program{builder->finish({})};
+  });
+}
+
+void moemesh_recorder_free(moemesh_recorder* recorder) { delete recorder; }
+
+moemesh_status moemesh_program_run(moemesh_context* context, const moemesh_program* program,
+                                   const moemesh_array* arguments, int64_t count) {
+  return moemesh::c_api::run_in(context, [&] {
+    // Its room serves this thread's next run.
+    thread_local std::vector<moemesh::Tensor> spare;
+    std::vector<moemesh::Tensor> tensors = std::move(spare);
+    tensors.clear();
+    const moemesh::c_api::Arguments read("program_run");
+    if (read.within("count", count, 0, INT32_MAX) > 0) read.required("arguments", arguments);
+    for (int64_t index = 0; index < count; ++index) {
+      tensors.push_back(read.tensor("an argument", arguments + index));
+    }
+    read.required("program", program).program(tensors);
+    spare = std::move(tensors);
+  });
+}
+
+void moemesh_program_free(moemesh_program* program) { delete program; }

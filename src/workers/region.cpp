@@ -1,0 +1,232 @@
+#include "workers/region.h"
+
+#include <algorithm>
+#include <cfenv>
+#include <exception>
+#include <thread>
+
+#include "core/check.h"
+#include "workers/thread_pool.h"
+
+namespace moemesh::workers {
+namespace {
+
+constexpr int kNoStage = -1;
+// Asking for an interrupt takes about as long as a brief stage.
+constexpr size_t kBriefStagesBetweenPolls = 32;
+
+int64_t count_of(const Tasks& tasks) { return tasks.count ? tasks.count() : tasks.most; }
+
+/// A caller that flushes subnormals must get the same bits from every thread.
+class FloatMode {
+ public:
+  explicit FloatMode(const std::fenv_t* wanted) : is_changed_(wanted != nullptr) {
+    if (!is_changed_) return;
+    std::fegetenv(&own_);
+    std::fesetenv(wanted);
+  }
+  FloatMode(const FloatMode&) = delete;
+  FloatMode& operator=(const FloatMode&) = delete;
+  ~FloatMode() {
+    if (is_changed_) std::fesetenv(&own_);
+  }
+
+ private:
+  bool is_changed_;
+  std::fenv_t own_{};
+};
+
+}  // namespace
+
+void Worker::wait_until_zero(const std::atomic<int>& unfinished) const {
+  for (unsigned round = 0; unfinished.load(std::memory_order_acquire) != 0; ++round) {
+    poll();
+    relax(round);
+  }
+}
+
+/// The worker that meets a stage's last need lists it as ready, or runs it alone if it is brief.
+/// All workers go down that list, and take tasks until a stage has no more.
+class Region::SharedRun final : public SharedWork {
+ public:
+  SharedRun(Region& region, Crew& crew) : region_(region), crew_(crew) {
+    std::fegetenv(&float_mode_);
+    int last_stages = 0;
+    for (int stage = 0; stage < region.size(); ++stage) {
+      const Links& links = region.links_[stage];
+      region.progress_[stage].unmet_needs.store(links.needs, std::memory_order_relaxed);
+      region.ready_[stage].store(kNoStage, std::memory_order_relaxed);
+      last_stages += links.needed_by.empty() ? 1 : 0;
+    }
+    unfinished_last_stages_.store(last_stages, std::memory_order_relaxed);
+  }
+
+  bool work(int64_t most_tasks) noexcept override {
+    const bool is_caller = std::this_thread::get_id() == caller_;
+    const int seat = is_over() ? -1 : crew_.take_seat(is_caller);
+    if (seat < 0) return false;
+    const FloatMode mode(is_caller ? nullptr : &float_mode_);
+    Visit visit{Worker(seat, crew_.scratch(seat), is_caller ? check_ : nullptr, &has_failed_)};
+    try {
+      take_tasks(visit, most_tasks);
+    } catch (...) {
+      if (!has_failed_.exchange(true)) {
+        error_ = std::current_exception();
+        failed_op_ = visit.op;
+      }
+    }
+    crew_.leave_seat(seat);
+    return !is_over();
+  }
+
+  void rethrow() const try {
+    if (error_) std::rethrow_exception(error_);
+  } catch (const std::exception&) {
+    rethrow_naming(failed_op_);
+  }
+
+ private:
+  struct Visit {
+    Worker worker;
+    std::string_view op = {};
+    int first_kept = kNoStage;
+  };
+
+  [[nodiscard]] bool is_over() const { return has_failed_ || unfinished_last_stages_ == 0; }
+
+  void take_tasks(Visit& visit, int64_t most_tasks) {
+    if (!has_started_.exchange(true)) {
+      for (int stage = 0; stage < region_.size(); ++stage) {
+        if (region_.links_[stage].needs == 0) start(visit, stage);
+      }
+    }
+    for (int place = 0; most_tasks > 0; ++place) {
+      run_kept(visit);
+      const int stage = wait_for_ready(visit.worker, place);
+      if (stage == kNoStage) return;
+      Progress& progress = region_.progress_[stage];
+      visit.op = region_.stages_[stage].op;
+      int64_t done = 0;
+      for (; done < most_tasks; ++done) {
+        // Before a task is taken, since others may wait for one that has been.
+        visit.worker.poll();
+        const int64_t task = progress.next_task++;
+        if (task >= progress.tasks) break;
+        region_.stages_[stage].run(task, visit.worker);
+      }
+      most_tasks -= done;
+      if (done > 0 && (progress.unfinished_tasks -= done) == 0) finish(visit, stage);
+    }
+    run_kept(visit);
+  }
+
+  /// None once the run is over.
+  [[nodiscard]] int wait_for_ready(const Worker& worker, int place) const {
+    for (unsigned round = 0; place < region_.size() && !is_over(); ++round) {
+      if (const int stage = region_.ready_[place]; stage != kNoStage) return stage;
+      worker.poll();
+      relax(round);
+    }
+    return kNoStage;
+  }
+
+  void start(Visit& visit, int stage) {
+    const Tasks& tasks = region_.stages_[stage].tasks;
+    Progress& progress = region_.progress_[stage];
+    progress.tasks = count_of(tasks);
+    if (tasks.are_brief || progress.tasks == 0) {
+      progress.next_kept = std::exchange(visit.first_kept, stage);
+      return;
+    }
+    progress.next_task.store(0, std::memory_order_relaxed);
+    progress.unfinished_tasks.store(progress.tasks, std::memory_order_relaxed);
+    region_.ready_[listed_++].store(stage, std::memory_order_release);
+  }
+
+  void finish(Visit& visit, int stage) {
+    const std::vector<int>& needed_by = region_.links_[stage].needed_by;
+    if (needed_by.empty()) --unfinished_last_stages_;
+    for (const int later : needed_by) {
+      const bool needs_only_this = region_.links_[later].needs == 1;
+      if (needs_only_this || --region_.progress_[later].unmet_needs == 0) start(visit, later);
+    }
+  }
+
+  void run_kept(Visit& visit) {
+    for (size_t done = 1; visit.first_kept != kNoStage; ++done) {
+      if (done % kBriefStagesBetweenPolls == 0) visit.worker.poll();
+      const int stage = visit.first_kept;
+      const Progress& progress = region_.progress_[stage];
+      visit.first_kept = progress.next_kept;
+      visit.op = region_.stages_[stage].op;
+      for (int64_t task = 0; task < progress.tasks; ++task) {
+        region_.stages_[stage].run(task, visit.worker);
+      }
+      finish(visit, stage);
+    }
+  }
+
+  Region& region_;
+  Crew& crew_;
+  const std::function<void()>* check_ = interrupt_check();
+  std::thread::id caller_ = std::this_thread::get_id();
+  std::fenv_t float_mode_{};
+  std::exception_ptr error_;
+  std::string_view failed_op_;
+  std::atomic<bool> has_failed_{false};
+  std::atomic<int> unfinished_last_stages_{0};
+  alignas(64) std::atomic<bool> has_started_{false};
+  std::atomic<int> listed_{0};
+};
+
+int Region::add(Stage stage, const std::vector<int>& needs) {
+  if (!stage.tasks.are_brief) width_ = std::max(width_, stage.tasks.most);
+  for (const int earlier : needs) links_[earlier].needed_by.push_back(size());
+  links_.push_back({static_cast<int>(needs.size()), {}});
+  stages_.push_back(std::move(stage));
+  return size() - 1;
+}
+
+void Region::run_alone(Crew& crew) const {
+  Worker worker(0, crew.scratch(0), interrupt_check(), nullptr);
+  size_t number = 0;
+  try {
+    for (; number < stages_.size(); ++number) {
+      const auto& [tasks, run, op] = stages_[number];
+      if (number % kBriefStagesBetweenPolls == 0) worker.poll();
+      for (int64_t task = 0, count = count_of(tasks); task < count; ++task) {
+        if (!tasks.are_brief) worker.poll();
+        run(task, worker);
+      }
+    }
+  } catch (const std::exception&) {
+    rethrow_naming(stages_[number].op);
+  }
+}
+
+void Region::run(Crew& crew, const Settings& settings) {
+  crew.open(settings.threads);
+  const int workers = static_cast<int>(std::min<int64_t>(settings.threads, width_));
+  if (workers == 1) {
+    run_alone(crew);
+    return crew.even_out(1);
+  }
+  if (progress_.size() != stages_.size()) {
+    ready_ = std::vector<std::atomic<int>>(stages_.size());
+    progress_ = std::vector<Progress>(stages_.size());
+  }
+  SharedRun shared(*this, crew);
+  share_out(shared, workers, settings);
+  shared.work(SharedWork::kAll);
+  crew.even_out(settings.threads);
+  shared.rethrow();
+}
+
+void run_tasks(int64_t count, std::function<void(int64_t task, Worker& worker)> run) {
+  const Settings settings = current_settings();
+  Region region;
+  region.add({{count}, std::move(run)}, {});
+  region.run(CrewLease(settings).crew(), settings);
+}
+
+}  // namespace moemesh::workers
