@@ -37,7 +37,8 @@ const Tensor& require_values(const Tensor& tensor) {
   if (tensor.is_distributed()) {
     throw NotAnArray("a DistTensor is not an array; use its local() or full()");
   }
-  if (tensor.is_placeholder()) throw NotAnArray("a placeholder of a recorded program has no values");
+  if (tensor.is_placeholder())
+    throw NotAnArray("a placeholder of a recorded program has no values");
   return tensor;
 }
 

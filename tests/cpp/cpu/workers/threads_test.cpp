@@ -117,20 +117,23 @@ TEST_F(Threads, AHostMayLendThemSideBySideInTurnOrNotAtAll) {
 
 TEST_F(Threads, AnInterruptAtAnyCheckStopsTheCallAndHarmsNoLaterOne) {
   const Tensor expected = busy_experts();
-  int stops = 0;
-  for (bool stopped = true; stopped; stops += stopped ? 1 : 0) {
-    int checks = 0;
-    const InterruptScope interrupts([&, caller = std::this_thread::get_id()] {
-      EXPECT_EQ(std::this_thread::get_id(), caller);
-      if (checks++ == stops) throw Interrupted("stop");
-    });
-    try {
-      EXPECT_TRUE(test::same_bits(busy_experts(), expected));
-      stopped = false;
-    } catch (const Interrupted&) {
+  const auto count_stops = [&](int threads) {
+    const ContextScope scope(Context({.threads = threads}));
+    for (int stops = 0;; ++stops) {
+      int checks = 0;
+      const InterruptScope interrupts([&, caller = std::this_thread::get_id()] {
+        EXPECT_EQ(std::this_thread::get_id(), caller);
+        if (checks++ == stops) throw Interrupted("stop");
+      });
+      try {
+        EXPECT_TRUE(test::same_bits(busy_experts(), expected));
+        return stops;
+      } catch (const Interrupted&) {
+      }
     }
-  }
-  EXPECT_GT(stops, 3);
+  };
+  EXPECT_GT(count_stops(1), 3);
+  count_stops(4);  // The other threads may leave the caller any number of tasks.
 }
 
 TEST_F(Threads, ACheckMayItselfCall) {
