@@ -164,7 +164,11 @@ def test_torch_gets_its_gradients(rng, trained):
     torch.testing.assert_close(torch.autograd.grad(step(x).sum(), leaf)[0], expected)
 
 
-def test_ctrl_c_ends_a_run(rng):
+def test_ctrl_c_ends_a_run(rng, request):
+    # A shell starts its background jobs with the signal ignored.
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, earlier))
+
     def block(x, counter, steps):
         for _ in range(steps):
             x = mm.rms_norm(mm.matmul(x, x))

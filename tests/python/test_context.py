@@ -222,5 +222,5 @@ def test_a_thread_that_starts_without_memory_ends_nothing(call):
 def test_a_failed_allocation_says_what_and_how_much():
     with pytest.raises(MemoryError, match=r"^silu: .*\(4.0 PiB\) for float32 \[33554432, 33554432"):
         mm.silu(repeated(1 << 25, 1 << 25))
-    with pytest.raises(MemoryError, match=r"^sum: .*\(4.0 PiB\) for scratch memory"):
-        mm.sum(repeated(1 << 50))
+    with pytest.raises(MemoryError, match=r"^topk: .*\(4.0 PiB\) for scratch memory"):
+        mm.topk(repeated(1 << 50), 1)
