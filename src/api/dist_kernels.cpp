@@ -58,7 +58,7 @@ void run_with_exchange(const DistCall& call, const RunExperts& run, const Tensor
   const Shape rows{batch.x.size(0), x.size(1)};
   Tensor results = sums_slots ? Tensor::empty(rows, DType::Float32)
                               : Tensor::empty({rows[0], 1, rows[1]}, output.dtype());
-  run(batch.x, batch.ids, sums_slots ? batch.weights : weights, results);
+  run(batch.x.to(x.device()), batch.ids, sums_slots ? batch.weights : weights, results);
   results = results.reshaped(rows);
   dist::meet(purpose, call.mesh().ranks());
 

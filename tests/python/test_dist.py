@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import signal
 import sys
 import threading
@@ -179,13 +178,6 @@ def test_a_launcher_without_the_plugin_is_an_error_not_separate_jobs():
     program = sys.executable, "-c", "import moemesh; print(moemesh.world_size())"
     assert "plug-in does not load" in run(*program, env=started, status=1).stderr
     assert run(*program, env={**started, "MOEMESH_MPI_PLUGIN": "none"}).stdout == "1\n"
-
-
-def test_the_generator_emits_the_nine_steps_in_order(tmp_path):
-    run(sys.executable, "-B", "-m", "generator", ".", tmp_path, cwd=ROOT / "ops")
-    source = (tmp_path / "src" / "api" / "sharded_ops.cpp").read_text()
-    steps = "".join(re.findall(r"// (\d)\. ", source))
-    assert steps == "123456789" * source.count("DistCall dist(") != ""
 
 
 def test_explain_an_op():

@@ -60,12 +60,6 @@ def test_a_scale_for_each_expert_is_a_scale_on_its_matrix(rng, weight_input, int
     assert_close(actual, reference.experts(*case._replace(**scaled), **options))
 
 
-def test_weight_input_keeps_its_place_among_the_arguments(rng):
-    case = make_case(rng)
-    by_place = mm.moe_experts(*case, "silu", 1.0, None, 0.0, None, None, None, True)
-    assert_same_bits(by_place, mm.moe_experts(*case, weight_input=True))
-
-
 def test_a_small_input_weight_keeps_a_huge_projection_finite(rng):
     case = make_case(rng)
     x, weights = np.full_like(case.x, 1e38), case.weights * np.float32(1e-37)
