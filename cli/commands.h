@@ -97,13 +97,15 @@ struct PlanOptions {
 };
 
 struct LlamaOptions {
-  std::string source;
   std::string pack;
   std::string plan;
   std::string trace;
   std::string program;
   std::span<char*> arguments;
 };
+
+/// The path of the library that `moemesh llama` preloads.
+std::string llama_library();
 
 int run(const RunOptions& options);
 int bench(const BenchOptions& options);

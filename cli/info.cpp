@@ -54,7 +54,8 @@ int info(bool json) {
                 {"kernels", kernels},
                 {"devices", devices.usable},
                 {"unusable_devices", devices.unusable},
-                {"families", model_families()}});
+                {"families", model_families()},
+                {"llama_library", llama_library()}});
     return 0;
   }
   print_field("version", version());
@@ -73,6 +74,7 @@ int info(bool json) {
     print_field("", fmt::format("not {}: {}", name, reason));
   }
   print_field("families", joined(model_families()));
+  print_field("llama.cpp", "LD_PRELOAD=" + llama_library());
   return 0;
 }
 

@@ -248,8 +248,6 @@ void add_plan(CLI::App& app, PlanOptions& options, int& status) {
 
 CLI::App& add_llama(CLI::App& app, LlamaOptions& options, int& status) {
   CLI::App& command = *app.add_subcommand("llama", "Run a llama.cpp program on moemesh's kernels");
-  command.add_option("--source", options.source,
-                     "That llama.cpp's source tree; default: the one that its build folder names");
   add_pack_option(command, options.pack, "auto");
   command
       .add_option("--plan", options.plan,

@@ -94,6 +94,9 @@ std::pair<LayerSpec, Tensor> as_routed(LayerSpec spec, const Tensor& x, const Mo
 int run(const RunOptions& options) {
   apply_options(options.layer, {options.format});
   join_ranks(options.layer);
+  for (const std::string& path : {options.output, options.trace}) {
+    if (!path.empty() && reports(options.layer)) require_writable(path);
+  }
   const LayerSpec spec = choose_layer(options.layer, options.format);
   const Tensor x = choose_input(options, spec);
   const Stopwatch load_clock;

@@ -88,8 +88,6 @@ PYTHON
   fi
 }
 
-llama_source() { tests/llama.cpp/host.sh "$venv/bin/python" source; }
-
 # run_stages <prefix> <name>... calls the function <prefix>_<name> for each name, and times it.
 run_stages() {
   local prefix=$1 name start

@@ -1,153 +1,118 @@
 #include "backend.h"
 
-#include <ggml-backend-impl.h>
-#include <ggml-impl.h>
+#include <algorithm>
+#include <limits>
 
-#include <memory>
-
-#include "calls.h"
-#include "claims.h"
-#include "device.h"
-#include "host_cpu.h"
-#include "ranks.h"
-#include "read_ahead.h"
-#include "report.h"
+#include "weight_store.h"
 
 namespace moemesh::llama {
-namespace {
 
-class Backend {
- public:
-  Backend() {
-    moemesh_context_options options = moemesh_context_options_default();
-    options.threads = GGML_DEFAULT_N_THREADS;
-    options.executor = HostCpu::execute;
-    options.user = &cpu_;
-    moemesh_context* context = nullptr;
-    check(moemesh_context_create(&options, &context));
-    context_.reset(context);
+void note_accesses(const Tensor& node) {
+  if (is_idle(node)) return;
+  if (node.view_src != nullptr) weight_store().note(node, Access::Write);
+  for (const Tensor* source : node.src) {
+    if (source != nullptr) weight_store().note(*source, Access::Read);
   }
-
-  void set_threads(int threads) {
-    cpu_.prepare(threads);
-    check_threads(threads);
-    check(moemesh_context_set_threads(context_.get(), threads));
-    // llama.cpp has scheduled its graph by now.
-    if (cpu_.is_adopted() && final_node_ == nullptr) report_.print();
-  }
-
-  /// A fused layer reads its inputs when its last node is due, so ggml must not reuse them before.
-  void keep_inputs(const ggml_cgraph& split, const ggml_backend_graph_optimize_params& allocator) {
-    final_node_ = split.nodes[split.n_nodes - 1];
-    for (const ExpertLayer& layer : find_expert_layers(split)) {
-      for (ggml_tensor* input :
-           {layer.x, layer.ids, layer.routing_weights, layer.gate.scale, layer.gate.bias,
-            layer.up.scale, layer.up.bias, layer.down.scale, layer.down.bias}) {
-        if (input == nullptr) continue;
-        allocator.add_alloc_dep(allocator.user_data, input, split.nodes[layer.last_node]);
-      }
-    }
-  }
-
-  ggml_status compute(const ggml_cgraph& graph) {
-    // Only a whole split has a uid. Anything else has not been through keep_inputs(), or was cut
-    // for a callback, which may read any node.
-    const bool may_fuse = graph.uid != 0;
-    if (!may_fuse) report_.note_callback();
-    int next = 0;
-    for (const ExpertLayer& layer :
-         may_fuse ? find_expert_layers(graph) : std::vector<ExpertLayer>()) {
-      const ggml_status status = compute_nodes(graph, next, layer.first_node);
-      if (status != GGML_STATUS_SUCCESS) return status;
-      compute_layer(layer, *graph.nodes[layer.last_node]);
-      next = layer.last_node + 1;
-    }
-    const ggml_status status = compute_nodes(graph, next, graph.n_nodes);
-    if (graph.n_nodes > 0 && graph.nodes[graph.n_nodes - 1] == final_node_) report_.print();
-    return status;
-  }
-
- private:
-  void compute_layer(const ExpertLayer& layer, const ggml_tensor& result) {
-    report_.count_layer(layer);
-    if (ggml_is_empty(&result)) return;
-    const ggml_tensor* gate = layer.gate.weights == layer.up.weights ? nullptr : layer.gate.weights;
-    read_ahead_.request(*layer.ids, {gate, layer.up.weights, layer.down.weights});
-    run_expert_layer(context_.get(), layer, result);
-  }
-
-  void compute_product(const ggml_tensor& node) {
-    if ((node.flags & GGML_TENSOR_FLAG_COMPUTE) == 0) return;
-    report_.count_product(node);
-    if (ggml_is_empty(&node)) return;
-    if (node.op == GGML_OP_MUL_MAT) return run_dense_product(context_.get(), node);
-    read_ahead_.request(*node.src[2], {node.src[0]});
-    run_expert_product(context_.get(), node);
-  }
-
-  /// The products one by one, and each run of other nodes through ggml.
-  ggml_status compute_nodes(const ggml_cgraph& graph, int next, int end) {
-    while (next < end) {
-      const ggml_tensor& node = *graph.nodes[next];
-      if (ggml_op_is_empty(node.op)) {
-        ++next;
-      } else if (is_product(node)) {
-        compute_product(node);
-        ++next;
-      } else {
-        const int begin = next;
-        while (next < end && !is_product(*graph.nodes[next])) ++next;
-        const ggml_status status = cpu_.compute(graph, begin, next);
-        if (status != GGML_STATUS_SUCCESS) return status;
-      }
-    }
-    return GGML_STATUS_SUCCESS;
-  }
-
-  HostCpu cpu_;
-  std::unique_ptr<moemesh_context, void (*)(moemesh_context*)> context_{nullptr,
-                                                                        moemesh_context_free};
-  ReadAhead read_ahead_;
-  Report report_;
-  /// The end of our last split in the graph that was scheduled last.
-  const ggml_tensor* final_node_ = nullptr;
-};
-
-Backend& state_of(ggml_backend_t backend) { return *static_cast<Backend*>(backend->context); }
-
-ggml_backend_i backend_calls() {
-  ggml_backend_i calls{};
-  calls.get_name = [](ggml_backend_t) { return "moemesh"; };
-  calls.free = [](ggml_backend_t backend) {
-    delete &state_of(backend);
-    delete backend;
-  };
-  calls.graph_optimize = [](ggml_backend_t backend, ggml_cgraph* split,
-                            ggml_backend_graph_optimize_params* allocator) {
-    if (split->n_nodes > 0) state_of(backend).keep_inputs(*split, *allocator);
-  };
-  calls.graph_compute = [](ggml_backend_t backend, ggml_cgraph* graph) {
-    ggml_status status = GGML_STATUS_FAILED;
-    succeeds("cannot compute", [&] { status = state_of(backend).compute(*graph); });
-    return status;
-  };
-  return calls;
 }
 
-}  // namespace
+void Backend::note_schedule(Scheduled scheduled) {
+  plans_.clear();
+  scheduled_ = std::move(scheduled);
+  report_.start_graph();
+}
 
-ggml_backend_t create_backend() {
-  static ggml_guid guid = {'m', 'o', 'e', 'm', 'e', 's', 'h'};
-  ggml_backend_t backend = nullptr;
-  succeeds("cannot start", [&] {
-    auto state = std::make_unique<Backend>();
-    backend = new ggml_backend{&guid, backend_calls(), device(), state.release()};
+void Backend::note_callback(bool has_callback) {
+  if (std::exchange(has_callback_, has_callback) != has_callback) plans_.clear();
+}
+
+void Backend::note_reference_mode(bool is_on) {
+  plans_.clear();
+  is_reference_ = is_on;
+}
+
+std::vector<Step> Backend::choose_steps(std::span<Tensor* const> nodes) {
+  if (is_reference_ || has_given_up_) return {};
+  const std::span<Tensor* const> whole = scheduled_.nodes;
+  const bool is_scheduled =
+      std::less_equal()(whole.data(), nodes.data()) &&
+      std::less_equal()(std::to_address(nodes.end()), std::to_address(whole.end()));
+  return find_steps({nodes, is_scheduled && !has_callback_ ? &scheduled_.uses : nullptr},
+                    original_);
+}
+
+void Backend::settle_weights(std::span<const Step> steps) {
+  constexpr int64_t kMostScratchBytes = 160 << 20;
+  std::vector<Tensor*> unsettled;
+  for (const Step& step : steps) {
+    for (Tensor* weights : step.weights()) {
+      if (!weight_store().is_settled(*weights)) unsettled.push_back(weights);
+    }
+  }
+  // The first turn also shows that turns work, and how many threads they have.
+  if (steps.empty() || (unsettled.empty() && has_had_turn_)) return;
+  const int64_t bytes = scheduled_.compute_bytes;
+  const PackingSite site{workshop_.team.context(), bytes + std::min(bytes, kMostScratchBytes),
+                         scheduled_.is_beside_gpu};
+  MixedGraph graph(workshop_.team, 0, 1);
+  graph.add_turn([&] {
+    for (Tensor* weights : unsettled) weight_store().settle(*weights, site);
   });
-  return backend;
+  graph.run(original_);
+  has_had_turn_ = true;
 }
 
-void set_threads(ggml_backend_t backend, int threads) {
-  succeeds("cannot set the threads", [&] { state_of(backend).set_threads(threads); });
+void Backend::install_plan(std::span<Tensor* const> nodes, std::vector<Step> steps) {
+  // Without a scheduler, nothing else says that a graph is gone.
+  constexpr size_t kMostPlans = 4096;
+  std::vector<const Tensor*> left(nodes.begin(), nodes.end());
+  for (const Step& step : steps) {
+    std::fill(left.begin() + step.first_node, left.begin() + step.last_node + 1, nullptr);
+  }
+  std::erase_if(left, [](const Tensor* node) { return node == nullptr || is_idle(*node); });
+  for (const Tensor* node : left) note_accesses(*node);
+  settle_weights(steps);
+
+  const auto use = weight_store().use();
+  if (plans_.size() == kMostPlans) plans_.clear();
+  const auto earlier = plans_.extract({nodes.data(), nodes.size()});
+  const bool is_first_plan = earlier.empty() || !earlier.mapped().is_for(nodes);
+  plans_.try_emplace({nodes.data(), nodes.size()}, nodes, steps, workshop_);
+  if (is_first_plan && !is_reference_) report_.count(steps, left, has_callback_);
+}
+
+void Backend::make_plan(std::span<Tensor* const> nodes) {
+  const bool is_planned = succeeds("llama.cpp goes on without moemesh", [&] {
+    try {
+      install_plan(nodes, choose_steps(nodes));
+    } catch (const std::bad_alloc&) {
+      weight_store().make_room(std::numeric_limits<int64_t>::max());
+      install_plan(nodes, choose_steps(nodes));
+    }
+  });
+  if (is_planned) return;
+  has_given_up_ = true;
+  install_plan(nodes, {});
+}
+
+int Backend::compute(ggml::Graph* graph) noexcept {
+  int status = ggml::kFailed;
+  succeeds("cannot compute", [&] {
+    const std::span<Tensor* const> nodes = ggml::nodes_of(graph);
+    weight_store().watch_memory();
+    for (;; make_plan(nodes)) {
+      const auto use = weight_store().use();
+      const auto found = plans_.find({nodes.data(), nodes.size()});
+      if (found == plans_.end() || found->second.have_weights_moved() ||
+          !found->second.is_for(nodes))
+        continue;
+      status = found->second.run(graph, original_);
+      break;
+    }
+    if (std::find(nodes.rbegin(), nodes.rend(), scheduled_.last_own_node) != nodes.rend()) {
+      report_.end_graph(scheduled_.is_beside_gpu);
+    }
+  });
+  return status;
 }
 
 }  // namespace moemesh::llama

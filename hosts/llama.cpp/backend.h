@@ -1,15 +1,55 @@
-// The ggml back end: one for each llama.cpp context. It runs the splits that the scheduler gives
-// it.
+// What we add to one of ggml's CPU back ends. llama.cpp makes one for each context.
 #pragma once
 
-#include <ggml-backend.h>
+#include <map>
+
+#include "graph_plan.h"
+#include "report.h"
 
 namespace moemesh::llama {
 
-/// Null on failure.
-ggml_backend_t create_backend();
+/// A whole graph that the scheduler has just placed.
+struct Scheduled {
+  std::span<Tensor* const> nodes;
+  Uses uses;
+  const Tensor* last_own_node = nullptr;
+  int64_t compute_bytes = 0;
+  bool is_beside_gpu = false;
+};
 
-/// Hosts call it before each graph.
-void set_threads(ggml_backend_t backend, int threads);
+class Backend {
+ public:
+  /// `original` is ggml's own way to compute on this back end.
+  explicit Backend(ggml::Compute original) : original_(std::move(original)) {}
+  ~Backend() { report_.finish(); }
+
+  /// Returns ggml's status.
+  int compute(ggml::Graph* graph) noexcept;
+
+  void note_schedule(Scheduled scheduled);
+  /// A callback may read any node.
+  void note_callback(bool has_callback);
+  /// ggml's tests ask for its plain loops, to compare others with.
+  void note_reference_mode(bool is_on);
+
+ private:
+  void make_plan(std::span<Tensor* const> nodes);
+  std::vector<Step> choose_steps(std::span<Tensor* const> nodes);
+  void settle_weights(std::span<const Step> steps);
+  void install_plan(std::span<Tensor* const> nodes, std::vector<Step> steps);
+
+  ggml::Compute original_;
+  Workshop workshop_;
+  Scheduled scheduled_;
+  std::map<std::pair<const void*, size_t>, GraphPlan> plans_;  // by the array of nodes
+  Report report_;
+  bool has_callback_ = false;
+  bool is_reference_ = false;
+  bool has_had_turn_ = false;
+  bool has_given_up_ = false;
+};
+
+/// Tells the weight store what ggml will do with weights in computing this node.
+void note_accesses(const Tensor& node);
 
 }  // namespace moemesh::llama

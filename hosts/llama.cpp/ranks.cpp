@@ -5,88 +5,92 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdlib>
+#include <map>
+#include <mutex>
 #include <string>
+#include <vector>
 
+#include "buffers.h"
 #include "moemesh/gguf_names.h"
+#include "node_kinds.h"
+#include "settings.h"
+#include "weight_store.h"
 
 namespace moemesh::llama {
 namespace {
 
-std::atomic<int64_t> experts_per_token{1};
+constexpr const char* kTaken = "another process has the ranks";
+
 std::atomic<int32_t> own_cores{0};
+
+/// The model that this thread is loading.
+struct Loading {
+  int64_t experts_per_token = 1;
+  std::map<std::string, int64_t> other_bytes;  // by name, since llama.cpp may ask twice
+  std::vector<Tensor*> stacks;
+};
+thread_local Loading loading;
 
 /// The launcher leaves a file for the ranks. Of the processes that its program may start, the one
 /// that removes it has them.
 const char* claim_file() { return std::getenv("MOEMESH_LLAMA_RANKS"); }
 
-/// Returns `is_there`.
-bool found_ranks(bool is_there) {
-  if (!is_there)
-    std::fputs("moemesh: another process has the ranks, so this one runs alone\n", stderr);
-  return is_there;
-}
-
-bool take_ranks() {
+void take_ranks() {
   static const bool is_leader = [] {
-    if (!has_ranks() || !found_ranks(unlink(claim_file()) == 0)) return false;
+    if (unlink(claim_file()) != 0) return false;
     int32_t cores = 0;
     check(moemesh_lead(nullptr, &cores));
     own_cores = std::max(cores, 1);
     return true;
   }();
-  return is_leader;
-}
-
-/// Other stacks of floats are activations, in a program without llama.cpp's loader.
-bool is_stack_of_experts(const ggml_tensor& tensor) {
-  return tensor.data == nullptr && can_be_weights(tensor) && tensor.ne[2] > 1 &&
-         (tensor.type != GGML_TYPE_F32 || gguf::Name::read(tensor.name).is_of_experts());
+  if (!is_leader) throw std::runtime_error(kTaken);
 }
 
 /// The tensors that are cut alike. `gate` is `up` where they are fused.
 struct Stacks {
-  ggml_tensor* gate = nullptr;
-  ggml_tensor* up = nullptr;
-  ggml_tensor* down = nullptr;
+  Tensor* gate = nullptr;
+  Tensor* up = nullptr;
+  Tensor* down = nullptr;
 };
 
 /// The stacks that llama.cpp's names put beside `down`, if their shapes agree.
-std::optional<Stacks> network_of(ggml_tensor* down, std::span<ggml_tensor* const> stacks) {
-  const gguf::Name down_name = gguf::Name::read(down->name);
+std::optional<Stacks> network_of(Tensor* down, std::span<Tensor* const> stacks) {
+  const gguf::Name down_name = gguf::Name::read(down->name.data());
   const gguf::FfnStems* stems = down_name.stacked_network();
   if (stems == nullptr || down_name.stem != stems->down) return std::nullopt;
-  const auto beside = [&](std::string_view stem, int64_t halves) -> ggml_tensor* {
+  const auto beside = [&](std::string_view stem, int64_t halves) -> Tensor* {
     const std::string name = down_name.with(stem).text();
-    const auto found = std::ranges::find_if(stacks, [&](const ggml_tensor* stack) {
-      return stack->name == name && stack->ne[0] == down->ne[1] &&
+    const auto found = std::ranges::find_if(stacks, [&](const Tensor* stack) {
+      return stack->name.data() == name && stack->ne[0] == down->ne[1] &&
              stack->ne[1] == halves * down->ne[0] && stack->ne[2] == down->ne[2];
     });
     return found == stacks.end() ? nullptr : *found;
   };
-  if (ggml_tensor* both = beside(stems->gate_up, 2)) return Stacks{both, both, down};
-  ggml_tensor* up = beside(stems->up, 1);
+  if (Tensor* both = beside(stems->gate_up, 2)) return Stacks{both, both, down};
+  Tensor* up = beside(stems->up, 1);
   return up == nullptr ? std::nullopt : std::optional(Stacks{beside(stems->gate, 1), up, down});
 }
 
-std::vector<Stacks> group_stacks(std::vector<ggml_tensor*> stacks) {
+std::vector<Stacks> group_stacks(std::vector<Tensor*> stacks) {
   std::vector<Stacks> groups;
-  for (ggml_tensor* stack : stacks) {
+  for (Tensor* stack : stacks) {
     if (const auto network = network_of(stack, stacks)) groups.push_back(*network);
   }
   for (const Stacks& group : groups) {
-    for (ggml_tensor* stack : {group.gate, group.up, group.down}) std::erase(stacks, stack);
+    for (Tensor* stack : {group.gate, group.up, group.down}) std::erase(stacks, stack);
   }
-  for (ggml_tensor* stack : stacks) groups.push_back({.up = stack});
+  for (Tensor* stack : stacks) groups.push_back({.up = stack});
   return groups;
 }
 
-std::vector<moemesh_experts> reserve_on_ranks(std::span<const Stacks> groups, int64_t other_bytes) {
+std::vector<moemesh_experts> reserve_on_ranks(std::span<const Stacks> groups) {
   std::vector<OwnedWeights> owned;
   std::vector<moemesh_experts> outlines;
   for (const auto& [gate, up, down] : groups) {
-    const auto outline = [&](const ggml_tensor* stack, bool is_half) -> moemesh_weights* {
+    const auto outline = [&](const Tensor* stack, bool is_half) -> moemesh_weights* {
       if (stack == nullptr) return nullptr;
-      ggml_tensor shape = *stack;
+      Tensor shape = *stack;
+      shape.data = nullptr;
       if (is_half) shape.ne[1] /= 2;
       return owned.emplace_back(borrow(shape)).get();
     };
@@ -94,9 +98,10 @@ std::vector<moemesh_experts> reserve_on_ranks(std::span<const Stacks> groups, in
   }
   char summary[512] = "";
   moemesh_spread_options options = moemesh_spread_options_default();
-  if (const char* plan = std::getenv("MOEMESH_PLAN")) options.plan = plan;
-  options.top_k = experts_per_token;
-  options.other_bytes = other_bytes;
+  if (const char* plan = std::getenv("MOEMESH_PLAN"); plan != nullptr && *plan != '\0')
+    options.plan = plan;
+  options.top_k = loading.experts_per_token;
+  for (const auto& [name, bytes] : loading.other_bytes) options.other_bytes += bytes;
   if (packing() == Packing::Auto) options.layout = -1;
   if (packing() == Packing::Fast) options.layout = MOEMESH_LAYOUT_FAST;
   options.summary = summary;
@@ -107,47 +112,97 @@ std::vector<moemesh_experts> reserve_on_ranks(std::span<const Stacks> groups, in
   return spread;
 }
 
+void spread_experts(std::vector<Tensor*> stacks) {
+  take_ranks();
+  const std::vector<Stacks> groups = group_stacks(std::move(stacks));
+  auto group = groups.begin();
+  for (const moemesh_experts& handles : reserve_on_ranks(groups)) {
+    const auto [gate, up, down] = *group++;
+    const auto add = [network = down](Tensor* stack, moemesh_weights* first,
+                                      moemesh_weights* second) {
+      weight_store().add_spread(*stack, std::make_unique<Packed>(*stack, OwnedWeights(first),
+                                                                 OwnedWeights(second), network));
+    };
+    if (gate != nullptr) add(gate, handles.gate, gate == up ? handles.up : nullptr);
+    if (gate != up) add(up, handles.up, nullptr);
+    if (down != nullptr) add(down, handles.down, nullptr);
+  }
+}
+
+/// The plan needs all of a model's stacks, so it waits for the one that ends the buffer.
+int place_stack(ggml::Buffer* buffer, Tensor* stack) {
+  if (stack->view_src != nullptr) return ggml::kSuccess;
+  const bool is_placed = succeeds("cannot spread the experts", [&] {
+    const char* base = static_cast<char*>(ggml::backend_buffer_get_base(buffer));
+    if (stack->data == base) loading.stacks.clear();
+    loading.stacks.push_back(stack);
+    const size_t end = static_cast<char*>(stack->data) - base + ggml::nbytes(stack);
+    if (end + ggml::backend_buft_get_alignment(ranks_type()) <=
+        ggml::backend_buffer_get_size(buffer))
+      return;
+    spread_experts(std::move(loading.stacks));
+    loading = {};
+  });
+  return is_placed ? ggml::kSuccess : ggml::kAllocationFailed;
+}
+
+ggml::Buffer* allocate_on_ranks(ggml::BufferType* type, size_t bytes) {
+  // ggml wants an address for each tensor, although nothing is there. No process can map these.
+  static std::atomic<uintptr_t> next_address{uintptr_t{1} << 62};
+  const uintptr_t base = next_address.fetch_add((bytes / 64 + 1) * 64);
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  ggml::Buffer* buffer =
+      reinterpret_cast<OwnType*>(type)->make_buffer(reinterpret_cast<void*>(base), bytes);
+  const ggml::BufferSlots& slots = *ggml::buffer_slots;
+  // The CPU's other functions would touch those addresses.
+  const auto get_base = slots.get_base.in(buffer);
+  std::fill_n(reinterpret_cast<void**>(buffer), slots.type.word, nullptr);
+  slots.get_base.in(buffer) = get_base;
+  slots.init_tensor.in(buffer) = place_stack;
+  slots.get_tensor.in(buffer) = read_through_store;
+  slots.set_tensor.in(buffer) = [](ggml::Buffer*, Tensor* stack, const void* data, size_t offset,
+                                   size_t count) {
+    succeeds("cannot hand weights to the ranks", [&] {
+      weight_store().write_spread(stack->root(), stack->view_offs + offset, data, count);
+    });
+  };
+  slots.clear.in(buffer) = [](ggml::Buffer*, uint8_t) {};
+  ggml::slots.free_buffer.in(buffer) = [](ggml::Buffer* self) { weight_store().forget(self); };
+  return buffer;
+}
+
 }  // namespace
 
 bool has_ranks() {
   // It must not change while a model is placed, so only the first answer is the file's.
-  static const bool may_lead =
-      claim_file() != nullptr && found_ranks(access(claim_file(), F_OK) == 0);
+  static const bool may_lead = [] {
+    if (claim_file() == nullptr) return false;
+    if (access(claim_file(), F_OK) == 0) return true;
+    std::fprintf(stderr, "moemesh: %s, so this one runs alone\n", kTaken);
+    return false;
+  }();
   return may_lead;
 }
 
-void note_experts_per_token(int64_t count) { experts_per_token = std::max<int64_t>(count, 1); }
+ggml::BufferType* ranks_type() {
+  if (!has_ranks() || !ggml::buffer_slots) return nullptr;
+  static OwnType type("moemesh_ranks", allocate_on_ranks);
+  return type.get();
+}
 
-std::vector<ggml_tensor*> spread_experts(std::vector<ggml_tensor*>& tensors,
-                                         std::list<Packed>& packed) {
-  if (!take_ranks()) return {};
-  const std::vector<ggml_tensor*> all = tensors;
-  const auto others =
-      std::stable_partition(tensors.begin(), tensors.end(), [&](const ggml_tensor* tensor) {
-        return is_stack_of_experts(*tensor) &&
-               std::ranges::count(all, tensor, &ggml_tensor::view_src) == 0;
-      });
-  const std::vector<Stacks> groups = group_stacks({tensors.begin(), others});
-  tensors.erase(tensors.begin(), others);
-  if (groups.empty()) return {};
-  int64_t other_bytes = 0;
-  for (const ggml_tensor* tensor : tensors)
-    other_bytes += static_cast<int64_t>(ggml_nbytes(tensor));
-
-  std::vector<ggml_tensor*> spread;
-  auto group = groups.begin();
-  for (const moemesh_experts& handles : reserve_on_ranks(groups, other_bytes)) {
-    const Stacks& stacks = *group++;
-    const auto add = [&](ggml_tensor* stack, moemesh_weights* first, moemesh_weights* second) {
-      packed.emplace_back(*spread.emplace_back(stack), OwnedWeights(first), OwnedWeights(second),
-                          stacks.down);
-    };
-    const bool is_fused = stacks.gate == stacks.up;
-    if (stacks.gate != nullptr) add(stacks.gate, handles.gate, is_fused ? handles.up : nullptr);
-    if (!is_fused) add(stacks.up, handles.up, nullptr);
-    if (stacks.down != nullptr) add(stacks.down, handles.down, nullptr);
+bool belongs_on_ranks(const Tensor& node, const Tensor& weights) {
+  if (&weights == node.src[0] && op_of(node) == Op::MulMatId && is_product(node)) {
+    loading.experts_per_token = node.ne[1];
+    return true;
   }
-  return spread;
+  loading.other_bytes[weights.name.data()] = static_cast<int64_t>(ggml::nbytes(&weights));
+  return false;
+}
+
+void dismiss_ranks() {
+  const char* launched = std::getenv("MOEMESH_LLAMA_LAUNCHED");
+  if (launched == nullptr || std::atol(launched) != getpid() || claim_file() == nullptr) return;
+  if (unlink(claim_file()) == 0) moemesh_lead(nullptr, nullptr);
 }
 
 void check_threads(int threads) {

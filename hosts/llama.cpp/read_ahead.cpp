@@ -1,9 +1,7 @@
 #include "read_ahead.h"
 
-#include <algorithm>
 #include <utility>
 
-#include "buffers.h"
 #include "os_memory.h"
 
 namespace moemesh::llama {
@@ -19,14 +17,9 @@ bool ReadAhead::is_paging() {
   return true;
 }
 
-void ReadAhead::request(const ggml_tensor& ids, std::initializer_list<const ggml_tensor*> stacks) {
-  const auto is_in_place = [](const ggml_tensor* stack) {
-    return stack != nullptr && packed_form(*stack) == nullptr;
-  };
-  const auto* first = std::ranges::find_if(stacks, is_in_place);
-  if (first == stacks.end() || !is_paging()) return;
-
-  const int64_t experts = (*first)->ne[2];
+void ReadAhead::request(const Tensor& ids, std::span<const Tensor* const> stacks) {
+  if (!is_paging()) return;
+  const int64_t experts = stacks[0]->ne[2];
   is_chosen_.assign(experts, false);
   for (int64_t token = 0; token < ids.ne[1]; ++token) {
     const char* row = static_cast<const char*>(ids.data) + token * ids.nb[1];
@@ -35,8 +28,8 @@ void ReadAhead::request(const ggml_tensor& ids, std::initializer_list<const ggml
       if (expert >= 0 && expert < experts) is_chosen_[expert] = true;
     }
   }
-  for (const ggml_tensor* stack : stacks) {
-    for (int64_t expert = 0; expert < experts && is_in_place(stack); ++expert) {
+  for (const Tensor* stack : stacks) {
+    for (int64_t expert = 0; expert < experts; ++expert) {
       if (!is_chosen_[expert]) continue;
       request_pages(static_cast<const char*>(stack->data) + expert * stack->nb[2], stack->nb[2]);
     }

@@ -2,17 +2,17 @@
 // small piece after another.
 #pragma once
 
-#include <ggml.h>
-
-#include <initializer_list>
+#include <span>
 #include <vector>
+
+#include "library.h"
 
 namespace moemesh::llama {
 
 class ReadAhead {
  public:
-  /// Skips null and packed stacks. Does nothing while the model seems to be in memory.
-  void request(const ggml_tensor& ids, std::initializer_list<const ggml_tensor*> stacks);
+  /// Does nothing while the model seems to be in memory.
+  void request(const Tensor& ids, std::span<const Tensor* const> stacks);
 
  private:
   bool is_paging();

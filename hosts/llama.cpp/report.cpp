@@ -1,108 +1,126 @@
 #include "report.h"
 
-#include <array>
-#include <atomic>
-#include <cstdlib>
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <mutex>
-#include <string>
 #include <utility>
 
 #include "buffers.h"
-#include "claims.h"
+#include "ranks.h"
+#include "weight_store.h"
 
 namespace moemesh::llama {
 namespace {
 
-std::array<std::atomic<bool>, GGML_TYPE_COUNT> is_missing;
+using List = std::vector<std::string>;
 
-void append(std::string& list, const std::string& item) {
-  list += (list.empty() ? "" : ", ") + item;
+void append_count(List& list, int count, const char* noun) {
+  if (count > 0) list.push_back(fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s"));
 }
 
-void append_count(std::string& list, int count, const char* noun) {
-  if (count > 0) append(list, std::to_string(count) + " " + noun + (count == 1 ? "" : "s"));
+void append_bytes(List& list, size_t bytes, const char* state) {
+  const double mebibytes = static_cast<double>(bytes) / (1 << 20);
+  if (bytes > 0) list.push_back(fmt::format("{:.1f} MiB {}", mebibytes, state));
 }
 
-void append_bytes(std::string& list, size_t bytes, const char* state) {
-  char text[64];
-  std::snprintf(text, sizeof text, "%.1f MiB %s", static_cast<double>(bytes) / (1 << 20), state);
-  if (bytes > 0) append(list, text);
+std::string joined(const List& list, const char* if_empty) {
+  return list.empty() ? if_empty : fmt::to_string(fmt::join(list, ", "));
 }
 
-std::string missing_formats() {
-  std::string names;
-  for (int type = 0; type < GGML_TYPE_COUNT; ++type) {
-    if (is_missing[type].exchange(false)) append(names, ggml_type_name(ggml_type(type)));
+/// Whether the first step's slots go to our own sum, or to a GPU, which the scheduler prefers.
+bool is_summed_elsewhere(std::span<const Step> steps, std::span<const Tensor* const> left) {
+  if (steps.size() > 1) {
+    const auto* sum = std::get_if<SlotSum>(&steps[1].work);
+    return sum != nullptr && sum->slots == steps[0].result;
   }
-  return names.empty() ? "" : "; ggml keeps those in " + names;
+  const auto is_result = [&](const Tensor* source) {
+    return source != nullptr && &source->root() == steps[0].result;
+  };
+  return std::ranges::none_of(
+      left, [&](const Tensor* node) { return std::ranges::any_of(node->src, is_result); });
 }
 
 void print_unless_repeated(const std::string& text) {
-  static std::mutex mutex;
-  static std::string latest;
-  const std::lock_guard lock(mutex);
+  static auto* const latest = new std::pair<std::mutex, std::string>();
+  const std::lock_guard lock(latest->first);
   // Not through ggml's log, which many programs silence.
-  if (std::exchange(latest, text) != text) std::fputs(text.c_str(), stderr);
+  if (std::exchange(latest->second, text) != text) std::fputs(text.c_str(), stderr);
 }
 
 }  // namespace
 
-void note_missing_format(ggml_type type) { is_missing[type] = true; }
-
-void start_trace() {
-  static const char* const path = std::getenv("MOEMESH_LLAMA_TRACE");
-  static moemesh_trace* trace = nullptr;
-  if (path == nullptr || trace != nullptr) return;
-  check(moemesh_trace_start(&trace));
-  std::atexit(
-      [] { succeeds("cannot save the trace", [] { check(moemesh_trace_save(trace, path)); }); });
+void Report::count(std::span<const Step> steps, std::span<const Tensor* const> left,
+                   bool has_callback) {
+  ++graph_.parts;
+  graph_.has_callback = has_callback;
+  for (auto step = steps.begin(); step != steps.end(); ++step) {
+    if (const auto* layer = std::get_if<ExpertLayer>(&step->work)) {
+      const bool is_whole =
+          layer->routing_weights != nullptr || is_summed_elsewhere({step, steps.end()}, left);
+      ++(is_whole ? graph_.fused_layers : graph_.partly_fused_layers);
+      graph_.is_warm_up |= !is_whole && layer->ids->ne[0] == layer->up.weights->ne[2];
+    } else if (std::holds_alternative<Product>(step->work)) {
+      ++(step->ids() != nullptr ? graph_.expert_products : graph_.dense_products);
+    }
+    for (const Tensor* weights : step->weights()) count_weights(*weights);
+  }
+  for (const Tensor* node : left) {
+    const Op op = op_of(*node);
+    if (op != Op::MulMat && op != Op::MulMatId) continue;
+    const Tensor& weights = *node->src[0];
+    if (is_model_weight(weights) && !format_of(weights.type)) {
+      graph_.missing_formats.insert(ggml::type_name(weights.type));
+    }
+  }
 }
 
-void Report::count_layer(const ExpertLayer& layer) {
-  if (is_printed_) return;
-  ++(layer.routing_weights != nullptr ? fused_layers_ : partly_fused_layers_);
-  for (const Projection* part : {&layer.gate, &layer.up, &layer.down}) count_weights(part->weights);
+void Report::count_weights(const Tensor& weights) {
+  if (!graph_.weights.insert(weights.data).second) return;
+  const auto [packed, lacks_room, is_read_by_gpu] = weight_store().state_of(weights);
+  (packed == nullptr     ? graph_.in_place_bytes
+   : packed->is_spread() ? graph_.spread_bytes
+                         : graph_.packed_bytes) += ggml::nbytes(&weights);
+  if (packed != nullptr) graph_.extra_bytes += packed->extra_bytes();
+  graph_.lacks_room |= lacks_room;
+  graph_.is_read_by_gpu |= is_read_by_gpu;
 }
 
-void Report::count_product(const ggml_tensor& node) {
-  if (is_printed_) return;
-  ++(node.op == GGML_OP_MUL_MAT_ID ? expert_products_ : dense_products_);
-  count_weights(node.src[0]);
+void Report::end_graph(bool is_beside_gpu) {
+  if (graph_.parts == 0 || graph_.is_warm_up) return;
+  if (graph_.steps() > std::max(most_steps_, is_beside_gpu ? 0 : -1)) print();
 }
 
-void Report::count_weights(const ggml_tensor* weights) {
-  if (weights == nullptr || !counted_.insert(weights).second) return;
-  const Packed* packed = packed_form(*weights);
-  (packed == nullptr     ? in_place_bytes_
-   : packed->is_spread() ? spread_bytes_
-                         : packed_bytes_) += ggml_nbytes(weights);
-  if (packed != nullptr) extra_bytes_ += packed->extra_bytes();
+void Report::finish() {
+  if (graph_.parts > 0 && most_steps_ < 0) succeeds("cannot report", [&] { print(); });
 }
 
 void Report::print() {
-  if (std::exchange(is_printed_, true)) return;
-  std::string work;
-  append_count(work, fused_layers_, "fused expert layer");
-  append_count(work, partly_fused_layers_, "partly fused expert layer");
-  append_count(work, expert_products_, "expert product");
-  append_count(work, dense_products_, "dense product");
-  std::string weights;
-  append_bytes(weights, spread_bytes_, "on the ranks");
-  append_bytes(weights, packed_bytes_, "packed");
-  append_bytes(weights, extra_bytes_, "more for the fast layout (--pack compact saves that)");
-  append_bytes(weights, in_place_bytes_, "in place");
+  most_steps_ = graph_.steps();
+  List steps;
+  append_count(steps, graph_.fused_layers, "fused expert layer");
+  append_count(steps, graph_.partly_fused_layers, "partly fused expert layer");
+  append_count(steps, graph_.expert_products, "expert product");
+  append_count(steps, graph_.dense_products, "dense product");
+  std::string work = joined(steps, "nothing");
+  if (graph_.is_read_by_gpu) work += "; large batches stay with the GPU";
+  if (graph_.has_callback) work += "; a callback reads the nodes, so none are fused";
 
-  if (work.empty()) {
-    work = "nothing";
-    weights = "none on the CPU that it can multiply faster";
-  } else if (is_beside_gpu()) {
-    work += "; large batches stay with the GPU";
-  } else if (in_place_bytes_ > 0 && has_lacked_room()) {
-    weights += " for lack of memory";
+  List sizes;
+  append_bytes(sizes, graph_.spread_bytes, "on the ranks");
+  append_bytes(sizes, graph_.packed_bytes, "packed");
+  append_bytes(sizes, graph_.extra_bytes, "more for the fast layout (--pack compact saves that)");
+  append_bytes(sizes, graph_.in_place_bytes, "in place");
+  std::string weights = joined(sizes, "none on the CPU that it can multiply faster");
+  if (graph_.lacks_room) weights += " for lack of memory";
+  if (!graph_.missing_formats.empty()) {
+    weights += fmt::format("; ggml keeps those in {}", fmt::join(graph_.missing_formats, ", "));
   }
-  if (has_callback_) work += "; a callback reads the nodes, so none are fused";
-  print_unless_repeated("moemesh: took over " + work + "\nmoemesh: weights: " + weights +
-                        missing_formats() + "\n");
+  if (has_ranks() && graph_.spread_bytes == 0 && graph_.steps() > graph_.dense_products) {
+    weights += "; the other ranks get none while llama.cpp's repacking is off";
+  }
+  print_unless_repeated(
+      fmt::format("moemesh: took over {}\nmoemesh: weights: {}\n", work, weights));
 }
 
 }  // namespace moemesh::llama

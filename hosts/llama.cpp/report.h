@@ -1,41 +1,51 @@
-// The two lines that tell the user what we took over. They count what a context's first graph ran.
+// The lines that tell the user what we took over in a context's graph.
 #pragma once
 
-#include <unordered_set>
+#include <set>
+#include <string>
 
-#include "fusion.h"
+#include "steps.h"
 
 namespace moemesh::llama {
 
-/// The model has weights of this type, which the library lacks.
-void note_missing_format(ggml_type type);
-
-/// If --trace names a file, records the library's calls and writes them there at exit.
-void start_trace();
-
 class Report {
  public:
-  void count_layer(const ExpertLayer& layer);
-  void count_product(const ggml_tensor& node);
-  void note_callback() { has_callback_ = true; }
-
-  /// Only the first call prints, and not if the process has just printed the same.
-  void print();
+  void start_graph() { graph_ = {}; }
+  /// One part of the graph: our steps, and the nodes that ggml computes.
+  void count(std::span<const Step> steps, std::span<const Tensor* const> left, bool has_callback);
+  /// Prints if we took more than in any graph before. A GPU may leave us only the small batches.
+  void end_graph(bool is_beside_gpu);
+  /// Prints if nothing has been printed.
+  void finish();
 
  private:
-  void count_weights(const ggml_tensor* weights);
+  struct Counts {
+    int parts = 0;
+    int fused_layers = 0;
+    int partly_fused_layers = 0;
+    int expert_products = 0;
+    int dense_products = 0;
+    size_t packed_bytes = 0;
+    size_t extra_bytes = 0;
+    size_t in_place_bytes = 0;
+    size_t spread_bytes = 0;
+    bool is_warm_up = false;  ///< Some versions then run all experts, and sum only a few.
+    bool has_callback = false;
+    bool lacks_room = false;
+    bool is_read_by_gpu = false;
+    std::set<const void*> weights;
+    std::set<std::string> missing_formats;
 
-  bool is_printed_ = false;
-  bool has_callback_ = false;
-  int fused_layers_ = 0;
-  int partly_fused_layers_ = 0;
-  int expert_products_ = 0;
-  int dense_products_ = 0;
-  size_t packed_bytes_ = 0;
-  size_t extra_bytes_ = 0;
-  size_t in_place_bytes_ = 0;
-  size_t spread_bytes_ = 0;
-  std::unordered_set<const ggml_tensor*> counted_;
+    [[nodiscard]] int steps() const {
+      return fused_layers + partly_fused_layers + expert_products + dense_products;
+    }
+  };
+
+  void count_weights(const Tensor& weights);
+  void print();
+
+  Counts graph_;
+  int most_steps_ = -1;
 };
 
 }  // namespace moemesh::llama

@@ -163,7 +163,7 @@ MOEMESH_API moemesh_status moemesh_weights_packed_bytes(const moemesh_weights* w
                                                         const moemesh_pack_options* options,
                                                         int64_t* bytes);
 
-/* The bytes that this process could still get, within its cgroup's limit. */
+/* The bytes that this process could still get, within its cgroup's limit and `ulimit`. */
 MOEMESH_API moemesh_status moemesh_available_memory(int64_t* bytes);
 
 /* The fast layout, if these weights have one and a model of `model_bytes` such weights would fit in
@@ -211,6 +211,11 @@ MOEMESH_API moemesh_status moemesh_recorder_argument(moemesh_recorder* recorder,
                                                      const moemesh_array* like,
                                                      const moemesh_array** argument);
 
+/* The same for weights, so that one program serves all layers of one shape. */
+MOEMESH_API moemesh_status moemesh_recorder_weights_argument(moemesh_recorder* recorder,
+                                                             const moemesh_weights* like,
+                                                             moemesh_weights** argument);
+
 /* A part of a placeholder that starts `offset` bytes into it, with the shape and strides of `like`.
  * It costs nothing in a run. */
 MOEMESH_API moemesh_status moemesh_recorder_view(moemesh_recorder* recorder,
@@ -228,10 +233,21 @@ MOEMESH_API moemesh_status moemesh_recorder_finish(moemesh_recorder* recorder,
                                                    moemesh_program** program);
 MOEMESH_API void moemesh_recorder_free(moemesh_recorder* recorder);
 
+/* One of the two is null. */
+typedef struct moemesh_argument {
+  const moemesh_array* array;
+  const moemesh_weights* weights;
+} moemesh_argument;
+
 /* The results are what the ops write to the arguments. */
 MOEMESH_API moemesh_status moemesh_program_run(moemesh_context* context,
                                                const moemesh_program* program,
-                                               const moemesh_array* arguments, int64_t count);
+                                               const moemesh_argument* arguments, int64_t count);
+/* Plans that run and takes its memory now, while a failure can still be handled. */
+MOEMESH_API moemesh_status moemesh_program_prepare(moemesh_context* context,
+                                                   const moemesh_program* program,
+                                                   const moemesh_argument* arguments,
+                                                   int64_t count);
 MOEMESH_API void moemesh_program_free(moemesh_program* program);
 
 /* ---- Experts on several ranks ----

@@ -20,4 +20,7 @@ MOEMESH_API void save_npy(const std::string& path, const Tensor& tensor);
 MOEMESH_API void write_file(const std::string& path,
                             std::initializer_list<std::string_view> pieces);
 
+/// Throws what write_file() would for this path, and changes nothing. Call it before long work.
+MOEMESH_API void require_writable(const std::string& path);
+
 }  // namespace moemesh

@@ -37,6 +37,9 @@ class MOEMESH_API Program {
     return (*this)(std::span(arguments.begin(), arguments.size()));
   }
 
+  /// Plans such a run and takes its memory, so that a lack of it shows before anything is written.
+  void prepare(std::span<const Tensor> arguments) const;
+
   /// Whether a run writes to this argument.
   [[nodiscard]] bool writes(size_t argument) const;
 

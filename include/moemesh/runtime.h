@@ -63,8 +63,8 @@ struct Roofline {
 /// Takes about 0.1 s. `x_dtype` matters because bfloat16 inputs may use native products.
 MOEMESH_API Roofline measure_roofline(DType format, DType x_dtype = DType::Float32);
 
-/// The bytes that the process can still take without swapping, within every cgroup that it is in.
-/// Cached files count as available.
+/// The bytes that the process can still take without swapping, within `ulimit` and every cgroup
+/// that it is in. Cached files count as available.
 MOEMESH_API int64_t available_memory();
 
 MOEMESH_API const char* version();

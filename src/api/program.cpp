@@ -135,6 +135,12 @@ std::vector<Tensor> Program::operator()(std::span<const Tensor> arguments) const
   return results;
 }
 
+void Program::prepare(std::span<const Tensor> arguments) const {
+  api::Session session;
+  bind_arguments(*state_, arguments, session.fresh_bindings());
+  session.prepare_recorded(state_->recorded, state_->serial);
+}
+
 bool Program::writes(size_t argument) const { return state_->arguments.at(argument).is_written; }
 
 struct Compiled::State {

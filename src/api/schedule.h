@@ -25,6 +25,7 @@ class Schedule {
            std::span<const Tensor* const> placed, std::span<Tensor> results);
 
   [[nodiscard]] const program::Program& program() const { return *program_; }
+  [[nodiscard]] int64_t arena_bytes() const { return memory_.arena().bytes; }
   /// About how much memory it holds, in stages and nodes.
   [[nodiscard]] int64_t weight() const { return weight_; }
 

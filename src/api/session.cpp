@@ -130,7 +130,8 @@ void Session::run_kernel(const OpType& op, Arguments arguments, Arithmetic arith
   kept().inner_crew.trim();
 }
 
-void Session::run_recorded(const Recorded& recorded, int64_t serial, std::span<Tensor> results) {
+std::shared_ptr<Session::Entry> Session::entry_for_recorded(const Recorded& recorded,
+                                                            int64_t serial) {
   Bindings& bindings = kept().bindings;
   for (const Tensor& constant : recorded.constants) bindings.leaves.push_back(&constant);
   for (const Tensor& constant : recorded.placed_constants) bindings.placed.push_back(&constant);
@@ -140,7 +141,17 @@ void Session::run_recorded(const Recorded& recorded, int64_t serial, std::span<T
   for (int place = 0; place < std::ssize(program.given); ++place) {
     if (!program.buffers[program.given[place]].written_as.empty()) kept().written.push_back(place);
   }
-  const auto entry = entry_for_bindings([&] { return Recorded{recorded.program, {}, {}}; });
+  return entry_for_bindings([&] { return Recorded{recorded.program, {}, {}}; });
+}
+
+void Session::prepare_recorded(const Recorded& recorded, int64_t serial) {
+  const int64_t bytes = entry_for_recorded(recorded, serial)->schedule.arena_bytes();
+  workers::CrewLease(settings_).crew().arena(bytes);
+}
+
+void Session::run_recorded(const Recorded& recorded, int64_t serial, std::span<Tensor> results) {
+  const auto entry = entry_for_recorded(recorded, serial);
+  const Bindings& bindings = kept().bindings;
   entry->schedule.run(*this, workers::CrewLease(settings_).crew(), bindings.leaves, bindings.placed,
                       results);
 }

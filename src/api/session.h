@@ -29,6 +29,8 @@ class Session {
   [[nodiscard]] Bindings& fresh_bindings();
   /// Runs that program on them. No other has its `serial` number.
   void run_recorded(const Recorded& recorded, int64_t serial, std::span<Tensor> results);
+  /// Only plans it, and grows the arena.
+  void prepare_recorded(const Recorded& recorded, int64_t serial);
 
  private:
   struct Entry {
@@ -55,6 +57,7 @@ class Session {
   void bind_op(const OpType& op, Arguments arguments, Arithmetic arithmetic, bool is_kernel);
   template <class Record>
   std::shared_ptr<Entry> entry_for_bindings(const Record& record);
+  std::shared_ptr<Entry> entry_for_recorded(const Recorded& recorded, int64_t serial);
   void make_room(int64_t weight) const;
 
   Settings settings_;

@@ -58,6 +58,26 @@ Tensor view_inside(const Tensor& whole, int64_t offset, const Tensor& like) {
       Tensor::view(nullptr, like.shape(), like.dtype(), like.byte_strides(), whole.owner()));
 }
 
+template <class Use>
+moemesh_status use_program(moemesh_context* context, const char* function,
+                           const moemesh_program* program, const moemesh_argument* arguments,
+                           int64_t count, const Use& use) {
+  return run_in(context, [&] {
+    // Its room serves this thread's next run.
+    thread_local std::vector<Tensor> spare;
+    std::vector<Tensor> tensors = std::move(spare);
+    const Arguments read(function);
+    if (read.within("count", count, 0, INT32_MAX) > 0) read.required("arguments", arguments);
+    for (const auto& [array, weights] : std::span(arguments, count)) {
+      tensors.push_back(weights != nullptr ? read.tensor("an argument", weights)
+                                           : read.tensor("an argument", array));
+    }
+    use(read.required("program", program).program, tensors);
+    tensors.clear();
+    spare = std::move(tensors);
+  });
+}
+
 }  // namespace
 }  // namespace moemesh::c_api
 
@@ -80,6 +100,16 @@ moemesh_status moemesh_recorder_argument(moemesh_recorder* recorder, const moeme
     read.result("argument", argument);
     read.give(recorder->builder->argument(read.outline("like", like)), argument);
   });
+}
+
+moemesh_status moemesh_recorder_weights_argument(moemesh_recorder* recorder,
+                                                 const moemesh_weights* like,
+                                                 moemesh_weights** argument) {
+  return moemesh::c_api::record(
+      recorder, "recorder_weights_argument", [&](const RecordedArguments& read) {
+        auto*& result = read.result("argument", argument);
+        result = new moemesh_weights{recorder->builder->argument(read.outline("like", like))};
+      });
 }
 
 moemesh_status moemesh_recorder_view(moemesh_recorder* recorder, const moemesh_array* whole,
@@ -113,20 +143,17 @@ moemesh_status moemesh_recorder_finish(moemesh_recorder* recorder, moemesh_progr
 void moemesh_recorder_free(moemesh_recorder* recorder) { delete recorder; }
 
 moemesh_status moemesh_program_run(moemesh_context* context, const moemesh_program* program,
-                                   const moemesh_array* arguments, int64_t count) {
-  return moemesh::c_api::run_in(context, [&] {
-    // Its room serves this thread's next run.
-    thread_local std::vector<moemesh::Tensor> spare;
-    std::vector<moemesh::Tensor> tensors = std::move(spare);
-    tensors.clear();
-    const moemesh::c_api::Arguments read("program_run");
-    if (read.within("count", count, 0, INT32_MAX) > 0) read.required("arguments", arguments);
-    for (int64_t index = 0; index < count; ++index) {
-      tensors.push_back(read.tensor("an argument", arguments + index));
-    }
-    read.required("program", program).program(tensors);
-    spare = std::move(tensors);
-  });
+                                   const moemesh_argument* arguments, int64_t count) {
+  return moemesh::c_api::use_program(
+      context, "program_run", program, arguments, count,
+      [](const moemesh::Program& known, const auto& tensors) { known(tensors); });
+}
+
+moemesh_status moemesh_program_prepare(moemesh_context* context, const moemesh_program* program,
+                                       const moemesh_argument* arguments, int64_t count) {
+  return moemesh::c_api::use_program(
+      context, "program_prepare", program, arguments, count,
+      [](const moemesh::Program& known, const auto& tensors) { known.prepare(tensors); });
 }
 
 void moemesh_program_free(moemesh_program* program) { delete program; }

@@ -1,4 +1,7 @@
 // How much memory the operating system would still give this process.
+#include <sys/resource.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <fstream>
 #include <limits>
@@ -57,10 +60,27 @@ int64_t available_in_group(const Controller& controller, const std::string& grou
   return limit - std::max<int64_t>(held, 0);
 }
 
+/// What `ulimit -v` and `ulimit -d` leave.
+int64_t available_address_space() {
+  int64_t all_pages = 0;
+  int64_t data_pages = 0;
+  int64_t skipped = 0;
+  std::ifstream("/proc/self/statm") >> all_pages >> skipped >> skipped >> skipped >> skipped >>
+      data_pages;
+  const auto left = [](auto resource, int64_t pages) {
+    rlimit limit{RLIM_INFINITY, RLIM_INFINITY};
+    getrlimit(resource, &limit);
+    return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur, kUnlimited)) -
+           pages * sysconf(_SC_PAGESIZE);
+  };
+  return std::min(left(RLIMIT_AS, all_pages), left(RLIMIT_DATA, data_pages));
+}
+
 }  // namespace
 
 int64_t available_memory() {
-  int64_t bytes = 1024 * field_in("/proc/meminfo", "MemAvailable:").value_or(0);
+  int64_t bytes = std::min(1024 * field_in("/proc/meminfo", "MemAvailable:").value_or(0),
+                           available_address_space());
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
     for (const Controller& controller : kControllers) {

@@ -63,18 +63,32 @@ io::Descriptor create_draft(const std::string& target, std::string& draft) {
   }
 }
 
+/// Returns whether there is such a file. If so, it can be written.
+bool inspect(const std::string& path, struct stat& old) {
+  if (path.find('\0') != std::string::npos) io::fail_in(path, "a path cannot hold a null byte");
+  if (stat(path.c_str(), &old) != 0) return false;
+  errno = EISDIR;
+  if (S_ISDIR(old.st_mode) || access(path.c_str(), W_OK) != 0) io::fail_with_errno(path, "write");
+  return true;
+}
+
 }  // namespace
 
-void write_file(const std::string& path, std::initializer_list<std::string_view> pieces) {
-  if (path.find('\0') != std::string::npos) io::fail_in(path, "a path cannot hold a null byte");
+void require_writable(const std::string& path) {
   struct stat old {};
-  const bool exists = stat(path.c_str(), &old) == 0;
+  if (inspect(path, old) && !S_ISREG(old.st_mode)) return;
+  std::string draft;
+  if (!create_draft(follow_links(path), draft).is_open()) io::fail_with_errno(path, "write");
+  unlink(draft.c_str());
+}
+
+void write_file(const std::string& path, std::initializer_list<std::string_view> pieces) {
+  struct stat old {};
+  const bool exists = inspect(path, old);
   if (exists && !S_ISREG(old.st_mode)) {
     // A pipe or a device must stay what it is.
     return write_pieces(io::Descriptor(open(path.c_str(), O_WRONLY | O_CLOEXEC)), path, pieces);
   }
-  if (exists && access(path.c_str(), W_OK) != 0) io::fail_with_errno(path, "write");
-
   require_allowed_size(path, pieces);
   const std::string target = follow_links(path);
   std::string draft;

@@ -38,10 +38,10 @@ def first_word_odds(port, text):
 
 
 @contextmanager
-def server(launcher, model, log, threads=2):
+def server(launcher, model, log, threads=2, folder=BIN, *others):
     """Yields the process and its port once the model is loaded."""
     options = ["-m", model, "-np", SLOTS, "-c", 30000 * SLOTS, "--chat-template", "chatml"]
-    command = (*launcher, BIN / "llama-server", *options, "-t", threads)
+    command = (*launcher, folder / "llama-server", *options, *others, "-t", threads)
     with serving(*command, log=log) as (process, port):
         wait_until(lambda: ask(port, "/health")[0] == 200)
         yield process, port

@@ -15,10 +15,9 @@ from installed import OPEN_MPI_SETTINGS, require, run  # noqa: E402
 
 
 @pytest.fixture(scope="session", autouse=True)
-def host(tmp_path_factory):
+def host():
     require(BIN.exists(), "llama.cpp, which `scripts/test llama` builds")
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
         for name, value in OPEN_MPI_SETTINGS.items():
             patch.setenv(name, value)
         yield

@@ -20,6 +20,7 @@
 #include <set>
 #include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 namespace {
@@ -29,8 +30,13 @@ constexpr int kLargeBatch = 32;
 std::map<std::string, std::string> options = {
     {"tokens", "12"},
     {"threads", "1"},
-    {"contexts", "1"},  // side by side, each on a thread of its own
-    {"loads", "1"},     // prints the memory that is in use after each
+    {"contexts", "1"},  // side by side, each on a
+                        // thread of its own
+    {"loads", "1"},
+    {"second_context", ""},  // the logits are those of a later context with
+                             // this many tokens
+    {"save", ""},            // the model is written to this file after its work
+    {"op_offload", "1"},
     {"mode", "mmap"},
     {"repack", "1"},
     {"lora", ""},
@@ -128,9 +134,23 @@ void decode(llama_context* context, int begin, int end, std::vector<float>& logi
   }
 }
 
-std::vector<float> run_context(llama_model* model, llama_adapter_lora* lora) {
+/// What malloc has handed out, and the bytes that are resident, locked and mapped.
+void print_memory() {
+  malloc_trim(0);
+  std::map<std::string, size_t> bytes;
+  std::ifstream status("/proc/self/status");
+  for (std::string name, rest; status >> name && std::getline(status, rest);) {
+    bytes[name] = 1024 * std::strtoul(rest.c_str(), nullptr, 10);
+  }
+  const struct mallinfo2 heap = mallinfo2();
+  std::printf("memory %zu %zu %zu %zu\n", heap.uordblks + heap.hblkhd, bytes["VmRSS:"],
+              bytes["VmLck:"], bytes["VmSize:"]);
+}
+
+std::vector<float> run_context(llama_model* model, llama_adapter_lora* lora, int length) {
   llama_context_params settings = llama_context_default_params();
-  settings.n_ctx = 256;
+  settings.n_ctx = length;
+  settings.op_offload = number("op_offload") != 0;
   settings.n_batch = settings.n_ubatch = 64;
   settings.n_threads = settings.n_threads_batch = number("threads");
   if (has("watch")) settings.cb_eval = watch;
@@ -146,6 +166,7 @@ std::vector<float> run_context(llama_model* model, llama_adapter_lora* lora) {
   for (int token = 0; token < number("tokens"); ++token) {
     decode(context.get(), token, token + 1, logits);
   }
+  print_memory();
   return logits;
 }
 
@@ -164,22 +185,20 @@ void run_model(const std::string& path, const std::string& output) {
       has("lora") ? llama_adapter_lora_init(model.get(), options.at("lora").c_str()) : nullptr;
   require(lora != nullptr || !has("lora"), "cannot load the adapter");
 
+  int length = 256;
+  if (has("second_context")) {
+    run_context(model.get(), lora, std::exchange(length, number("second_context")));
+  }
   std::vector<std::future<std::vector<float>>> runs(number("contexts"));
-  for (auto& run : runs) run = std::async(std::launch::async, run_context, model.get(), lora);
+  for (auto& run : runs) {
+    run = std::async(std::launch::async, run_context, model.get(), lora, length);
+  }
   std::ofstream file(output, std::ios::binary);
   for (auto& run : runs) {
     const std::vector<float> logits = run.get();
     file.write(reinterpret_cast<const char*>(logits.data()), logits.size() * sizeof(float));
   }
-}
-
-/// What malloc has handed out, and the resident pages, which include other mappings.
-void print_memory() {
-  malloc_trim(0);
-  size_t pages = 0;
-  std::ifstream("/proc/self/statm") >> pages >> pages;
-  const struct mallinfo2 heap = mallinfo2();
-  std::printf("memory %zu %zu\n", heap.uordblks + heap.hblkhd, pages * getpagesize());
+  if (has("save")) llama_model_save_to_file(model.get(), options.at("save").c_str());
 }
 
 void log_message(ggml_log_level, const char* text, void*) { std::fputs(text, stderr); }
@@ -203,7 +222,6 @@ int main(int argc, char** argv) try {
   for (int model = word + 1; model < argc; ++model) {
     for (int load = 0; load < number("loads"); ++load) {
       run_model(argv[model], std::string(argv[model]) + "." + argv[word]);
-      print_memory();
     }
     std::fputs("driver: a model is done\n", stderr);
   }

@@ -1,5 +1,5 @@
-// Builds expert layers from ggml's ops, in forms that llama.cpp's own test models lack, and
-// prints how far the result with moemesh in the scheduler lies from ggml's alone.
+// Builds expert layers from ggml's ops, in forms that llama.cpp's own test models lack, and prints
+// a line of results for each. It knows nothing of moemesh.
 //
 //   graphs 'WORD...'...
 #include <ggml-cpp.h>
@@ -39,6 +39,14 @@ class Layer {
     }
     ggml_tensor* hidden = activation(node);
     node = project("down", hidden, kHidden);
+    // Only the altered hosts know these.
+    if (has("new-source")) last_product_->src[5] = routing_;
+    if (has("new-parameter")) last_product_->op_params[9] = 1;
+    if (has("new-flag")) last_product_->flags |= 1 << 20;
+    if (has("late-weights")) {
+      expand(node);
+      weights = ggml_sqr(ops(), weights);
+    }
     if (has("norm")) node = ggml_rms_norm(ops(), node, 1e-6F);
     if (!has("weight-input")) node = ggml_mul(ops(), node, weights);
     outputs_ = {sum(expand(node))};
@@ -47,39 +55,70 @@ class Layer {
     for (ggml_tensor* output : outputs_) ggml_set_output(output);
   }
 
-  /// Empty if the graph fails.
-  std::vector<float> run(std::vector<ggml_backend_t> backends) {
-    const ggml_backend_buffer_ptr buffer(
-        ggml_backend_alloc_ctx_tensors(weights_.get(), backends[0]));
-    ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
-    const ggml_backend_sched_ptr scheduler(ggml_backend_sched_new(
-        backends.data(), nullptr, backends.size(), GGML_DEFAULT_GRAPH_SIZE, false, true));
+  /// Returns whether the graph succeeded.
+  bool run(ggml_backend_t cpu) {
+    // As llama.cpp does, it offers the stacks to the CPU's extra types first.
+    const ggml_backend_buffer_ptr buffers[] = {
+        allocate(stacks_.get(), type_for_stacks(cpu)),
+        allocate(weights_.get(), ggml_backend_cpu_buffer_type())};
+    const ggml_backend_sched_ptr scheduler(
+        ggml_backend_sched_new(&cpu, nullptr, 1, GGML_DEFAULT_GRAPH_SIZE, false, true));
     ggml_backend_sched_alloc_graph(scheduler.get(), graph_);
-    for (ggml_tensor* tensor = ggml_get_first_tensor(weights_.get()); tensor != nullptr;
-         tensor = ggml_get_next_tensor(weights_.get(), tensor)) {
-      fill(tensor, tensor->ne[2] > 1 ? 0.3F : 1);
-    }
-    fill(x_, 1);
-    fill(routing_, 1);
-    std::vector<int32_t> ids(kExperts * kTokens);
-    for (int32_t& id : ids) id = random_() % kExperts;
-    if (has("skipped-slot")) ids[kExperts] = -1;
-    if (has("bad-id") && backends.size() > 1) ids[0] = kExperts;
-    ggml_backend_tensor_set(ranking_, ids.data(), 0, ggml_nbytes(ranking_));
-
-    std::vector<float> values;
-    if (ggml_backend_sched_graph_compute(scheduler.get(), graph_) != GGML_STATUS_SUCCESS) return {};
-    for (ggml_tensor* output : outputs_) {
-      values.resize(values.size() + ggml_nelements(output));
-      ggml_backend_tensor_get(output, &values.back() + 1 - ggml_nelements(output), 0,
-                              ggml_nbytes(output));
-    }
-    return values;
+    fill_all(weights_.get(), 1);
+    fill_all(stacks_.get(), 0.3F);
+    if (!compute(scheduler.get())) return false;
+    if (has("read-back")) print_stack(ggml_get_first_tensor(stacks_.get()));
+    if (has("rewritten")) fill_all(stacks_.get(), 0.2F);
+    return !has("rewritten") || compute(scheduler.get());
   }
 
  private:
   static ggml_context* make_context() { return ggml_init({size_t{1} << 20, nullptr, true}); }
   ggml_context* ops() { return ops_.get(); }
+
+  static ggml_backend_buffer_ptr allocate(ggml_context* tensors, ggml_backend_buffer_type_t type) {
+    ggml_backend_buffer_ptr buffer(ggml_backend_alloc_ctx_tensors_from_buft(tensors, type));
+    if (buffer) ggml_backend_buffer_set_usage(buffer.get(), GGML_BACKEND_BUFFER_USAGE_WEIGHTS);
+    return buffer;
+  }
+
+  ggml_backend_buffer_type_t type_for_stacks(ggml_backend_t cpu) {
+    ggml_backend_dev_t device = ggml_backend_get_device(cpu);
+    const auto extra_types =
+        reinterpret_cast<ggml_backend_dev_get_extra_bufts_t>(ggml_backend_reg_get_proc_address(
+            ggml_backend_dev_backend_reg(device), "ggml_backend_dev_get_extra_bufts"));
+    for (ggml_backend_buffer_type_t* type = extra_types(device); *type != nullptr; ++type) {
+      const ggml_backend_buffer_ptr empty(ggml_backend_buft_alloc_buffer(*type, 0));
+      last_product_->src[0]->buffer = empty.get();
+      const bool is_accepted = ggml_backend_dev_supports_op(device, last_product_);
+      last_product_->src[0]->buffer = nullptr;
+      if (is_accepted) return *type;
+    }
+    return ggml_backend_cpu_buffer_type();
+  }
+
+  bool compute(ggml_backend_sched_t scheduler) {
+    fill(x_, 1);
+    fill(routing_, 1);
+    std::vector<int32_t> ids(kExperts * kTokens);
+    for (int32_t& id : ids) id = random_() % kExperts;
+    if (has("skipped-slot")) ids[kExperts] = -1;
+    if (has("bad-id")) ids[0] = kExperts;
+    ggml_backend_tensor_set(ranking_, ids.data(), 0, ggml_nbytes(ranking_));
+    if (ggml_backend_sched_graph_compute(scheduler, graph_) != GGML_STATUS_SUCCESS) return false;
+    for (ggml_tensor* output : outputs_) {
+      std::vector<float> values(ggml_nelements(output));
+      ggml_backend_tensor_get(output, values.data(), 0, ggml_nbytes(output));
+      for (const float value : values) std::printf("%.9g ", value);
+    }
+    return true;
+  }
+
+  static void print_stack(const ggml_tensor* stack) {
+    std::vector<ggml_fp16_t> values(ggml_nelements(stack));
+    ggml_backend_tensor_get(stack, values.data(), 0, ggml_nbytes(stack));
+    for (const ggml_fp16_t value : values) std::printf("%.9g ", ggml_fp16_to_fp32(value));
+  }
 
   ggml_tensor* input(ggml_type type, int ne0, int ne1, int ne2) {
     ggml_tensor* tensor = ggml_new_tensor_3d(ops(), type, ne0, ne1, ne2);
@@ -93,10 +132,9 @@ class Layer {
   }
 
   ggml_tensor* project(const char* name, ggml_tensor* x, int rows) {
-    ggml_tensor* stack =
-        ggml_new_tensor_3d(weights_.get(), GGML_TYPE_F16, x->ne[0], rows, kExperts);
+    ggml_tensor* stack = ggml_new_tensor_3d(stacks_.get(), GGML_TYPE_F16, x->ne[0], rows, kExperts);
     ggml_format_name(stack, has("unnamed") ? "%s" : "blk.0.ffn_%s_exps.weight", name);
-    ggml_tensor* node = ggml_mul_mat_id(ops(), stack, x, ids_);
+    ggml_tensor* node = last_product_ = ggml_mul_mat_id(ops(), stack, x, ids_);
     if (has("scale")) {
       ggml_tensor* scale = ggml_new_tensor_1d(weights_.get(), GGML_TYPE_F32, kExperts);
       scale = ggml_reshape_3d(ops(), scale, 1, kExperts, 1);
@@ -132,6 +170,8 @@ class Layer {
       return ggml_mul(ops(), ggml_mul(ops(), soft_limit(gate, 4), ggml_sigmoid(ops(), gate)),
                       has("soft-up") ? soft_limit(up, 7) : up);
     }
+    if (has("silu-times-up")) return ggml_mul(ops(), ggml_silu(ops(), gate), up);
+    if (has("up-times-silu")) return ggml_mul(ops(), up, ggml_silu(ops(), gate));
     return ggml_swiglu_split(ops(), gate, up);
   }
 
@@ -159,33 +199,32 @@ class Layer {
     ggml_backend_tensor_set(tensor, bytes.data(), 0, bytes.size());
   }
 
-  ggml_context_ptr ops_{make_context()}, weights_{make_context()};
+  void fill_all(ggml_context* tensors, float deviation) {
+    for (ggml_tensor* tensor = ggml_get_first_tensor(tensors); tensor != nullptr;
+         tensor = ggml_get_next_tensor(tensors, tensor)) {
+      fill(tensor, deviation);
+    }
+  }
+
+  ggml_context_ptr ops_{make_context()}, weights_{make_context()}, stacks_{make_context()};
   ggml_cgraph* graph_ = ggml_new_graph(ops());
   std::mt19937 random_;
   int slots_, width_;
   ggml_tensor *x_, *ranking_, *routing_, *ids_;
+  ggml_tensor* last_product_ = nullptr;
   std::vector<ggml_tensor*> outputs_;
 };
 
-bool compare(const char* form) {
+bool print_results(const char* form) {
   std::istringstream text(form);
   words = {std::istream_iterator<std::string>(text), {}};
-  const ggml_backend_ptr cpu(ggml_backend_init_by_name("CPU", nullptr));
-  const ggml_backend_ptr moemesh(ggml_backend_init_by_name("moemesh", nullptr));
-  if (!moemesh) return false;
-  const std::vector<float> expected = Layer().run({cpu.get()});
-  const std::vector<float> result = Layer().run({moemesh.get(), cpu.get()});
-  if (result.empty()) return false;
-  double error = 0;
-  double size = 0;
-  for (size_t index = 0; index < expected.size(); ++index) {
-    error += std::pow(result[index] - expected[index], 2);
-    size += std::pow(expected[index], 2);
-  }
-  std::printf("%g\n", std::sqrt(error / size));
-  return true;
+  const ggml_backend_ptr cpu(ggml_backend_init_by_type(GGML_BACKEND_DEVICE_TYPE_CPU, nullptr));
+  return Layer().run(cpu.get()) && std::puts("") >= 0;
 }
 
 }  // namespace
 
-int main(int argc, char** argv) { return std::all_of(argv + 1, argv + argc, compare) ? 0 : 1; }
+int main(int argc, char** argv) {
+  if (ggml_backend_dev_count() == 0) ggml_backend_load_all();
+  return std::all_of(argv + 1, argv + argc, print_results) ? 0 : 1;
+}

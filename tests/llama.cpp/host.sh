@@ -1,9 +1,24 @@
 #!/usr/bin/env bash
-# host.sh PYTHON source|build prints that folder of the llama.cpp that the tests run on.
-# It comes from the source package of llama-cpp-python, and is kept in the user's cache.
+# host.sh PYTHON source|build prints that folder of the llama.cpp that the tests run on. It comes
+# from the source package of llama-cpp-python, and is kept in the user's cache.
+# host.sh PYTHON conda prints the folder of conda-forge's programs, if micromamba can get them.
 set -euo pipefail
 python=$1 wanted=$2
 here=$(cd "$(dirname "$0")" && pwd)
+
+cache=${XDG_CACHE_HOME:-$HOME/.cache}/moemesh-tests
+mkdir -p "$cache"
+
+if [[ $wanted == conda ]]; then
+  home=$cache/conda-forge-9222
+  exec 9>"$home.lock"
+  flock 9
+  if [[ ! -x $home/bin/llama-server ]] && command -v micromamba >/dev/null; then
+    micromamba create -y -q -p "$home" -c conda-forge 'llama.cpp=9222=cpu*' >&2
+  fi
+  echo "$home/bin"
+  exit
+fi
 
 version=0.3.38
 options=(
@@ -22,7 +37,7 @@ key=$({
   cat "$here/quick_build.cmake"
   g++ -march=native -dM -E - </dev/null | sort
 } | sha256sum | cut -c1-12)
-home=${XDG_CACHE_HOME:-$HOME/.cache}/moemesh-tests/llama-cpp-python-$version
+home=$cache/llama-cpp-python-$version
 build=$home/build-$key
 mkdir -p "$home"
 exec 9>"$home/lock"

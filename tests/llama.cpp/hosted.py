@@ -28,11 +28,15 @@ def on_ranks(count, *options, each=()):
     return (*MPIRUN, "-n", count, *each, *LAUNCH, *options)
 
 
-def compile_program(name, folder):
-    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-pthread", "-rdynamic"]
-    flags += [f"-isystem{SOURCE / part}" for part in ("include", "ggml/include", "ggml/src")]
-    libraries = [f"-L{BIN}", f"-Wl,-rpath,{BIN}", "-lllama", "-lggml", "-lggml-base", "-lggml-rpc"]
-    run("c++", *flags, Path(__file__).parent / f"{name}.cpp", *libraries, "-o", folder / name)
+def compile_program(name, folder, source=SOURCE, libraries=BIN):
+    """Also makes NAME.so, whose main() an interpreter can call."""
+    flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-fPIC", "-c", "-o", folder / f"{name}.o"]
+    flags += [f"-isystem{source / part}" for part in ("include", "ggml/include", "ggml/src")]
+    run("c++", *flags, Path(__file__).parent / f"{name}.cpp")
+    found = [libraries / f"lib{each}.so" for each in ("llama", "ggml", "ggml-base", "ggml-rpc")]
+    link = ["c++", folder / f"{name}.o", *filter(Path.exists, found), f"-Wl,-rpath,{libraries}"]
+    run(*link, "-pthread", "-rdynamic", "-o", folder / name)
+    run(*link, "-pthread", "-shared", "-o", folder / f"{name}.so")
     return folder / name
 
 
@@ -87,6 +91,22 @@ class Driver:
             logits.append(np.fromfile(path, np.float32).reshape(contexts, 2, tokens, -1))
             path.unlink()
         return Run(logits, result.stdout, result.stderr)
+
+
+@dataclass
+class Graphs:
+    program: Path
+
+    def __call__(self, launcher, *forms, **options):
+        """The results for each form, and what was said."""
+        result = run(*launcher, self.program, *forms, **options)
+        return [np.array(line.split(), float) for line in result.stdout.splitlines()], result.stderr
+
+    def errors(self, launcher, *forms, **options):
+        """The same, as errors beside ggml alone."""
+        theirs, (ours, stderr) = self((), *forms, **options)[0], self(launcher, *forms, **options)
+        assert len(ours) == len(forms)
+        return [error(*pair) for pair in zip(ours, theirs, strict=True)], stderr
 
 
 @contextlib.contextmanager

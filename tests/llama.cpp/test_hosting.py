@@ -1,16 +1,14 @@
 """The ways in which programs load and use a model."""
 
-import os
 import re
-import resource
 
 import gguf
 import numpy as np
 import pytest
 
-from gguf_files import LAYERS, TOP_K, write_lora, write_model
+from gguf_files import LAYERS, rewrite, write_lora, write_model
 from hosted import BIN, LAUNCH, TOLERANCE, error, taken_over, weights
-from installed import require, run
+from installed import run
 
 ALL_FUSED = {"fused expert layer": LAYERS, "dense product": 4 * LAYERS + 1}
 
@@ -23,7 +21,6 @@ def test_load_modes(driver, model, expected, mode, pack):
     assert taken_over(result.stderr) == ALL_FUSED
     assert list(weights(result.stderr)) == ["in place" if pack == "off" else "packed"]
     assert "CPU_REPACK model buffer" not in result.stderr
-    assert ("moemesh_mapped model buffer" in result.stderr) == (mode == "mmap")
 
 
 def test_split_files(driver, model, expected, tmp_path):
@@ -39,17 +36,6 @@ def test_neither_threads_nor_other_contexts_change_a_bit(driver, model):
     alone = driver(LAUNCH, model).logits[0][0]
     for logits in driver(LAUNCH, model, contexts=4, threads=3).logits[0]:
         np.testing.assert_array_equal(logits, alone)
-
-
-@pytest.mark.parametrize("mode", ["mmap", "none"])
-def test_reloading_leaks_nothing(driver, model, mode):
-    # Memory in a thread's cache would count as in use.
-    env = {"GLIBC_TUNABLES": "glibc.malloc.tcache_count=0"}
-    result = driver(LAUNCH, model, mode=mode, loads=8, tokens=2, env=env)
-    memory = np.array(re.findall(r"^memory (\d+) (\d+)$", result.stdout, re.M), int)
-    heap, resident = memory[-1] - memory[2]
-    assert heap < 2048
-    assert resident < model.stat().st_size / 2
 
 
 @pytest.mark.parametrize("mode", ["mmap", "none"])
@@ -110,57 +96,24 @@ def test_low_bit_experts_in_every_layout(driver, tmp_path, format, mode):
         assert ("more for the fast layout" in result.stderr) == is_fast
 
 
-def evict(path):
-    descriptor = os.open(path, os.O_RDONLY)
-    os.fsync(descriptor)
-    os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
-    os.close(descriptor)
-
-
-def test_in_place_asks_the_disk_for_just_the_chosen_experts(driver, model):
-    def requested(pack):
-        result = driver((*LAUNCH, "--pack", pack), model, tokens=1, advice=1)
-        return sum(map(int, re.findall(r"^advice \S+ (\d+)$", result.stdout, re.M)))
-
-    stacks = [t for t in gguf.GGUFReader(model).tensors if "_exps" in t.name]
-    # The driver runs its token twice. Each request may begin up to a page early.
-    chosen = 2 * TOP_K * sum(t.data[0].nbytes for t in stacks)
-    slack = 2 * TOP_K * len(stacks) * resource.getpagesize()
-    evict(model)
-    assert chosen <= requested("off") - requested("compact") <= chosen + slack
-
-
 @pytest.mark.parametrize("mode", ["mmap", "none"])
-def test_packed_weights_replace_the_originals(driver, large_model, tmp_path, mode):
-    def peak_bytes(*launcher):
-        report = tmp_path / "peak"
-        driver(("time", "-f", "%M", "-o", report, *launcher), large_model, mode=mode)
-        return 1024 * int(report.read_text())
+def test_embeddings_that_are_the_output_matrix_too(driver, model, tmp_path, mode):
+    """ggml looks rows up in them, and we multiply by them."""
+    tied = rewrite(
+        gguf.GGUFReader(model),
+        tmp_path / "tied.gguf",
+        lambda name, data: None if name == "output.weight" else data,
+    )
+    result = driver(LAUNCH, tied, mode=mode)
+    assert error(result.logits[0], driver((), tied).logits[0]) < TOLERANCE
+    assert list(weights(result.stderr)) == ["packed"]
 
-    driver(LAUNCH, large_model, tokens=1)  # The compiler would count.
-    # One stack, a sixth of this model, is there twice while it is packed.
-    packed, in_place = peak_bytes(*LAUNCH), peak_bytes(*LAUNCH, "--pack", "off")
-    assert packed < in_place + large_model.stat().st_size / 4
-    assert packed < 1.1 * peak_bytes()
 
-
-@pytest.mark.parametrize("version", [1, 2])
-def test_auto_packs_what_a_cgroup_has_room_for(driver, large_model, tmp_path, version):
-    """The limit is a file of the test's own, mounted where only the driver sees it."""
-    can_mount = os.system("unshare --map-root-user --mount true") == 0
-    require(can_mount, "a mount namespace")
-    memberships = open("/proc/self/cgroup").read()  # noqa: SIM115
-    if (":memory:" if version == 1 else "0::") not in memberships:
-        pytest.skip(f"this machine has no cgroup v{version}")
-    limit = tmp_path / ("memory/memory.limit_in_bytes" if version == 1 else "memory.max")
-    limit.parent.mkdir(exist_ok=True)
-    limit.write_text(f"{20 << 20}\n")
-    script = f'mount --bind {tmp_path} /sys/fs/cgroup && exec "$@"'
-    limited = ("unshare", "--map-root-user", "--mount", "sh", "-c", script, "sh", *LAUNCH)
-
-    result = driver(limited, large_model)
-    assert "for lack of memory" in result.stderr
-    assert weights(result.stderr)["packed"] < 20 < weights(result.stderr)["in place"]
-    assert error(result.logits[0], driver((), large_model).logits[0]) < TOLERANCE
-    forced = driver((*limited, "--pack", "compact"), large_model, tokens=1)
-    assert list(weights(forced.stderr)) == ["packed"]
+def test_a_model_that_has_run_is_saved_as_it_was_loaded(driver, model, tmp_path):
+    result = driver(LAUNCH, model, mode="none", save=tmp_path / "saved.gguf")
+    assert list(weights(result.stderr)) == ["packed"]
+    saved, original = (
+        {tensor.name: tensor.data.tobytes() for tensor in gguf.GGUFReader(path).tensors}
+        for path in (tmp_path / "saved.gguf", model)
+    )
+    assert saved == original

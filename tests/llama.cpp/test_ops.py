@@ -1,11 +1,10 @@
 """Single ops and single layers, beside ggml's CPU back end."""
 
-import itertools
 import re
 
 import pytest
 
-from hosted import BIN, LAUNCH, compile_program, on_ranks, taken_over
+from hosted import BIN, LAUNCH, Graphs, compile_program, on_ranks, taken_over
 from installed import run
 
 FUSED = {"fused expert layer": 1}
@@ -27,6 +26,10 @@ FORMS = {
     "skipped-slot bias": FUSED,
     "weight-input scale bias": FUSED,
     "weight-input one-slot scale": FUSED,
+    "silu-times-up": FUSED,
+    "up-times-silu late-weights": FUSED,
+    "late-weights skipped-slot bias": FUSED,
+    "read-back rewritten": FUSED,
     "norm bias": PARTLY_FUSED,
     "partial-sum scale": PARTLY_FUSED,
     "reglu scale bias": {"expert product": 3},
@@ -40,52 +43,43 @@ FORMS = {
 }
 # The others take minutes to fill and to compare.
 SMALL_CASES = {
-    "MUL_MAT": r",m=\d{1,3},n=\d{1,2},k=\d{1,3},",
-    "MUL_MAT_ID": r",m=\d{1,2},|n_mats=4,n_used=2,b=0,m=\d{3},n=(1|24),",
+    "MUL_MAT": r"type_b=f32,m=\d{1,2},n=\d{1,2},k=\d{1,3},bs=.1,",
+    "MUL_MAT_ID": r"type_b=f32,.*(m=\d{1,2},n=\d{1,2},|n_mats=4,n_used=2,b=0,m=\d{3},n=(1|24),)",
 }
 
 
 @pytest.fixture(scope="module")
 def graphs(tmp_path_factory):
-    return compile_program("graphs", tmp_path_factory.mktemp("graphs"))
+    return Graphs(compile_program("graphs", tmp_path_factory.mktemp("graphs")))
 
 
 @pytest.mark.parametrize("pack", ["compact", "off"])
 @pytest.mark.parametrize("form", FORMS)
 def test_layers(graphs, form, pack):
-    result = run(*LAUNCH, "--pack", pack, graphs, form)
-    assert float(result.stdout) < 2e-3  # ggml rounds the activations to float16.
-    assert taken_over(result.stderr) == FORMS[form]
+    (error,), stderr = graphs.errors((*LAUNCH, "--pack", pack), form)
+    assert error < 2e-3  # ggml rounds the activations to float16.
+    assert taken_over(stderr) == FORMS[form]
 
 
 @pytest.mark.parametrize(("ranks", "plan"), [(2, "tp"), (3, "ep"), (4, "auto")])
 def test_layers_on_ranks(graphs, ranks, plan):
     forms = [*FORMS, "unnamed halves bias", "oai halves bias scale"]
-    result = run(*on_ranks(ranks, "--plan", plan), graphs, *forms)
-    errors = dict(zip(forms, map(float, result.stdout.split()), strict=True))
-    assert {form for form, error in errors.items() if not error < 2e-3} == set()
-    assert result.stderr.count(f"experts on {ranks} ranks") == len(forms)
-    assert taken_over(result.stderr) == FUSED
+    errors, stderr = graphs.errors(on_ranks(ranks, "--plan", plan), *forms)
+    assert {form for form, error in zip(forms, errors, strict=True) if not error < 2e-3} == set()
+    assert stderr.count(f"experts on {ranks} ranks") == len(forms)
+    assert taken_over(stderr) == FUSED
 
 
 def test_a_failed_call_is_a_failed_graph(graphs):
-    assert "moemesh: cannot compute: " in run(*LAUNCH, graphs, "bad-id", status=1).stderr
+    assert "moemesh: cannot compute: " in graphs(LAUNCH, "bad-id", status=1)[1]
 
 
-@pytest.mark.parametrize(
-    ("op", "pack", "ranks"),
-    [*itertools.product(SMALL_CASES, ["fast", "compact", "off"], [1]), ("MUL_MAT_ID", "fast", 2)],
-)
-def test_backend_ops(op, pack, ranks):
-    cases = ["-b", "moemesh", "-o", op, "-p", SMALL_CASES[op]]
-    result = run(
-        *(on_ranks(ranks) if ranks > 1 else LAUNCH),
-        "--pack",
-        pack,
-        BIN / "test-backend-ops",
-        *cases,
-    )
-    assert ("experts on 2 ranks" in result.stderr) == (ranks == 2)
+@pytest.mark.parametrize("op", SMALL_CASES)
+def test_backend_ops(op):
+    """It compares the CPU with the CPU's plain loops."""
+    result = run(*LAUNCH, BIN / "test-backend-ops", "-b", "CPU", "-o", op, "-p", SMALL_CASES[op])
+    assert sum(taken_over(result.stderr).values()) > 100
+    assert "its own kernel" not in result.stderr
     passed = re.findall(rf"{op}\(type_a=(\w+),.*OK", result.stdout)
     assert {"f16", "bf16", "q8_0", "q4_0", "q4_K", "q6_K", "iq4_xs", "mxfp4"} <= set(passed)
     assert {"q2_K", "iq3_s", "iq2_xs", "iq1_m", "nvfp4"} <= set(passed)

@@ -91,7 +91,7 @@ def test_each_rank_holds_its_share_and_frees_it(driver, model, large_model, alon
 def test_a_model_that_one_rank_cannot_hold_runs_on_three(driver, large_model, alone):
     cap = ("prlimit", f"--data={large_model.stat().st_size * 9 // 10}")
     failed = run(*cap, *LAUNCH, driver.program, "mode=none", "logits", large_model, status=1)
-    assert "out of memory" in failed.stderr
+    assert "unable to allocate CPU buffer" in failed.stderr
     result = driver(on_ranks(3, each=cap), large_model, mode="none")
     assert error(result.logits[0], driver((), large_model).logits[0]) < TOLERANCE
 
@@ -108,9 +108,15 @@ def test_the_job_ends_with_the_programs_status(driver, model, tmp_path):
     run(*on_ranks(2), driver.program, "logits", tmp_path / "missing.gguf", status=1)
     # Of a script's programs, the first that loads a model gets the ranks.
     twice = f"for _ in 1 2; do {driver.program} tokens=1 {tmp_path.name} {model}; done; exit 7"
-    result = run(*on_ranks(2, "--source", BIN.parents[1] / "source"), "bash", "-c", twice, status=7)
+    result = run(*on_ranks(2), "bash", "-c", twice, status=7)
     assert result.stderr.count("experts on 2 ranks") == 1
     assert result.stderr.count("another process has the ranks") == 1
+
+
+def test_without_repacking_the_experts_stay_on_rank_0(driver, model, alone):
+    result = driver(on_ranks(2), model, repack=0)
+    np.testing.assert_array_equal(result.logits[0], alone)
+    assert "the other ranks get none while llama.cpp's repacking is off" in result.stderr
 
 
 def cpu_seconds(process):

@@ -51,8 +51,11 @@ TEST_F(CRecorder, ALayerRunsInPlaceWithoutAllocating) {
   expect_ok(moemesh_record_moe_routing_topk(recorder_, normed, borrowed(router), 2, nullptr, &ids,
                                             &weights));
   EXPECT_TRUE(ids->dtype == MOEMESH_INT32 && ids->shape[0] == 8 && ids->shape[1] == 2);
+  const CWeights down([&](moemesh_weights** made) {
+    return moemesh_recorder_weights_argument(recorder_, borrowed(w), made);
+  });
   expect_ok(moemesh_record_moe_experts(recorder_, normed, ids, weights, borrowed(w), borrowed(w),
-                                       borrowed(w), nullptr, &y));
+                                       down, nullptr, &y));
   expect_ok(moemesh_record_add(recorder_, x, y, nullptr, &x));
   const CProgram program = finish();
 
@@ -60,10 +63,16 @@ TEST_F(CRecorder, ALayerRunsInPlaceWithoutAllocating) {
     const Tensor tokens = random_floats({8, 64}, random_);
     const Tensor input = rms_norm(tokens, router.select(0, turn));
     const auto routed = moe_routing_topk(input, router, 2);
-    const Tensor expected = add(tokens, moe_experts(input, routed.ids, routed.weights, w, w, w));
-    const moemesh_array arguments[] = {CArray(tokens), CArray(router.select(0, turn))};
+    const Tensor other = random_weights({4, 64, 64}, DType::Q4_0, random_);
+    const Tensor expected =
+        add(tokens, moe_experts(input, routed.ids, routed.weights, w, w, other));
+    const moemesh_array arrays[] = {CArray(tokens), CArray(router.select(0, turn))};
+    const CWeights layer = borrowed(other);
+    const moemesh_argument arguments[] = {
+        {arrays, nullptr}, {arrays + 1, nullptr}, {nullptr, layer}};
+    expect_ok(moemesh_program_prepare(nullptr, program, arguments, 3));
     const int64_t count =
-        allocations_of([&] { expect_ok(moemesh_program_run(nullptr, program, arguments, 2)); });
+        allocations_of([&] { expect_ok(moemesh_program_run(nullptr, program, arguments, 3)); });
     EXPECT_EQ(count == 0, turn == 1);
     EXPECT_TRUE(same_bits(tokens, expected));
   }
@@ -83,7 +92,8 @@ TEST_F(CRecorder, APartOfAResultServesAsWeights) {
   auto options = moemesh_matmul_options_default();
   options.transpose_y = 1;
   expect_ok(moemesh_record_matmul(recorder_, x, w, &options, &target));
-  const moemesh_array arguments[] = {CArray(x_), CArray(out)};
+  const moemesh_array arrays[] = {CArray(x_), CArray(out)};
+  const moemesh_argument arguments[] = {{arrays, nullptr}, {arrays + 1, nullptr}};
   expect_ok(moemesh_program_run(nullptr, finish(), arguments, 2));
   EXPECT_TRUE(same_bits(out, matmul(x_, silu(x_).slice(0, 1, 7, 2), false, true)));
 }
@@ -105,10 +115,14 @@ TEST_F(CRecorder, MistakesAreRefusedAndLeaveItUsable) {
   const CProgram program = finish();
   expect_refused(moemesh_record_silu(recorder_, x, nullptr, &x), "has finished");
   expect_refused(moemesh_program_run(nullptr, program, nullptr, 1), "arguments is null");
-  expect_refused(moemesh_program_run(nullptr, program, CArray(x_.slice(0, 0, 2)), 1),
-                 "as it was recorded");
+  const auto run = [&](Array array) {
+    const moemesh_argument only = {array, nullptr};
+    return moemesh_program_run(nullptr, program, &only, 1);
+  };
+  expect_refused(run(nullptr), "an argument is null");
+  expect_refused(run(CArray(x_.slice(0, 0, 2))), "as it was recorded");
   const Tensor expected = silu(x_);
-  expect_ok(moemesh_program_run(nullptr, program, constant, 1));
+  expect_ok(run(constant));
   EXPECT_TRUE(same_bits(x_, expected));
 }
 
