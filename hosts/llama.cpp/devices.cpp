@@ -85,7 +85,7 @@ bool cpu_accepts_weights(Device* cpu, const Tensor& node, const Tensor& weights)
   ggml::BufferType* type = ggml::backend_buffer_get_type(weights.buffer);
   if (is_own(type)) return belongs_on_ranks(node, weights);
   if (!originals_of(cpu).supports_op(cpu, &node)) return false;
-  if (!is_product(node)) return true;
+  if (!is_product(node) || !originals_of(cpu).supports_buft(cpu, type)) return true;
   if (!ggml::backend_buft_is_host(type)) {
     last_refused = name_of(weights);
     return false;
