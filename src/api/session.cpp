@@ -66,6 +66,7 @@ void Session::make_room(int64_t weight) const {
          (entries.size() >= kMostSchedules || kept().weight + weight > kMostWeight)) {
     // A quarter at a time, so that the search is seldom made.
     std::vector<uint64_t> uses;
+    uses.reserve(entries.size());
     for (const auto& [key, entry] : entries) uses.push_back(entry->last_use);
     const auto newest_to_go = uses.begin() + std::ssize(uses) / 4;
     std::ranges::nth_element(uses, newest_to_go);

@@ -109,7 +109,7 @@ struct Reshard {
   bool dequantizes = false;
 };
 
-struct Node {
+struct Node {  // NOLINT(bugprone-exception-escape): a move copies Dims, and is not noexcept.
   std::string_view name;  ///< A literal: the op that it is, or serves.
   std::variant<Compute, Copy, Settle, Choose, Join, Reshard> work;
   std::vector<Value> inputs;

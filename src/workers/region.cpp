@@ -215,6 +215,8 @@ void Region::run(Crew& crew, const Settings& settings) {
     ready_ = std::vector<std::atomic<int>>(stages_.size());
     progress_ = std::vector<Progress>(stages_.size());
   }
+  // The others may do all the tasks before the caller gets to ask.
+  Worker(0, crew.scratch(0), interrupt_check(), nullptr).poll();
   SharedRun shared(*this, crew);
   share_out(shared, workers, settings);
   shared.work(SharedWork::kAll);

@@ -7,7 +7,6 @@ import numpy as np
 import moemesh as mm
 import reference
 from cases import assert_close, make_case
-from dist_ranks import error_of
 
 SIM = "ascend-sim"
 
@@ -75,11 +74,11 @@ def check_overflow_on_one_rank(mesh):
         sharded = (mm.shard_tensor(w, mesh, [p]) for w, p in zip(weights, placements, strict=True))
         return mm.moe_experts(x, case.ids, case.weights, *sharded).full().numpy()
 
-    for placements in ([mm.Replicate()] * 3, [mm.Shard(1), mm.Shard(1), mm.Shard(2)]):
+    by_width = [mm.Shard(1), mm.Shard(1), mm.Shard(2)]
+    for placements in ([mm.Replicate()] * 3, by_width, [mm.Shard(0)] * 3):
         np.testing.assert_allclose(
             run_experts(*placements), reference.experts(*case), rtol=2e-3, atol=5e-3
         )
-    assert "must fit float16" in error_of(ValueError, run_experts, *[mm.Shard(0)] * 3)
 
 
 def test_two_ranks(tmp_path):

@@ -180,8 +180,8 @@ TEST(Copies, ALayerHasOneRoutingUnderEveryPlan) {
         SCOPED_TRACE(text + (" " + plan));
         const MoeLayer layer(spec, {.mesh = mesh, .plan = plan});
         EXPECT_LE(relative_error(layer(own), first), 1e-5);
-        const auto [ids, weights] = layer.route(own);
-        EXPECT_LE(relative_error(layer.experts(own, ids, weights), first), 1e-5);
+        const Tensor weights = layer.route(own).second;
+        EXPECT_LE(relative_error(layer.experts(own, layer.route(own).first, weights), first), 1e-5);
 
         // Each token has the result of one expert or of the other, and never of both or of none.
         const DistTensor x = computed_apart(own, mesh, Placements(mesh.ndim()));
