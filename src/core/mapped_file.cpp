@@ -7,6 +7,7 @@
 #include <sys/mman.h>
 #include <sys/sendfile.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -227,7 +228,7 @@ class GuardedFiles {
     const auto started = std::make_shared<std::promise<pid_t>>();
     std::future<pid_t> id = started->get_future();
     start_thread([this, started] {
-      started->set_value(gettid());
+      started->set_value(static_cast<pid_t>(syscall(SYS_gettid)));
       watch();
     }).detach();
     return watcher_ = id.get();

@@ -1,5 +1,6 @@
 #include "core/tracing.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -48,7 +49,7 @@ Scope::Scope(std::string_view op) : outer_(innermost_event) {
   if ((!thread_logs().empty() || traces_all_threads) && Recording::current() == nullptr) {
     event_ = std::make_unique<TraceEvent>();
     event_->op = op;
-    event_->thread = gettid();
+    event_->thread = static_cast<int>(syscall(SYS_gettid));  // glibc has gettid() only since 2.30.
     event_->start = seconds_now();
   }
   innermost_event = event_.get();
