@@ -38,6 +38,12 @@ options:
     - {name: gate_scale, type: "Tensor?", doc: "[E], multiplies gate before its bias."}
     - {name: up_scale, type: "Tensor?", doc: "[E], multiplies up before its bias."}
     - {name: down_scale, type: "Tensor?", doc: "[E], multiplies down before its bias."}
+  StateRows:
+    - {name: sources, type: "Tensor?",
+       doc: "int32 or int64 [S]: the row of state that each sequence starts from. By default its own."}
+    - {name: destinations, type: "Tensor?",
+       doc: "int32 or int64 [K, S]: the rows that get the states from 0 to K - 1 tokens before the
+         end, or -1. By default the last state goes to the source's row."}
 
 ops:
   - op: moe_routing_topk
@@ -294,3 +300,175 @@ ops:
     kernel: {func: reshape}
     backward: reshape_grad
     view: true
+
+  - op: attention
+    doc: softmax(scale * q k^T + mask) v for each head. A row that sees no key gives zeros, and a
+      key that is hidden from a token cannot change its result.
+    args:
+      - {name: q, type: Tensor, doc: "[T, H, Dk]"}
+      - {name: k, type: Tensor,
+         doc: "[N, Hkv, Dk]: floats, q8_0, q5_0, q5_1, q4_0, q4_1, iq4_nl or f8_e4m3. Head h reads
+           head h / (H / Hkv)."}
+      - {name: v, type: Tensor, doc: "[N, Hkv, Dv], in any of those formats. It may be a view of k."}
+      - {name: mask, type: "Tensor?", default: null,
+         doc: "[T, N], or [H, T, N] for each head. It is added to the scores, and -inf hides a key."}
+      - {name: sinks, type: "Tensor?", default: null,
+         doc: "[H]: one more score for each head, whose value is zero."}
+      - {name: scale, type: "float?", default: null, doc: "By default 1 / sqrt(Dk)."}
+      - {name: softcap, type: float, default: 0.0,
+         doc: "Unless it is 0, a score becomes softcap * tanh(score / softcap) before the mask."}
+      - {name: causal, type: bool, default: false, doc: "Token t sees the keys up to N - T + t."}
+      - {name: cells, type: "Tensor?", default: null,
+         doc: "int32 or int64 [M]: the rows of k and v to use, in place of all N. A negative one
+           is hidden."}
+      - {name: slopes, type: "Tensor?", default: null, doc: "[H], multiplies the mask, for ALiBi."}
+    output:
+      - {name: y, doc: "[T, H, Dv] in the dtype of q."}
+    infer_meta: {func: attention, spmd_rule: {func: attention, param: [q, k, mask, causal]}}
+    kernel: {func: attention}
+    c: true
+
+  - op: rope
+    doc: Turns pair i of each head by the angle position * frequencies[i], and copies the rest.
+    args:
+      - {name: x, type: Tensor, doc: "[..., T, H, D]"}
+      - {name: positions, type: Tensor, doc: "int32 or int64 [T], or [A, T] with axes."}
+      - {name: frequencies, type: Tensor, doc: "[P], for the 2 * P values that turn."}
+      - {name: interleaved, type: bool, default: false,
+         doc: "Pairs are neighbours. Otherwise value i pairs with value P + i."}
+      - {name: offset, type: int, default: 0, doc: The first value that turns.}
+      - {name: magnitude, type: float, default: 1.0, doc: Multiplies the values that turn.}
+      - {name: axes, type: "Tensor?", default: null,
+         doc: "int32 or int64 [P]: each pair's row of positions."}
+    output:
+      - {name: out, inplace: [x], doc: Like x.}
+    infer_meta: {func: rope, spmd_rule: {func: rope, param: [x, positions]}}
+    kernel: {func: rope}
+    c: true
+
+  - op: hadamard
+    doc: The orthonormal Walsh-Hadamard transform of each row.
+    args:
+      - {name: x, type: Tensor, doc: "[..., D], where D is a power of two."}
+    output:
+      - {name: out, inplace: [x], doc: Like x.}
+    infer_meta: {func: hadamard, spmd_rule: rms_norm}
+    kernel: {func: hadamard}
+    c: true
+
+  - op: take_rows
+    doc: The rows of a table that indices name.
+    args:
+      - {name: table, type: Tensor, doc: "[N, ...]"}
+      - {name: indices, type: Tensor, doc: "int32 or int64 [T]"}
+    output:
+      - {name: rows, doc: "[T, ...] in the dtype of table."}
+    infer_meta: {func: take_rows, spmd_rule: {func: take_rows, param: [table]}}
+    kernel: {func: take_rows}
+    c: true
+
+  - op: set_rows
+    doc: A table with some rows replaced. With the table as `out`, it writes only those rows.
+    args:
+      - {name: table, type: Tensor,
+         doc: "[N, ..., D]: floats, q8_0, q5_0, q5_1, q4_0, q4_1 or iq4_nl."}
+      - {name: indices, type: Tensor, doc: "int32 or int64 [T]. Of equal ones, the last counts."}
+      - {name: rows, type: Tensor, doc: "[T, ..., D], which are rounded to the table's format."}
+    output:
+      - {name: out, inplace: [table], doc: Like table.}
+    infer_meta: {func: set_rows, spmd_rule: {func: set_rows, param: [table]}}
+    kernel: {func: set_rows}
+    c: true
+
+  - op: causal_conv
+    doc: Convolves each channel along the tokens, after the inputs that its state remembers.
+    args:
+      - {name: x, type: Tensor, doc: "[S, T, C], for S sequences."}
+      - {name: weight, type: Tensor, doc: "[C, W]. The last tap meets the token itself."}
+      - {name: state, type: Tensor, doc: "float32 [R, C, W - 1], oldest first."}
+      - {name: rows, type: StateRows}
+      - {name: silu, type: bool, default: false, doc: Apply SiLU to the result.}
+    output:
+      - {name: y, doc: Like x.}
+      - {name: new_state, inplace: [state], doc: Like state.}
+    infer_meta: {func: causal_conv, spmd_rule: {func: causal_conv, param: []}}
+    kernel: {func: causal_conv}
+    c: true
+
+  - op: gated_delta_net
+    doc: For each token and head, M *= exp(g), then M += beta * (v - M k) k^T, and y = scale * M q.
+    args:
+      - {name: q, type: Tensor, doc: "[S, T, Hk, Dk], for S sequences."}
+      - {name: k, type: Tensor, doc: Like q.}
+      - {name: v, type: Tensor, doc: "[S, T, H, Dv]. Head h reads head h / (H / Hk) of q and k."}
+      - {name: g, type: Tensor, doc: "[S, T, H, 1], or [S, T, H, Dk] for each column of M."}
+      - {name: beta, type: Tensor, doc: "[S, T, H]"}
+      - {name: state, type: Tensor, doc: "float32 [R, H, Dv, Dk]"}
+      - {name: rows, type: StateRows}
+      - {name: scale, type: "float?", default: null, doc: "By default 1 / sqrt(Dk)."}
+      - {name: tiled, type: bool, default: false,
+         doc: "Head h reads head h mod Hk instead, as in GGUF files."}
+    output:
+      - {name: y, doc: Like v.}
+      - {name: new_state, inplace: [state], doc: Like state.}
+    infer_meta: {func: gated_delta_net, spmd_rule: {func: gated_delta_net, param: [q, v, tiled]}}
+    kernel: {func: gated_delta_net}
+    c: true
+
+  - op: ssm_scan
+    doc: Mamba's scan. With t = softplus(dt), each token does M = M * exp(t a) + t x b^T, and y = M c.
+    args:
+      - {name: x, type: Tensor, doc: "[S, T, H, P], for S sequences."}
+      - {name: dt, type: Tensor, doc: "[S, T, H]"}
+      - {name: a, type: Tensor, doc: "[H, 1], or [H, N] for each column of M."}
+      - {name: b, type: Tensor, doc: "[S, T, G, N]. Head h reads group h / (H / G)."}
+      - {name: c, type: Tensor, doc: Like b.}
+      - {name: state, type: Tensor, doc: "float32 [R, H, P, N]"}
+      - {name: rows, type: StateRows}
+    output:
+      - {name: y, doc: Like x.}
+      - {name: new_state, inplace: [state], doc: Like state.}
+    infer_meta: {func: ssm_scan, spmd_rule: {func: ssm_scan, param: [x, b]}}
+    kernel: {func: ssm_scan}
+    c: true
+
+  - op: sigmoid
+    doc: 1 / (1 + exp(-x)).
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+    output:
+      - {name: out, inplace: [x], doc: Like x.}
+    infer_meta: {func: unary, spmd_rule: unary}
+    kernel: {func: sigmoid}
+    c: true
+
+  - op: softplus
+    doc: log(1 + exp(x)).
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+    output:
+      - {name: out, inplace: [x], doc: Like x.}
+    infer_meta: {func: unary, spmd_rule: unary}
+    kernel: {func: softplus}
+    c: true
+
+  - op: maximum
+    doc: The larger of x and y, with broadcasting. NaN counts as largest.
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+      - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
+    output:
+      - {name: out, inplace: [x, y], doc: In the dtype of x.}
+    infer_meta: {func: binary, spmd_rule: binary}
+    kernel: {func: maximum}
+    c: true
+
+  - op: copy
+    doc: A row-major copy. With `out`, it fills a part of a larger array.
+    args:
+      - {name: x, type: Tensor, doc: Any shape.}
+    output:
+      - {name: out, doc: Like x.}
+    infer_meta: {func: unary, spmd_rule: unary}
+    kernel: {func: copy}
+    c: true

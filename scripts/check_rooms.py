@@ -18,6 +18,7 @@ MAY_USE = {
     "cpu/moe": "core workers cpu/gemm",
     "cpu/ops": "core workers cpu/gemm",
     "cpu/quantize": "core workers",
+    "cpu/sequence": "core workers cpu/gemm cpu/quantize",
     "ascend": "core operators",
     "api": "core meta spmd dist program workers",
     "io": "core",

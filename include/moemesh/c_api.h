@@ -216,6 +216,11 @@ MOEMESH_API moemesh_status moemesh_recorder_weights_argument(moemesh_recorder* r
                                                              const moemesh_weights* like,
                                                              moemesh_weights** argument);
 
+/* A row-major placeholder for memory of the program's own, which ops fill before any reads it. */
+MOEMESH_API moemesh_status moemesh_recorder_temporary(moemesh_recorder* recorder,
+                                                      const moemesh_array* like,
+                                                      const moemesh_array** temporary);
+
 /* A part of a placeholder that starts `offset` bytes into it, with the shape and strides of `like`.
  * It costs nothing in a run. */
 MOEMESH_API moemesh_status moemesh_recorder_view(moemesh_recorder* recorder,

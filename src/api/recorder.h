@@ -39,6 +39,8 @@ class Recorder final : public dist::Recorder {
   /// A placeholder for the next argument, whose leaves come as Bindings::add has them. Its data is
   /// not kept. With `keeps_origin`, errors say which op a DistTensor came from.
   Tensor argument(const Tensor& example, bool keeps_origin = false);
+  /// A placeholder for memory of the program's own.
+  Tensor made(const Dims& shape, DType dtype, Device device);
   /// Outputs that are no tensor are left to the program.
   Outputs call(const OpType& op, Arguments arguments);
   /// Without checks, for the kernel on one rank's pieces. Outputs that are no tensor are skipped.
@@ -75,7 +77,6 @@ class Recorder final : public dist::Recorder {
   Value value_of(const Tensor& tensor);
   std::vector<Value> values_of(std::span<const Tensor> tensors);
   [[nodiscard]] Tensor placeholder(const Value& value) const;
-  Tensor made(const Dims& shape, DType dtype, Device device);
   /// In the layout of `outline`.
   Tensor received(const Tensor& outline, const Tensor& source);
   void note_write(const Tensor& out, std::string_view name);

@@ -112,6 +112,15 @@ moemesh_status moemesh_recorder_weights_argument(moemesh_recorder* recorder,
       });
 }
 
+moemesh_status moemesh_recorder_temporary(moemesh_recorder* recorder, const moemesh_array* like,
+                                          const moemesh_array** temporary) {
+  return moemesh::c_api::record(recorder, "recorder_temporary", [&](const RecordedArguments& read) {
+    read.result("temporary", temporary);
+    const moemesh::Tensor outline = read.outline("like", like);
+    read.give(recorder->builder->recorder().made(outline.shape(), outline.dtype(), {}), temporary);
+  });
+}
+
 moemesh_status moemesh_recorder_view(moemesh_recorder* recorder, const moemesh_array* whole,
                                      int64_t offset, const moemesh_array* like,
                                      const moemesh_array** view) {

@@ -57,7 +57,7 @@ bool overlaps(const Tensor& view, std::span<const Tensor* const> others) {
 // Each dim must step past all that the dims with shorter strides span.
 bool overlaps_itself(const Tensor& view) {
   if (is_empty(view)) return false;
-  const Dims& sizes = view.shape();
+  const Dims sizes = view.storage().cells(view.shape());
   const auto step = [&](size_t dim) { return std::abs(view.byte_strides()[dim]); };
   for (size_t dim = 0; dim < sizes.size(); ++dim) {
     int64_t inner_span = view.storage().cell_bytes();

@@ -8,10 +8,6 @@
 namespace moemesh::meta {
 namespace {
 
-void require_finite(std::string_view name, float value) {
-  if (!std::isfinite(value)) fail("{} must be finite; got {}", name, value);
-}
-
 template <class Enum>
 void require_known(std::string_view name, Enum value) {
   const auto number = static_cast<size_t>(value);
@@ -24,9 +20,7 @@ void require_tokens(const Tensor& x) {
 }
 
 void require_ids(const Tensor& ids, int64_t tokens, int64_t slots) {
-  if (ids.dtype() != DType::Int32 && ids.dtype() != DType::Int64) {
-    fail("ids must be int32 or int64; got {}", describe(ids));
-  }
+  require_indices("ids", ids);
   require_shape("ids", ids, "[T, K]", {tokens, slots});
 }
 

@@ -4,6 +4,8 @@
 
 #include <algorithm>
 
+#include <cmath>
+
 #include "core/check.h"
 #include "core/formats.h"
 
@@ -20,6 +22,15 @@ void require_plain(std::string_view name, const Tensor& tensor) {
     fail("{} must hold floats or integers, neither packed nor quantised; got {}", name,
          describe(tensor));
   }
+}
+
+void require_indices(std::string_view name, const Tensor& tensor) {
+  if (tensor.dtype() == DType::Int32 || tensor.dtype() == DType::Int64) return;
+  fail("{} must be int32 or int64; got {}", name, describe(tensor));
+}
+
+void require_finite(std::string_view name, float value) {
+  if (!std::isfinite(value)) fail("{} must be finite; got {}", name, value);
 }
 
 void require_weight(std::string_view name, const Tensor& tensor) {

@@ -11,6 +11,8 @@ namespace moemesh::meta {
 void require_float(std::string_view name, const Tensor& tensor);
 /// Floats or integers, neither packed nor quantised.
 void require_plain(std::string_view name, const Tensor& tensor);
+void require_indices(std::string_view name, const Tensor& tensor);
+void require_finite(std::string_view name, float value);
 /// Any weight format, in any layout.
 void require_weight(std::string_view name, const Tensor& tensor);
 

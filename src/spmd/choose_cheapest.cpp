@@ -43,8 +43,10 @@ std::vector<int64_t> granule_options(const Problem& problem, char letter) {
     const size_t dim = problem.signature.inputs[input].find(letter);
     if (dim == std::string::npos) continue;
     needed = std::lcm(needed, problem.inputs[input].granules[dim]);
+    const Signature::Group& group = problem.signature.group;
+    const int64_t size = letter == group.letter ? group.size_in(input) : 1;
     for (const Placement& placement : problem.inputs[input].placements) {
-      if (placement.splits(static_cast<int>(dim))) offer(placement.granule);
+      if (placement.splits(static_cast<int>(dim))) offer(ceil_div(placement.granule, size));
     }
   }
   offer(needed);

@@ -87,6 +87,21 @@ Signature gradients_from_shapes(Signature forward, const std::vector<int>& tenso
   return signature;
 }
 
+/// The inputs `shared` have `groups` indices along h, where the others have `heads`. All ranks can
+/// read a single group.
+Signature in_groups(Signature signature, int64_t heads, int64_t groups,
+                    const std::vector<int>& shared) {
+  if (groups > 1) signature.group = {'h', heads / groups, {}};
+  for (int input = 0; input < std::ssize(signature.inputs); ++input) {
+    if (std::ranges::count(shared, input) == 0) {
+      signature.group.inputs.push_back(input);
+    } else if (groups == 1) {
+      signature.inputs[input].clear();
+    }
+  }
+  return signature;
+}
+
 }  // namespace
 
 Signature unary(const Tensor& x) { return {.inputs = {letters_of(x)}, .outputs = {letters_of(x)}}; }
@@ -194,6 +209,50 @@ Signature moe_experts() { return experts_signature({"tk"}, "t."); }
 /// A slot's result comes from the one rank that holds its expert, so the ranks' results add up.
 Signature grouped_matmul(const Tensor& x) {
   return {.inputs = {x.ndim() == 3 ? "tki" : "ti", "tk", "eoi"}, .outputs = {"tko"}, .batch = "t"};
+}
+
+Signature attention(const Tensor& q, const Tensor& k, const Tensor& mask, bool causal) {
+  // A causal token's place in the batch counts.
+  const std::string t(1, causal ? kWhole : 't');
+  const std::string mask_letters = (mask.defined() && mask.ndim() == 3 ? "h" : "") + t;
+  return in_groups({.inputs = {t + "h", ".h", ".h", mask_letters, "h", "", "h"},
+                    .outputs = {t + "h"},
+                    .batch = "t"},
+                   q.size(1), k.size(1), {1, 2});
+}
+
+Signature rope(const Tensor& x, const Tensor& positions) {
+  const std::string letters = plain_letters(x.ndim() - 3, x.ndim()) + "th.";
+  return {
+      .inputs = {letters, positions.ndim() == 1 ? "t" : ".t"}, .outputs = {letters}, .batch = "t"};
+}
+
+Signature take_rows(const Tensor& table) {
+  const std::string row = letters_of(table).substr(1);
+  return {.inputs = {kWhole + row, "t"}, .outputs = {'t' + row}, .batch = "t"};
+}
+
+Signature set_rows(const Tensor& table) {
+  const std::string letters = kWhole + letters_of(table).substr(1);
+  return {.inputs = {letters, "", letters}, .outputs = {letters}};
+}
+
+Signature causal_conv() { return {.inputs = {"..c", "c", ".c"}, .outputs = {"..c", ".c"}}; }
+
+/// The rows of a state are independent, so ranks may split them where they cannot split heads.
+Signature gated_delta_net(const Tensor& q, const Tensor& v, bool tiled) {
+  if (tiled && q.size(2) != 1 && q.size(2) != v.size(2)) {
+    return {.inputs = {"", "", "...v", "", "", "..v"}, .outputs = {"...v", "..v"}};
+  }
+  return in_groups(
+      {.inputs = {"..h", "..h", "..hv", "..h", "..h", ".hv"}, .outputs = {"..hv", ".hv"}},
+      v.size(2), q.size(2), {0, 1});
+}
+
+Signature ssm_scan(const Tensor& x, const Tensor& b) {
+  return in_groups(
+      {.inputs = {"..hp", "..h", "h", "..h", "..h", ".hp"}, .outputs = {"..hp", ".hp"}}, x.size(2),
+      b.size(2), {3, 4});
 }
 
 Signature moe_routing_topk_grad() { return gradients(moe_routing_topk(), 2, {0, 1}); }

@@ -51,6 +51,19 @@ struct Signature {
   /// index of the first to the ranks that hold the indices of the second that it needs.
   std::string exchange{};
 
+  /// Along this letter, the listed inputs and all outputs have `size` indices for each one of the
+  /// other inputs, as query heads do for a head of keys.
+  struct Group {
+    char letter;
+    int64_t size;
+    std::vector<int> inputs;
+
+    [[nodiscard]] int64_t size_in(size_t input) const {
+      return std::count(inputs.begin(), inputs.end(), static_cast<int>(input)) > 0 ? size : 1;
+    }
+  };
+  Group group{kWhole, 1, {}};
+
   /// A letter that leads a run of dims which a reshape regroups, with the values that one of its
   /// indices spans before and after: in the last input, and in the output.
   struct Run {

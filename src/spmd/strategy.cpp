@@ -26,10 +26,13 @@ void hide_repeats(std::vector<std::string>& letters, const std::vector<Spec>& te
   }
 }
 
-std::optional<Placement> shard_under(const Strategy& strategy, const std::string& letters) {
+/// The tensor has `size` indices for each one of the letter `grouped`.
+std::optional<Placement> shard_under(const Strategy& strategy, const std::string& letters,
+                                     char grouped, int64_t size) {
   for (const Cut& cut : strategy.cuts) {
     const size_t dim = letters.find(cut.letter);
-    if (dim != std::string::npos) return Shard(static_cast<int>(dim), cut.granule);
+    if (dim == std::string::npos) continue;
+    return Shard(static_cast<int>(dim), cut.granule * (cut.letter == grouped ? size : 1));
   }
   return std::nullopt;
 }
@@ -40,12 +43,16 @@ Placement input_placement(const Signature& signature, const Strategy& strategy, 
                            !strategy.cuts.empty() &&
                            signature.addend->letter == strategy.cuts.front().letter;
   if (is_term || counts_once) return Partial();
-  return shard_under(strategy, signature.inputs[input]).value_or(Replicate());
+  return shard_under(strategy, signature.inputs[input], signature.group.letter,
+                     signature.group.size_in(input))
+      .value_or(Replicate());
 }
 
-Placement output_placement(const Strategy& strategy, const std::string& letters) {
+Placement output_placement(const Signature& signature, const Strategy& strategy, size_t output) {
   if (strategy.cuts.empty() && strategy.terms.empty()) return Replicate();
-  return shard_under(strategy, letters).value_or(Partial());
+  return shard_under(strategy, signature.outputs[output], signature.group.letter,
+                     signature.group.size)
+      .value_or(Partial());
 }
 
 bool cuts_coincide(const Problem& problem, const Signature::Run& run, const Layouts& layouts) {
@@ -113,7 +120,7 @@ Layouts read_layouts(const Problem& problem, const std::vector<Strategy>& strate
     }
     for (size_t output = 0; output < problem.outputs.size(); ++output) {
       if (!problem.outputs[output].defined) continue;
-      layouts.outputs[output][mesh_dim] = output_placement(strategy, signature.outputs[output]);
+      layouts.outputs[output][mesh_dim] = output_placement(signature, strategy, output);
     }
     if (strategy.cuts.size() > 1) layouts.exchange_dims.push_back(static_cast<int>(mesh_dim));
   }

@@ -12,6 +12,8 @@ def calls(rng, dtype):
     case.ids[3, 1] = -1
     x, y = normal(rng, 2, 3, 5, 40, dtype=dtype)
     slots = normal(rng, 9, 2, 40, dtype=dtype)
+    heads = normal(rng, 2, 3, 4, 32, dtype=dtype, deviation=0.2)
+    rows = np.int32([2, 0, 1])
     return {
         "moe_routing_topk": (case.x, case.up[0], 3),
         "moe_expert_ffn": case.ffn_args,
@@ -33,6 +35,16 @@ def calls(rng, dtype):
         "divide": (x, y[0]),
         "mean": (x, 1),
         "rms_norm": (x, y[0, 0]),
+        **dict.fromkeys(("sigmoid", "softplus", "copy"), (x,)),
+        "maximum": (x, y[0]),
+        "attention": (x, y[:, :1], y[:, 1:2]),
+        "rope": (x, rows, y[0, 0, :8]),
+        "hadamard": (heads,),
+        "take_rows": (x, rows),
+        "set_rows": (x, rows[:1], y[:1]),
+        "causal_conv": (x, y[0].T, normal(rng, 3, 40, 4)),
+        "gated_delta_net": (heads, heads, heads, -heads, heads[..., 0], normal(rng, 2, 4, 32, 32)),
+        "ssm_scan": (heads, heads[..., 0], heads[0, 0], heads, heads, normal(rng, 2, 4, 32, 32)),
         "moe_routing_topk_grad": (case.x, case.up[0], case.weights, 2),
         "moe_expert_ffn_grad": (*case.ffn_args, slots),
         "moe_combine_grad": (slots, case.ids, case.weights, case.x),

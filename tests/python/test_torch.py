@@ -273,3 +273,20 @@ def test_mistakes():
 def test_it_needs_no_transformers():
     code = "import sys, moemesh.torch; print('transformers' in sys.modules)"
     assert run_python(code).strip() == "False"
+
+
+@pytest.mark.parametrize("op", ["attention", "rope", "take_rows", "set_rows", "causal_conv"])
+def test_an_op_without_a_gradient_is_traced_and_refuses_a_backward_pass(op):
+    x, rows = torch.randn(2, 4, 8, requires_grad=True), torch.tensor([1, 0])
+    arguments = {
+        "attention": (x, x[:, :2], x[:, :2, :3]),
+        "rope": (x, rows, torch.ones(3)),
+        "take_rows": (x, rows[:1]),
+        "set_rows": (x, rows, x),
+        "causal_conv": (x, torch.ones(8, 3), torch.ones(2, 8, 2)),
+    }[op]
+    checks = ("test_schema", "test_faketensor")
+    torch.library.opcheck(getattr(torch.ops.moemesh, op).default, arguments, test_utils=checks)
+    result = getattr(mm, op)(*arguments)
+    with pytest.raises(RuntimeError, match=f"moemesh.{op}.* no autograd formula"):
+        (result[0] if isinstance(result, tuple) else result).sum().backward()

@@ -37,6 +37,10 @@ def _topk(x: Tensor, k: int, axis: int) -> tuple[Tensor, ...]:
     return tuple(result.new_empty(result.shape) for result in x.topk(k, axis))
 
 
+def _with_state(y: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+    return y.new_empty(y.shape), y.new_empty(shape_of(state), dtype=torch.float32)
+
+
 def reshaped(x: Tensor, shape: list[int]) -> Tensor:
     return x.reshape([x.shape[dim] if size == 0 else size for dim, size in enumerate(shape)])
 
@@ -51,7 +55,13 @@ FAKES: dict[str, Callable[..., Any]] = {
     "topk": _topk,
     "transpose": lambda x, perm: x.new_empty([x.shape[dim] for dim in perm]),
     "reshape": lambda x, shape: x.new_empty(reshaped(x, shape).shape),
-    **dict.fromkeys(("moe_experts", "silu", "softmax", "rms_norm"), _like_x),
-    **dict.fromkeys(("add", "subtract", "multiply", "divide"), _broadcast),
+    "attention": lambda q, v, **_: q.new_empty((*q.shape[:2], shape_of(v)[2])),
+    "take_rows": lambda table, indices: table.new_empty((*shape_of(indices), *table.shape[1:])),
+    "set_rows": lambda table, **_: table.new_empty(table.shape),
+    "gated_delta_net": lambda v, state, **_: _with_state(v, state),
+    **dict.fromkeys(("causal_conv", "ssm_scan"), lambda x, state, **_: _with_state(x, state)),
+    **dict.fromkeys(("moe_experts", "silu", "sigmoid", "softplus", "softmax", "copy"), _like_x),
+    **dict.fromkeys(("rms_norm", "rope", "hadamard"), _like_x),
+    **dict.fromkeys(("add", "subtract", "multiply", "divide", "maximum"), _broadcast),
     **dict.fromkeys(("sum", "mean"), _reduced),
 }

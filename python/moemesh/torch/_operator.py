@@ -155,7 +155,8 @@ class Operator:
         if not has_tangent(args):
             return self._reverse_mode.call_boxed(keys, *args)
         if self._tangent is None:
-            raise NotImplementedError(f"{self._name}: {_NO_SECOND_ORDER}")
+            reason = _NO_SECOND_ORDER if self._name.endswith("_grad") else "it has no derivative"
+            raise NotImplementedError(f"{self._name}: {reason}")
         results = self._op(*(primal_and_tangent(one)[0] for one in args))
         first, *rest = results if self._returns_tuple else [results]
         if first.requires_grad:

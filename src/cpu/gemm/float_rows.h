@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstddef>
 #include <cstdint>
 
@@ -13,6 +15,8 @@ namespace moemesh::cpu {
 
 /// The length of a row once zeros pad it to what the kernels take.
 constexpr int64_t padded(int64_t count) { return round_up(count, kDepthUnit); }
+
+inline float softplus_of(float x) { return std::max(x, 0.0F) + std::log1p(std::exp(-std::abs(x))); }
 
 /// One value of a float dtype, int8 or E4M3, or the power of two that a uint8 exponent stands for.
 float read_scalar(const std::byte* address, DType dtype);

@@ -14,22 +14,22 @@ namespace {
 
 struct NamedKernels {
   std::string_view name;
-  const KernelSet* kernels;
+  Offers offers;
 };
 
 constexpr std::array kKernelSets = {
-    NamedKernels{"generic", &kGenericKernels},
+    NamedKernels{"generic", {&kGenericKernels, &kGenericSequence}},
 #ifdef __x86_64__
-    NamedKernels{"avx2", &kAvx2Kernels},
-    NamedKernels{"avx_vnni", &kAvxVnniKernels},
-    NamedKernels{"avx512_bw", &kAvx512Kernels},
-    NamedKernels{"avx512_vnni", &kAvx512VnniKernels},
-    NamedKernels{"avx512_bf16", &kAvx512Bf16Kernels},
-    NamedKernels{"avx512_gather", &kAvx512GatherKernels},
+    NamedKernels{"avx2", {&kAvx2Kernels, &kAvx2Sequence}},
+    NamedKernels{"avx_vnni", {&kAvxVnniKernels, &kAvxVnniSequence}},
+    NamedKernels{"avx512_bw", {&kAvx512Kernels, &kAvx512Sequence}},
+    NamedKernels{"avx512_vnni", {&kAvx512VnniKernels, &kAvx512VnniSequence}},
+    NamedKernels{"avx512_bf16", {&kAvx512Bf16Kernels}},
+    NamedKernels{"avx512_gather", {&kAvx512GatherKernels}},
 #elif defined(__aarch64__)
-    NamedKernels{"neon_base", &kNeonKernels},
-    NamedKernels{"neon_dot", &kNeonDotKernels},
-    NamedKernels{"neon_i8mm", &kNeonI8mmKernels},
+    NamedKernels{"neon_base", {&kNeonKernels, &kNeonSequence}},
+    NamedKernels{"neon_dot", {&kNeonDotKernels}},
+    NamedKernels{"neon_i8mm", {&kNeonI8mmKernels}},
 #endif
 };
 
@@ -44,6 +44,7 @@ bool take_over(const FormatKernels& offered, FormatKernels& chosen) {
 
 struct Selection {
   KernelSet kernels;
+  SequenceKernels sequence{};
   std::string_view best;
   std::array<std::string_view, kFormats.size()> serving;
 
@@ -51,7 +52,8 @@ struct Selection {
     for (const InstructionSet& set : allowed_sets()) {
       if (!set.supported()) continue;
       best = set.name;
-      const KernelSet& offers = kernels_of_set(set.name);
+      const KernelSet& offers = *kernels_of_set(set.name).kernels;
+      take_over(kernels_of_set(set.name).sequence, sequence);
       if (offers.rows != nullptr) kernels.rows = offers.rows;
       for (size_t index = 0; index < kFormats.size(); ++index) {
         take_over(offers.fast[index], kernels.fast[index]);
@@ -68,13 +70,22 @@ const Selection& selection() {
 
 }  // namespace
 
-const KernelSet& kernels_of_set(std::string_view name) {
-  return *kKernelSets
-              .at(std::ranges::find(kKernelSets, name, &NamedKernels::name) - kKernelSets.begin())
-              .kernels;
+Offers kernels_of_set(std::string_view name) {
+  return kKernelSets
+      .at(std::ranges::find(kKernelSets, name, &NamedKernels::name) - kKernelSets.begin())
+      .offers;
+}
+
+void take_over(const SequenceKernels* offered, SequenceKernels& chosen) {
+  if (offered == nullptr) return;
+  if (offered->measure != nullptr) chosen = *offered;
+  chosen.narrow = offered->narrow;
+  chosen.wide = offered->wide;
 }
 
 const KernelSet& active_kernels() { return selection().kernels; }
+
+const SequenceKernels& sequence_kernels() { return selection().sequence; }
 
 const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, Arithmetic arithmetic) {
   const FormatKernels& kernels = kernels_for(weights.dtype, weights.layout);

@@ -3,13 +3,21 @@
 #include <string_view>
 
 #include "cpu/gemm/kernels/contract.h"
+#include "cpu/gemm/kernels/sequence_contract.h"
 #include "moemesh/storage.h"
 #include "workers/kernels.h"
 
 namespace moemesh::cpu {
 
 /// What one of instruction_sets() offers.
-const KernelSet& kernels_of_set(std::string_view name);
+struct Offers {
+  const KernelSet* kernels = nullptr;
+  const SequenceKernels* sequence = nullptr;
+};
+Offers kernels_of_set(std::string_view name);
+
+/// A set may offer nothing, or only tiles, which then go with the set below it.
+void take_over(const SequenceKernels* offered, SequenceKernels& chosen);
 
 /// The best kernels among the supported sets that MOEMESH_ISA allows.
 const KernelSet& active_kernels();
@@ -18,6 +26,7 @@ inline const FormatKernels& kernels_for(DType format, Layout layout = Layout::Pa
   const auto index = static_cast<size_t>(format_of(format).kernels);
   return layout == Layout::Fast ? active_kernels().fast[index] : active_kernels().formats[index];
 }
+const SequenceKernels& sequence_kernels();
 inline const RowKernels& row_kernels() { return *active_kernels().rows; }
 
 /// The kernel that multiplies activations of `x_dtype` by such weights.

@@ -46,9 +46,15 @@ void for_each_row(Plan& plan, const Tensor& first, const Tensor& second, const T
 
 /// A float32 running sum would stop growing on a long row.
 double dot_of_rows(const float* left, const float* right, int64_t length) {
-  double total = 0;
-  for (int64_t index = 0; index < length; ++index) total += double{left[index]} * right[index];
-  return total;
+  constexpr int kChains = 8;
+  std::array<double, kChains> sums{};
+  int64_t first = 0;
+  for (; first + kChains <= length; first += kChains) {
+    for (int chain = 0; chain < kChains; ++chain)
+      sums[chain] += double{left[first + chain]} * right[first + chain];
+  }
+  for (; first < length; ++first) sums[0] += double{left[first]} * right[first];
+  return std::accumulate(sums.begin(), sums.end(), 0.0);
 }
 
 void softmax_of_row(const float* row, int64_t length, float* results) {

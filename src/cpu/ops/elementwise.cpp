@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "core/registry.h"
+#include "cpu/gemm/float_rows.h"
 #include "cpu/gemm/selection.h"
 #include "cpu/ops/evaluate.h"
 
@@ -19,6 +20,7 @@ float plus(float x, float y) { return x + y; }
 float minus(float x, float y) { return x - y; }
 float times(float x, float y) { return x * y; }
 float over(float x, float y) { return x / y; }
+float larger(float x, float y) { return x > y || std::isnan(x) ? x : y; }
 float divisor_grad(float x, float y, float out_grad) { return -out_grad * (x / y / y); }
 
 /// silu(gate) * up, or silu(up) without a gate, on the experts' own vector loop.
@@ -68,8 +70,13 @@ void plan_binary(Plan& plan, const Tensor& x, const Tensor& y, const Tensor& out
   evaluate(plan, Combine, {x, y}, out.shape(), out);
 }
 
-void plan_silu(Plan& plan, const Tensor& x, const Tensor& out) {
-  evaluate(plan, silu_values, {x}, out.shape(), out);
+template <Formula Function>
+void plan_unary(Plan& plan, const Tensor& x, const Tensor& out) {
+  evaluate(plan, Function, {x}, out.shape(), out);
+}
+
+void sigmoid_values(const float* const* operands, int64_t count, float* results) {
+  sequence_kernels().sigmoid(operands[0], count, results);
 }
 
 template <float (*OfY)(float)>
@@ -108,7 +115,11 @@ const RegisterKernel<kernel::Multiply> kMultiplyKernel(
     {.plan = plan_binary<for_each_value<times>>});
 const RegisterKernel<kernel::Divide> kDivideKernel({.plan = plan_binary<for_each_value<over>>});
 const RegisterKernel<kernel::Swiglu> kSwigluKernel({.plan = plan_binary<swiglu_values>});
-const RegisterKernel<kernel::Silu> kSiluKernel({.plan = plan_silu});
+const RegisterKernel<kernel::Maximum> kMaximumKernel({.plan = plan_binary<for_each_value<larger>>});
+const RegisterKernel<kernel::Silu> kSiluKernel({.plan = plan_unary<silu_values>});
+const RegisterKernel<kernel::Sigmoid> kSigmoidKernel({.plan = plan_unary<sigmoid_values>});
+const RegisterKernel<kernel::Softplus> kSoftplusKernel(
+    {.plan = plan_unary<for_each_value<softplus_of>>});
 const RegisterKernel<kernel::AddGrad> kAddGradKernel({.plan = plan_add_grad<same>});
 const RegisterKernel<kernel::SubtractGrad> kSubtractGradKernel({.plan = plan_add_grad<negated>});
 const RegisterKernel<kernel::MultiplyGrad> kMultiplyGradKernel({.plan = plan_multiply_grad});

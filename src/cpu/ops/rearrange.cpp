@@ -1,4 +1,4 @@
-// transpose and reshape, and their gradients.
+// copy, transpose and reshape, and their gradients.
 #include "core/registry.h"
 #include "cpu/ops/flat.h"
 
@@ -42,6 +42,7 @@ void plan_reshape_grad(Plan& plan, const Tensor& /*x*/, const Tensor& out_grad,
   copy_in_order(plan, out_grad, x_grad);
 }
 
+const RegisterKernel<kernel::Copy> kCopyKernel({.plan = copy_in_order});
 const RegisterKernel<kernel::Transpose> kTransposeKernel({.plan = plan_transpose});
 const RegisterKernel<kernel::Reshape> kReshapeKernel({.plan = plan_reshape});
 const RegisterKernel<kernel::TransposeGrad> kTransposeGradKernel({.plan = plan_transpose_grad});

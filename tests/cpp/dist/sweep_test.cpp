@@ -87,13 +87,15 @@ Tensors of_shapes(const std::vector<Shape>& shapes, DType dtype = DType::Float32
 // A dim of 2 leaves an empty shard on 3 or 4 ranks, and dims of 3 and 5 leave uneven ones.
 
 TEST(Sweep, Elementwise) {
-  for (const auto op : {add, multiply, swiglu}) {
+  for (const auto op : {add, multiply, swiglu, maximum}) {
     const Op call = [op](const Tensors& in) { return Tensors{op(in[0], in[1])}; };
     sweep(of_shapes({{5, 2}, {5, 2}}), call);
     sweep(of_shapes({{3, 1}, {5}}, DType::Float16), call, 1e-3);
     sweep(of_shapes({{3}, {}}), call);
   }
-  sweep(of_shapes({{5, 2}}), [](const Tensors& in) { return Tensors{silu(in[0])}; });
+  sweep(of_shapes({{5, 2}}), [](const Tensors& in) {
+    return Tensors{silu(in[0]), sigmoid(in[0]), softplus(in[0]), copy(in[0])};
+  });
 }
 
 /// From 1 to 3, and exact in a sum of a few.
@@ -194,6 +196,46 @@ TEST(Sweep, MatmulGradComesBackInTheInputsPlacements) {
   sweep(of_shapes({{5, 2}, {2, 3}, {5, 3}}), of_product(false));
   sweep(of_shapes({{2, 3, 2}, {1, 5, 2}, {2, 3, 5}}), of_product(true));
   sweep(of_shapes({{3}, {3, 2}, {2}}), of_product(false));
+}
+
+Tensor indices_of(const std::vector<int32_t>& values) {
+  return Tensor::view(values.data(), {std::ssize(values)}, DType::Int32).clone();
+}
+
+TEST(Sweep, Attention) {
+  for (const int64_t key_heads : {1, 2, 6}) {
+    sweep(of_shapes({{3, 6, 2}, {5, key_heads, 2}, {5, key_heads, 3}, {3, 5}, {6}}),
+          [](const Tensors& in) {
+            return Tensors{attention(in[0], in[1], in[2], in[3], in[4], {}, 0, false, {}, in[4]),
+                           attention(in[0], in[1], in[2], {}, {}, {}, 0, true)};
+          });
+  }
+  sweep(of_shapes({{2, 4, 2}, {3, 2, 2}, {4, 2, 3}}),
+        [](const Tensors& in) { return Tensors{attention(in[0], in[1], in[1], in[2])}; });
+}
+
+TEST(Sweep, RotationsAndRows) {
+  sweep({sixteenths({3, 5, 4}, 1), indices_of({2, 0, 1}), sixteenths({2}, 2),
+         sixteenths({3, 5, 4}, 3)},
+        [](const Tensors& in) {
+          return Tensors{rope(in[0], in[1], in[2]), hadamard(in[0]), take_rows(in[0], in[1]),
+                         set_rows(in[0], in[1], in[3])};
+        });
+}
+
+TEST(Sweep, RecurrentOps) {
+  sweep(of_shapes({{2, 3, 5}, {5, 3}, {2, 5, 2}}), [](const Tensors& in) {
+    const auto [y, state] = causal_conv(in[0], in[1], in[2]);
+    return Tensors{y, state};
+  });
+  const Tensors inputs =
+      of_shapes({{2, 3, 2, 2}, {2, 3, 4, 3}, {2, 3, 4, 1}, {2, 3, 4}, {2, 4, 3, 2}, {4, 1}});
+  sweep(inputs, [](const Tensors& in) {
+    const auto [y, state] = gated_delta_net(in[0], in[0], in[1], in[2], in[3], in[4]);
+    const auto tiled = gated_delta_net(in[0], in[0], in[1], in[2], in[3], in[4], {}, {}, true);
+    const auto scanned = ssm_scan(in[1], in[3], in[5], in[0], in[0], in[4]);
+    return Tensors{y, state, tiled.y, tiled.new_state, scanned.y, scanned.new_state};
+  });
 }
 
 TEST(Sweep, Routing) {

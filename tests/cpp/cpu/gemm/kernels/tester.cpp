@@ -7,21 +7,28 @@
 
 namespace moemesh::cpu {
 
-const KernelSet* emulated_kernels(std::string_view name);
+Offers emulated_kernels(std::string_view name);
 #ifndef MOEMESH_SIMDE
-const KernelSet* emulated_kernels(std::string_view) { return nullptr; }
+Offers emulated_kernels(std::string_view) { return {}; }
 #endif
 
 namespace {
 
 std::vector<SetUnderTest> sets_under_test() {
   std::vector<SetUnderTest> sets;
+  SequenceKernels sequence{};
+  const auto add = [&](const std::string& name, Offers offers) {
+    take_over(offers.sequence, sequence);
+    sets.push_back(
+        {name, offers.kernels,
+         offers.sequence != nullptr ? std::make_shared<SequenceKernels>(sequence) : nullptr});
+  };
   for (const InstructionSet& set : instruction_sets()) {
     const std::string name(set.name);
-    const KernelSet* emulated = emulated_kernels(name);
-    if (emulated != nullptr) sets.push_back({name + "_simde", emulated});
-    if (set.supported()) sets.push_back({name, &kernels_of_set(name)});
-    if (!set.supported() && emulated == nullptr) sets.push_back({name, nullptr});
+    const Offers emulated = emulated_kernels(name);
+    if (emulated.kernels != nullptr) add(name + "_simde", emulated);
+    if (set.supported()) add(name, kernels_of_set(name));
+    if (!set.supported() && emulated.kernels == nullptr) add(name, {});
   }
   return sets;
 }
@@ -35,6 +42,7 @@ TEST(KernelTable, HasNoMemberThatTheTesterMisses) {
   EXPECT_EQ(sizeof(GemmKernel), 7 * kWord + 3 * sizeof(TileSet));
   EXPECT_EQ(sizeof(FormatKernels), 6 * kWord + 3 * sizeof(GemmKernel));
   EXPECT_EQ(sizeof(RowKernels), 11 * kWord);
+  EXPECT_EQ(sizeof(SequenceKernels), (17 + 9 * kCacheFormats.size()) * kWord);
   EXPECT_EQ(sizeof(KernelSet), kWord + 2 * kFormats.size() * sizeof(FormatKernels));
 }
 

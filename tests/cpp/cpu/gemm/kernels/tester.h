@@ -3,17 +3,20 @@
 #include <gtest/gtest.h>
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <vector>
 
-#include "cpu/gemm/kernels/contract.h"
 #include "cpu/gemm/kernels/guarded.h"
+#include "cpu/gemm/kernels/sequence_contract.h"
 
 namespace moemesh::cpu {
 
 struct SetUnderTest {
   std::string name;
   const KernelSet* kernels;  ///< null if this machine cannot run them
+  /// Completed from the sets below. Null if this one offers none.
+  std::shared_ptr<const SequenceKernels> sequence;
 };
 
 inline void PrintTo(const SetUnderTest& set, std::ostream* out) { *out << set.name; }

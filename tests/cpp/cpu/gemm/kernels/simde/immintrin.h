@@ -60,6 +60,7 @@ static inline simde__m512i i32gather_epi32(simde__m512i indices, const void* tab
 #undef _mm512_i32gather_epi32
 #undef _mm512_testn_epi16_mask
 #undef _mm256_dpbusd_avx_epi32
+#undef _mm256_dpwssd_avx_epi32
 #define _mm512_cvtepu16_epi32 simde_shims::cvtepu16_epi32
 #define _mm512_cvtepu8_epi32 simde_shims::cvtepu8_epi32
 #define _mm512_cvtph_ps simde_shims::cvtph_ps
@@ -68,6 +69,7 @@ static inline simde__m512i i32gather_epi32(simde__m512i indices, const void* tab
   simde_shims::i32gather_epi32<scale>(indices, table)
 #define _mm512_testn_epi16_mask simde_shims::testn_epi16_mask
 #define _mm256_dpbusd_avx_epi32 simde_mm256_dpbusd_epi32
+#define _mm256_dpwssd_avx_epi32 simde_mm256_dpwssd_epi32
 
 // SIMDe 0.7 gives this alias the wrong parameters.
 #undef _mm512_madd_epi16
