@@ -1,4 +1,4 @@
-file(GLOB sources CONFIGURE_DEPENDS *.cpp ggml/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS *.cpp ggml/*.cpp steps/*.cpp)
 
 add_library(moemesh_llama_host OBJECT ${sources})
 target_include_directories(moemesh_llama_host PRIVATE

@@ -30,21 +30,19 @@ void Backend::note_reference_mode(bool is_on) {
   is_reference_ = is_on;
 }
 
-std::vector<Step> Backend::choose_steps(std::span<Tensor* const> nodes) {
-  if (is_reference_ || has_given_up_) return {};
+const Uses* Backend::uses_for(std::span<Tensor* const> nodes) const {
   const std::span<Tensor* const> whole = scheduled_.nodes;
   const bool is_scheduled =
       std::less_equal()(whole.data(), nodes.data()) &&
       std::less_equal()(std::to_address(nodes.end()), std::to_address(whole.end()));
-  return find_steps({nodes, is_scheduled && !has_callback_ ? &scheduled_.uses : nullptr},
-                    original_);
+  return is_scheduled && !has_callback_ ? &scheduled_.uses : nullptr;
 }
 
 void Backend::settle_weights(std::span<const Step> steps) {
   constexpr int64_t kMostScratchBytes = 160 << 20;
   std::vector<Tensor*> unsettled;
   for (const Step& step : steps) {
-    for (Tensor* weights : step.weights()) {
+    for (Tensor* weights : step.weights) {
       if (!weight_store().is_settled(*weights)) unsettled.push_back(weights);
     }
   }
@@ -61,37 +59,51 @@ void Backend::settle_weights(std::span<const Step> steps) {
   has_had_turn_ = true;
 }
 
-void Backend::install_plan(std::span<Tensor* const> nodes, std::vector<Step> steps) {
+bool Backend::install_plan(const Nodes& nodes) {
   // Without a scheduler, nothing else says that a graph is gone.
   constexpr size_t kMostPlans = 4096;
-  std::vector<const Tensor*> left(nodes.begin(), nodes.end());
+  std::vector<Step> steps;
+  if (!is_reference_ && !has_given_up_) steps = find_steps(nodes, original_);
+  std::vector<const Tensor*> left;
+  for (const int place : places_left(nodes.all, steps))
+    note_accesses(*left.emplace_back(nodes.all[place]));
   for (const Step& step : steps) {
-    std::fill(left.begin() + step.first_node, left.begin() + step.last_node + 1, nullptr);
+    for (const int place : step.places) {
+      if (!is_product(*nodes.all[place])) note_accesses(*nodes.all[place]);
+    }
   }
-  std::erase_if(left, [](const Tensor* node) { return node == nullptr || is_idle(*node); });
-  for (const Tensor* node : left) note_accesses(*node);
   settle_weights(steps);
 
   const auto use = weight_store().use();
+  std::vector<Run> runs = cut_runs(nodes, steps);
+  if (loses_a_source(nodes, runs)) return false;
+  const std::pair<const void*, size_t> key(nodes.all.data(), nodes.all.size());
   if (plans_.size() == kMostPlans) plans_.clear();
-  const auto earlier = plans_.extract({nodes.data(), nodes.size()});
-  const bool is_first_plan = earlier.empty() || !earlier.mapped().is_for(nodes);
-  plans_.try_emplace({nodes.data(), nodes.size()}, nodes, steps, workshop_);
-  if (is_first_plan && !is_reference_) report_.count(steps, left, has_callback_);
+  const auto earlier = plans_.extract(key);
+  const bool is_first_plan = earlier.empty() || !earlier.mapped().is_for(nodes.all);
+  const GraphPlan& plan =
+      plans_.try_emplace(key, nodes.all, std::move(steps), std::move(runs), workshop_)
+          .first->second;
+  if (is_first_plan && !is_reference_) report_.count(plan.steps(), left, has_callback_);
+  return true;
 }
 
 void Backend::make_plan(std::span<Tensor* const> nodes) {
+  const auto install = [&] {
+    if (!install_plan({nodes, uses_for(nodes)}))
+      install_plan({nodes, uses_for(nodes), /*allows_gaps=*/false});
+  };
   const bool is_planned = succeeds("llama.cpp goes on without moemesh", [&] {
     try {
-      install_plan(nodes, choose_steps(nodes));
+      install();
     } catch (const std::bad_alloc&) {
       weight_store().make_room(std::numeric_limits<int64_t>::max());
-      install_plan(nodes, choose_steps(nodes));
+      install();
     }
   });
   if (is_planned) return;
   has_given_up_ = true;
-  install_plan(nodes, {});
+  install();
 }
 
 int Backend::compute(ggml::Graph* graph) noexcept {

@@ -34,9 +34,10 @@ class Backend {
 
  private:
   void make_plan(std::span<Tensor* const> nodes);
-  std::vector<Step> choose_steps(std::span<Tensor* const> nodes);
+  [[nodiscard]] const Uses* uses_for(std::span<Tensor* const> nodes) const;
   void settle_weights(std::span<const Step> steps);
-  void install_plan(std::span<Tensor* const> nodes, std::vector<Step> steps);
+  /// Returns false if a step with gaps has turned out to be impossible.
+  bool install_plan(const Nodes& nodes);
 
   ggml::Compute original_;
   Workshop workshop_;

@@ -4,9 +4,8 @@
 #include <map>
 #include <memory>
 
-#include "calls.h"
 #include "read_ahead.h"
-#include "steps.h"
+#include "runs.h"
 #include "team.h"
 
 namespace moemesh::llama {
@@ -15,9 +14,8 @@ namespace moemesh::llama {
 /// them, and so do all graphs with the same number of tokens.
 class Programs {
  public:
-  /// `described` holds the calls of these steps. Throws if the program's memory cannot be had.
-  std::shared_ptr<moemesh_program> find_or_record(const Calls& described,
-                                                  std::span<const Step> steps,
+  /// `described` holds the run's calls. Throws if the program's memory cannot be had.
+  std::shared_ptr<moemesh_program> find_or_record(const Calls& described, const Run& run,
                                                   moemesh_context* context);
 
  private:
@@ -34,32 +32,27 @@ struct Workshop {
 /// Making and running one needs the use of the weight store.
 class GraphPlan {
  public:
-  GraphPlan(std::span<Tensor* const> nodes, std::vector<Step> steps, Workshop& workshop);
+  /// `runs` are those of `steps`, whose memory it takes over.
+  GraphPlan(std::span<Tensor* const> nodes, std::vector<Step>&& steps, std::vector<Run> runs,
+            Workshop& workshop);
 
   /// Whether these nodes, and what our steps read, are all as they were.
   [[nodiscard]] bool is_for(std::span<Tensor* const> nodes) const;
   [[nodiscard]] bool have_weights_moved() const;
+  [[nodiscard]] std::span<const Step> steps() const { return steps_; }
 
   /// `graph` has those nodes. Returns ggml's status.
   int run(ggml::Graph* graph, const ggml::Compute& compute);
 
  private:
-  struct Run {
-    std::span<const Step> steps;
-    Calls calls = Calls::described();
-    std::shared_ptr<moemesh_program> program = {};  // Without one, the calls are made one by one.
-    std::vector<const Tensor*> stacks_in_place = {};
-  };
-
-  [[nodiscard]] size_t length_of_run(std::span<Tensor* const> nodes, size_t first_step) const;
-  void add_run(std::span<const Step> steps);
-  void execute(const Run& run);
+  void add_turn(const Run& run);
 
   Workshop& workshop_;
   int64_t weights_version_;
   std::vector<Step> steps_;
-  std::vector<std::pair<const Tensor*, Tensor>> nodes_, sources_;  // each with a copy
-  std::deque<Run> runs_;
+  std::vector<Run> runs_;
+  std::deque<Calls> calls_;                                       // for their arguments
+  std::vector<std::pair<const Tensor*, Tensor>> nodes_, leaves_;  // each with a copy
   MixedGraph graph_;
 };
 

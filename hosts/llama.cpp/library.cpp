@@ -41,7 +41,7 @@ std::optional<moemesh_dtype> format_of(int32_t type) {
 moemesh_array array_of(const Tensor& tensor, std::initializer_list<int> dims) {
   moemesh_array array{};
   array.data = tensor.data;
-  array.dtype = tensor.type == ggml::kInt32 ? MOEMESH_INT32 : MOEMESH_FLOAT32;
+  check(moemesh_dtype_from_gguf(tensor.type, &array.dtype));
   for (const int dim : dims) {
     array.shape[array.ndim] = tensor.ne.at(dim);
     array.strides[array.ndim++] = static_cast<int64_t>(tensor.nb.at(dim));

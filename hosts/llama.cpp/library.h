@@ -19,6 +19,7 @@ using ggml::Tensor;
 
 class OutOfMemory : public std::bad_alloc {
  public:
+  // NOLINTNEXTLINE(bugprone-throw-keyword-missing): it is a string whose copies cannot throw.
   explicit OutOfMemory(const char* message) : message_(message) {}
   [[nodiscard]] const char* what() const noexcept override { return message_.what(); }
 
@@ -62,7 +63,7 @@ inline constexpr int kMostTypes = 128;
 /// Nothing for a type that the library cannot multiply by.
 std::optional<moemesh_dtype> format_of(int32_t type);
 
-/// A view of a float32 or int32 tensor. `dims` are the ggml dims to keep, outermost first.
+/// `dims` are the ggml dims to keep, outermost first.
 moemesh_array array_of(const Tensor& tensor, std::initializer_list<int> dims);
 
 /// A matrix or a stack of them, whole and row-major, in a format of the library.

@@ -150,9 +150,8 @@ ggml::Buffer* allocate_on_ranks(ggml::BufferType* type, size_t bytes) {
   // ggml wants an address for each tensor, although nothing is there. No process can map these.
   static std::atomic<uintptr_t> next_address{uintptr_t{1} << 62};
   const uintptr_t base = next_address.fetch_add((bytes / 64 + 1) * 64);
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  ggml::Buffer* buffer =
-      reinterpret_cast<OwnType*>(type)->make_buffer(reinterpret_cast<void*>(base), bytes);
+  auto* address = reinterpret_cast<void*>(base);  // NOLINT(performance-no-int-to-ptr)
+  ggml::Buffer* buffer = reinterpret_cast<OwnType*>(type)->make_buffer(address, bytes);
   const ggml::BufferSlots& slots = *ggml::buffer_slots;
   // The CPU's other functions would touch those addresses.
   const auto get_base = slots.get_base.in(buffer);

@@ -1,6 +1,7 @@
 #include "report.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <mutex>
@@ -30,15 +31,16 @@ std::string joined(const List& list, const char* if_empty) {
 
 /// Whether the first step's slots go to our own sum, or to a GPU, which the scheduler prefers.
 bool is_summed_elsewhere(std::span<const Step> steps, std::span<const Tensor* const> left) {
-  if (steps.size() > 1) {
-    const auto* sum = std::get_if<SlotSum>(&steps[1].work);
-    return sum != nullptr && sum->slots == steps[0].result;
-  }
   const auto is_result = [&](const Tensor* source) {
-    return source != nullptr && &source->root() == steps[0].result;
+    return source != nullptr && &source->root() == steps[0].results[0];
   };
-  return std::ranges::none_of(
-      left, [&](const Tensor* node) { return std::ranges::any_of(node->src, is_result); });
+  const auto reads_it = [&](const Tensor* node) {
+    return std::ranges::any_of(node->src, is_result);
+  };
+  if (steps.size() == 1) return std::ranges::none_of(left, reads_it);
+  return std::ranges::any_of(steps, [&](const Step& step) {
+    return step.role == Step::Role::SlotSum && std::ranges::any_of(step.skipped, reads_it);
+  });
 }
 
 void print_unless_repeated(const std::string& text) {
@@ -55,17 +57,20 @@ void Report::count(std::span<const Step> steps, std::span<const Tensor* const> l
   ++graph_.parts;
   graph_.has_callback = has_callback;
   for (auto step = steps.begin(); step != steps.end(); ++step) {
-    if (const auto* layer = std::get_if<ExpertLayer>(&step->work)) {
-      const bool is_whole =
-          layer->routing_weights != nullptr || is_summed_elsewhere({step, steps.end()}, left);
-      ++(is_whole ? graph_.fused_layers : graph_.partly_fused_layers);
-      graph_.is_warm_up |= !is_whole && layer->ids->ne[0] == layer->up.weights->ne[2];
-    } else if (std::holds_alternative<Product>(step->work)) {
-      ++(step->ids() != nullptr ? graph_.expert_products : graph_.dense_products);
+    Step::Role role = step->role;
+    if (role == Step::Role::PartOfLayer && is_summed_elsewhere({step, steps.end()}, left))
+      role = Step::Role::ExpertLayer;
+    graph_.is_warm_up |=
+        role == Step::Role::PartOfLayer && step->ids->ne[0] == step->weights[0]->ne[2];
+    ++graph_.roles[role];
+    // Float32 matrices are a few routers.
+    for (const Tensor* weights : step->weights) {
+      if (weights->type != ggml::kFloat32 || step->ids != nullptr) count_weights(*weights);
     }
-    for (const Tensor* weights : step->weights()) count_weights(*weights);
   }
+  graph_.steps += std::ssize(steps);
   for (const Tensor* node : left) {
+    ++graph_.left[ggml::op_desc(node)];
     const Op op = op_of(*node);
     if (op != Op::MulMat && op != Op::MulMatId) continue;
     const Tensor& weights = *node->src[0];
@@ -88,20 +93,25 @@ void Report::count_weights(const Tensor& weights) {
 
 void Report::end_graph(bool is_beside_gpu) {
   if (graph_.parts == 0 || graph_.is_warm_up) return;
-  if (graph_.steps() > std::max(most_steps_, is_beside_gpu ? 0 : -1)) print();
+  if (std::ssize(graph_.weights) > std::max<int64_t>(most_weights_, is_beside_gpu ? 0 : -1))
+    print();
 }
 
 void Report::finish() {
-  if (graph_.parts > 0 && most_steps_ < 0) succeeds("cannot report", [&] { print(); });
+  if (graph_.parts > 0 && most_weights_ < 0) succeeds("cannot report", [&] { print(); });
 }
 
 void Report::print() {
-  most_steps_ = graph_.steps();
+  most_weights_ = std::ssize(graph_.weights);
   List steps;
-  append_count(steps, graph_.fused_layers, "fused expert layer");
-  append_count(steps, graph_.partly_fused_layers, "partly fused expert layer");
-  append_count(steps, graph_.expert_products, "expert product");
-  append_count(steps, graph_.dense_products, "dense product");
+  append_count(steps, graph_.roles[Step::Role::ExpertLayer], "fused expert layer");
+  append_count(steps, graph_.roles[Step::Role::PartOfLayer], "partly fused expert layer");
+  append_count(steps, graph_.roles[Step::Role::ExpertProduct], "expert product");
+  const bool has_experts = !steps.empty();
+  append_count(steps, graph_.roles[Step::Role::Attention], "attention layer");
+  append_count(steps, graph_.roles[Step::Role::Recurrence], "recurrent layer");
+  append_count(steps, graph_.roles[Step::Role::DenseProduct], "dense product");
+  if (steps.empty()) append_count(steps, static_cast<int>(graph_.steps), "small step");
   std::string work = joined(steps, "nothing");
   if (graph_.is_read_by_gpu) work += "; large batches stay with the GPU";
   if (graph_.has_callback) work += "; a callback reads the nodes, so none are fused";
@@ -116,11 +126,14 @@ void Report::print() {
   if (!graph_.missing_formats.empty()) {
     weights += fmt::format("; ggml keeps those in {}", fmt::join(graph_.missing_formats, ", "));
   }
-  if (has_ranks() && graph_.spread_bytes == 0 && graph_.steps() > graph_.dense_products) {
+  if (has_ranks() && graph_.spread_bytes == 0 && has_experts) {
     weights += "; the other ranks get none while llama.cpp's repacking is off";
   }
+  List left;
+  for (const auto& [op, count] : graph_.left) left.push_back(fmt::format("{} {}", count, op));
   print_unless_repeated(
-      fmt::format("moemesh: took over {}\nmoemesh: weights: {}\n", work, weights));
+      fmt::format("moemesh: took over {}\nmoemesh: weights: {}\nmoemesh: left to ggml: {}\n", work,
+                  weights, joined(left, "nothing")));
 }
 
 }  // namespace moemesh::llama

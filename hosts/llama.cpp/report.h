@@ -1,6 +1,7 @@
 // The lines that tell the user what we took over in a context's graph.
 #pragma once
 
+#include <map>
 #include <set>
 #include <string>
 
@@ -13,7 +14,8 @@ class Report {
   void start_graph() { graph_ = {}; }
   /// One part of the graph: our steps, and the nodes that ggml computes.
   void count(std::span<const Step> steps, std::span<const Tensor* const> left, bool has_callback);
-  /// Prints if we took more than in any graph before. A GPU may leave us only the small batches.
+  /// Prints if we took more weights than in any graph before. A GPU may leave us only the small
+  /// batches.
   void end_graph(bool is_beside_gpu);
   /// Prints if nothing has been printed.
   void finish();
@@ -21,10 +23,9 @@ class Report {
  private:
   struct Counts {
     int parts = 0;
-    int fused_layers = 0;
-    int partly_fused_layers = 0;
-    int expert_products = 0;
-    int dense_products = 0;
+    int64_t steps = 0;
+    std::map<Step::Role, int> roles;
+    std::map<std::string_view, int> left;  // by op
     size_t packed_bytes = 0;
     size_t extra_bytes = 0;
     size_t in_place_bytes = 0;
@@ -35,17 +36,13 @@ class Report {
     bool is_read_by_gpu = false;
     std::set<const void*> weights;
     std::set<std::string> missing_formats;
-
-    [[nodiscard]] int steps() const {
-      return fused_layers + partly_fused_layers + expert_products + dense_products;
-    }
   };
 
   void count_weights(const Tensor& weights);
   void print();
 
   Counts graph_;
-  int most_steps_ = -1;
+  int64_t most_weights_ = -1;
 };
 
 }  // namespace moemesh::llama

@@ -33,7 +33,7 @@ bool watch_placement(ggml::Scheduler* scheduler, ggml::Graph* graph,
   Scheduled scheduled{ggml::nodes_of(graph), {}};
   const bool is_seen = succeeds("cannot compute", [&] {
     // Splitting replaces sources by their copies on other devices.
-    scheduled.uses = count_uses(scheduled.nodes);
+    scheduled.uses = Uses(scheduled.nodes);
     // A later part of the graph, or another device, may read weights that we meet first.
     for (const Tensor* node : scheduled.nodes) {
       if (!is_product(*node)) note_accesses(*node);

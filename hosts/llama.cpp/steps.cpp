@@ -2,99 +2,121 @@
 
 #include <algorithm>
 
-#include "fusion.h"
 #include "node_checks.h"
+#include "steps/matchers.h"
 
 namespace moemesh::llama {
 namespace {
 
-int uses_among(std::span<const Tensor* const> users, const Tensor* node) {
-  int uses = 0;
-  for (const Tensor* user : users) uses += static_cast<int>(std::ranges::count(user->src, node));
-  return uses;
+bool contains(const std::vector<const Tensor*>& nodes, const Tensor* node) {
+  return std::ranges::find(nodes, node) != nodes.end();
 }
 
-std::optional<Step> match(const Nodes& nodes, int last_node) {
-  Tensor* node = nodes.all[last_node];
-  if (is_idle(*node)) return std::nullopt;
-  if (nodes.uses != nullptr) {
-    if (auto step = match_experts(nodes, last_node)) return step;
+/// Walks a graph backwards, so that the longest match comes first.
+class StepFinder {
+ public:
+  StepFinder(const Nodes& nodes, const ggml::Compute& compute)
+      : nodes_(nodes), compute_(compute), is_taken_(nodes.all.size()) {}
+
+  std::vector<Step> find() {
+    std::vector<Step> steps;
+    for (int place = static_cast<int>(nodes_.all.size()) - 1; place >= 0; --place) {
+      if (is_taken_[place] || is_idle(*nodes_.all[place])) continue;
+      std::optional<Step> step = match(place);
+      if (!step) continue;
+      for (const int taken : step->places) is_taken_[taken] = true;
+      steps.push_back(*std::move(step));
+    }
+    std::ranges::reverse(steps);
+    return steps;
   }
-  if (is_reachable_product(*node)) return Step{last_node, last_node, node, Product{}};
-  explain_if_doubted(*node);
-  return std::nullopt;
-}
+
+ private:
+  std::optional<Step> match(int place) {
+    const Tensor& node = *nodes_.all[place];
+    if (op_of(node) == Op::Other) {
+      explain_if_doubted(node);
+      return std::nullopt;
+    }
+    for (const Fusion fusion :
+         std::span(kFusions).first(nodes_.uses != nullptr ? kFusions.size() : 0)) {
+      if (std::optional<Step> step = fusion(node, *nodes_.uses); step && fits(*step, place))
+        return step;
+    }
+    std::optional<Step> step = step_for(node);
+    return step && fits(*step, place) ? step : std::nullopt;
+  }
+
+  bool fits(Step& step, int place) const {
+    std::erase_if(step.skipped, [](const Tensor* node) { return is_view(op_of(*node)); });
+    const auto is_own = [&](const Tensor* node) {
+      return contains(step.results, node) || contains(step.skipped, node);
+    };
+    for (const Tensor* node : step.skipped) {
+      const auto is_inside = [&](const Uses::Use& use) { return is_own(use.reader); };
+      if (!std::ranges::all_of(nodes_.uses->of(*node), is_inside)) return false;
+    }
+    std::vector<const Tensor*> between;
+    for (; step.places.size() < step.results.size() + step.skipped.size(); --place) {
+      if (place < 0) return false;
+      const Tensor* node = nodes_.all[place];
+      if (is_own(node)) {
+        if (is_taken_[place] || is_skipped(*node)) return false;
+        step.places.push_back(place);
+      } else if (has_work(*node)) {
+        if (!step.may_have_gaps || !nodes_.allows_gaps) return false;
+        between.push_back(node);
+      }
+    }
+    return std::ranges::none_of(
+               between, [&](const Tensor* node) { return must_stay_between(*node, step); }) &&
+           std::ranges::all_of(step.places,
+                               [&](int own) { return passes_check(*nodes_.all[own], compute_); });
+  }
+
+  /// Whether the node reads what the step writes, or writes what it reads.
+  [[nodiscard]] bool must_stay_between(const Tensor& node, const Step& step) const {
+    bool meets = false;
+    for (const Tensor* source : node.src) {
+      for (const Tensor* result : step.results)
+        meets |= source != nullptr && &source->root() == &result->root();
+    }
+    for_each_source(step, nodes_.all,
+                    [&](const Tensor& source) { meets |= &source.root() == node.view_src; });
+    return meets;
+  }
+
+  const Nodes& nodes_;
+  const ggml::Compute& compute_;
+  std::vector<bool> is_taken_;
+};
 
 }  // namespace
 
-std::vector<Tensor*> Step::weights() const {
-  if (std::holds_alternative<Product>(work)) return {result->src[0]};
-  std::vector<Tensor*> stacks;
-  if (const auto* layer = std::get_if<ExpertLayer>(&work)) {
-    if (layer->gate.weights != nullptr && layer->gate.weights != layer->up.weights) {
-      stacks.push_back(layer->gate.weights);
-    }
-    stacks.insert(stacks.end(), {layer->up.weights, layer->down.weights});
-  }
-  return stacks;
-}
-
-const Tensor* Step::ids() const {
-  if (const auto* layer = std::get_if<ExpertLayer>(&work)) return layer->ids;
-  return std::holds_alternative<Product>(work) ? result->src[2] : nullptr;
-}
-
-Uses count_uses(std::span<Tensor* const> nodes) {
-  Uses uses(nodes.size() * 2);
+Uses::Uses(std::span<Tensor* const> nodes) {
+  const auto add = [&](const Tensor* reader, const Tensor* source) {
+    if (source != nullptr && source->root().op != 0) uses_.push_back({reader, source});
+  };
   for (const Tensor* node : nodes) {
+    if ((node->flags & ggml::kOutputFlag) != 0) add(nullptr, node);
+    if (is_idle(*node)) continue;
     for (const Tensor* source : node->src) {
-      if (source != nullptr && source->op != 0) ++uses[source];
+      // An empty view reads nothing.
+      if (source != nullptr && (source->count() > 0 || source->root().count() == 0))
+        add(node, source);
     }
   }
-  return uses;
+  std::ranges::sort(uses_, std::less(), [](const Use& use) { return &use.source->root(); });
+  for (const Use& use : uses_) roots_.push_back(&use.source->root());
 }
 
-std::optional<Step> Nodes::step_of(std::span<const Tensor* const> taken, int last_node,
-                                   const Step::Work& work) const {
-  size_t missing = taken.size();
-  for (int index = last_node; index >= 0; --index) {
-    const Tensor* node = all[index];
-    if (std::ranges::find(taken, node) == taken.end()) {
-      if (is_idle(*node)) continue;
-      return std::nullopt;
-    }
-    if (index != last_node) {
-      const auto counted = uses->find(node);
-      const bool is_read_elsewhere = (node->flags & ggml::kOutputFlag) != 0 ||
-                                     counted == uses->end() ||
-                                     counted->second != uses_among(taken, node);
-      if (is_read_elsewhere) return std::nullopt;
-    }
-    if (is_skipped(*node)) return std::nullopt;
-    if (--missing == 0) return Step{index, last_node, all[last_node], work};
-  }
-  return std::nullopt;
+std::span<const Uses::Use> Uses::of(const Tensor& node) const {
+  const auto [first, end] = std::equal_range(roots_.begin(), roots_.end(), &node, std::less());
+  return std::span(uses_).subspan(first - roots_.begin(), end - first);
 }
 
 std::vector<Step> find_steps(const Nodes& nodes, const ggml::Compute& compute) {
-  std::vector<Step> steps;
-  // Backwards, so that the longest match comes first.
-  for (int index = static_cast<int>(nodes.all.size()) - 1; index >= 0;) {
-    const std::optional<Step> step = match(nodes, index);
-    if (!step) {
-      --index;
-    } else if (std::ranges::all_of(
-                   nodes.all.subspan(step->first_node, index + 1 - step->first_node),
-                   [&](const Tensor* node) {
-                     return is_idle(*node) || passes_check(*node, compute);
-                   })) {
-      steps.push_back(*step);
-      index = step->first_node - 1;
-    }
-    // Otherwise that kind no longer matches, and the node is tried again.
-  }
-  std::ranges::reverse(steps);
-  return steps;
+  return StepFinder(nodes, compute).find();
 }
 
 }  // namespace moemesh::llama

@@ -1,83 +1,84 @@
-// The parts of a graph that we compute. Each is one node, or several that stand together.
+// The parts of a graph that we compute. Each is one node, or several that one call replaces.
 #pragma once
 
-#include <cmath>
 #include <span>
 #include <unordered_map>
-#include <variant>
 #include <vector>
 
+#include "calls.h"
 #include "node_kinds.h"
 
 namespace moemesh::llama {
 
-/// The result is a MUL_MAT or a MUL_MAT_ID.
-struct Product {};
-
-/// weights @ x * scale + bias, for the chosen experts.
-struct Projection {
-  Tensor* weights = nullptr;
-  Tensor* scale = nullptr;
-  Tensor* bias = nullptr;
-  /// Gate and up may be halves of the same tensors.
-  int64_t first_row = 0;
-  int64_t rows = 0;
-};
-
-struct ExpertLayer {
-  Tensor* x = nullptr;
-  Tensor* ids = nullptr;
-  /// Null if the result is each expert's output, which later nodes weight and sum.
-  Tensor* routing_weights = nullptr;
-  bool weights_input = false;
-
-  /// `gate` has no weights if the activation has no gate.
-  Projection gate, up, down;
-  int64_t activation = MOEMESH_ACTIVATION_SILU;
-  double alpha = 1;
-  double clamp = INFINITY;
-  double up_offset = 0;
-};
-
-/// The weighted sum of each token's expert outputs.
-struct SlotSum {
-  static constexpr int64_t kMostSlots = 1024;
-
-  Tensor* slots;
-  Tensor* routing_weights;
-};
-
 struct Step {
-  using Work = std::variant<Product, ExpertLayer, SlotSum>;
+  enum class Role : uint8_t {
+    Other,
+    Norm,
+    DenseProduct,
+    ExpertProduct,
+    ExpertLayer,
+    PartOfLayer,  ///< Its result is each expert's output, which later nodes weight and sum.
+    SlotSum,
+    Attention,
+    Recurrence,
+  };
 
-  int first_node;
-  int last_node;
-  Tensor* result;  ///< The last node. Nothing reads the others.
-  Work work;
+  /// The nodes that it writes. It runs in the place of the first, which is its last node.
+  std::vector<const Tensor*> results;
+  std::function<void(Calls&)> translate;
+  Role role = Role::Other;
+  /// The other nodes that it replaces. Nothing else may read them.
+  std::vector<const Tensor*> skipped = {};
+  /// The matrices that it multiplies by, and what chooses among them if they are experts.
+  std::vector<Tensor*> weights = {};
+  const Tensor* ids = nullptr;
+  /// Whether other nodes may stand between its own.
+  bool may_have_gaps = false;
 
-  /// The matrices that it multiplies by.
-  [[nodiscard]] std::vector<Tensor*> weights() const;
-  /// What chooses among them; null if they are no stacks of experts.
-  [[nodiscard]] const Tensor* ids() const;
+  /// The places of its nodes, in descending order. find_steps() fills it.
+  std::vector<int> places = {};
 };
 
-/// How often the nodes of a whole graph read each tensor.
-using Uses = std::unordered_map<const Tensor*, int>;
+/// Who reads each node's memory, in a whole graph.
+class Uses {
+ public:
+  struct Use {
+    const Tensor* reader;  ///< Null for the host itself.
+    const Tensor* source;  ///< The node, or a view of it.
+  };
 
-Uses count_uses(std::span<Tensor* const> nodes);
+  Uses() = default;
+  explicit Uses(std::span<Tensor* const> nodes);
+
+  [[nodiscard]] std::span<const Use> of(const Tensor& node) const;
+
+ private:
+  std::vector<const Tensor*> roots_;  // sorted, one for each use
+  std::vector<Use> uses_;
+};
 
 /// What the CPU is asked to compute. Beside another device it is only a part of the graph.
 struct Nodes {
   std::span<Tensor* const> all;
   /// Null if anyone may read any node, which then must all be computed.
   const Uses* uses;
-
-  /// Nothing unless the taken nodes stand together, and only the last is read elsewhere.
-  [[nodiscard]] std::optional<Step> step_of(std::span<const Tensor* const> taken, int last_node,
-                                            const Step::Work& work) const;
+  bool allows_gaps = true;
 };
+
+/// Whether ggml would write anything for the node.
+inline bool has_work(const Tensor& node) { return !is_idle(node) && node.count() > 0; }
 
 /// In the graph's order. The host's kernels have confirmed every kind of node in them.
 std::vector<Step> find_steps(const Nodes& nodes, const ggml::Compute& compute);
+
+/// Calls visit(source) for each that the step's nodes read, once for each time.
+template <class Visit>
+void for_each_source(const Step& step, std::span<Tensor* const> nodes, const Visit& visit) {
+  for (const int place : step.places) {
+    for (const Tensor* source : nodes[place]->src) {
+      if (source != nullptr) visit(*source);
+    }
+  }
+}
 
 }  // namespace moemesh::llama

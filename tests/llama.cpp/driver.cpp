@@ -44,7 +44,12 @@ std::map<std::string, std::string> options = {
     {"block", ""},  // writes the input and the output of the first MoE block to MODEL.x and MODEL.y
     {"rpc", ""},    // all but the experts go to this server
     {"offload", ""},  // the server asks for large batches, by the rule of ggml's GPU back ends
-    {"advice", ""},   // prints each request to read ahead
+    {"flash", "-1"},
+    {"cache", "1"},  // ggml's number of its type
+    {"unified", "0"},
+    {"snapshots", "0"},  // of recurrent states
+    {"slots", ""},       // the logits are those of serve_slots()
+    {"advice", ""},      // prints each request to read ahead
 };
 
 int number(const char* name) { return std::stoi(options.at(name)); }
@@ -116,22 +121,57 @@ void add_rpc_device() {
   ggml_backend_register(server);
 }
 
-void decode(llama_context* context, int begin, int end, std::vector<float>& logits) {
+/// The positions from `begin` to `end` of each of those sequences.
+void decode(llama_context* context, int begin, int end, std::vector<float>& logits,
+            const std::vector<int>& sequences = {0}) {
   const int words = llama_vocab_n_tokens(llama_model_get_vocab(llama_get_model(context)));
   llama_batch_ext* batch = llama_batch_ext_init(context);
-  for (int position = begin; position < end; ++position) {
-    const int index = llama_batch_ext_add_token(batch, 0, (37 * position + 11) % words);
-    llama_batch_ext_set_pos(batch, index, &position);
-    llama_batch_ext_set_output_logits(batch, index, true);
+  for (const int sequence : sequences) {
+    for (int position = begin; position < end; ++position) {
+      const int word = (37 * position + 11 + 5 * sequence) % words;
+      const int index = llama_batch_ext_add_token(batch, sequence, word);
+      llama_batch_ext_set_pos(batch, index, &position);
+      llama_batch_ext_set_output_logits(batch, index, true);
+    }
   }
   const int status = llama_process(context, LLAMA_PROCESS_TYPE_DECODE, batch);
   llama_batch_ext_free(batch);
   require(status == 0, "cannot decode");
-  for (int index = 0; index < end - begin; ++index) {
+  for (int index = 0; index < (end - begin) * std::ssize(sequences); ++index) {
     const float* row = llama_get_logits_ith(context, index);
     require(row != nullptr, "no logits");
     logits.insert(logits.end(), row, row + words);
   }
+}
+
+/// What a server does with its slots, in 2 * 37 tokens.
+void serve_slots(llama_context* context, std::vector<float>& logits) {
+  llama_memory_t memory = llama_get_memory(context);
+  decode(context, 0, 16, logits, {1, 0, 3});
+  decode(context, 16, 17, logits, {3, 1});
+
+  llama_memory_seq_cp(memory, 1, 2, -1, -1);
+  decode(context, 17, 18, logits, {1, 2, 3});
+
+  std::vector<uint8_t> session(llama_state_seq_get_size(context, 0));
+  llama_state_seq_get_data(context, session.data(), session.size(), 0);
+  llama_memory_seq_rm(memory, 1, -1, -1);
+  require(llama_state_seq_set_data(context, session.data(), session.size(), 1) > 0,
+          "cannot restore");
+  decode(context, 16, 18, logits, {0, 1});
+
+  // A draft of which two tokens are refused. Without snapshots, a recurrent state cannot go back.
+  decode(context, 18, 22, logits, {2});
+  const int next = llama_memory_seq_rm(memory, 2, 20, -1) ? 20 : 22;
+  decode(context, next, next + 1, logits, {2});
+
+  const bool shifts = llama_memory_can_shift(memory) && llama_memory_seq_rm(memory, 3, 2, 8);
+  if (shifts) llama_memory_seq_add(memory, 3, 8, -1, -6);
+  decode(context, shifts ? 12 : 18, shifts ? 20 : 26, logits, {3});
+
+  llama_memory_seq_rm(memory, 0, -1, -1);
+  for (int token = 0; token < 4; ++token) decode(context, token, token + 1, logits);
+  std::printf("went back %d, shifted %d\n", next == 20, shifts);
 }
 
 /// What malloc has handed out, and the bytes that are resident, locked and mapped.
@@ -153,6 +193,11 @@ std::vector<float> run_context(llama_model* model, llama_adapter_lora* lora, int
   settings.op_offload = number("op_offload") != 0;
   settings.n_batch = settings.n_ubatch = 64;
   settings.n_threads = settings.n_threads_batch = number("threads");
+  settings.flash_attn_type = static_cast<llama_flash_attn_type>(number("flash"));
+  settings.type_k = settings.type_v = static_cast<ggml_type>(number("cache"));
+  settings.kv_unified = number("unified") != 0;
+  settings.n_seq_max = has("slots") ? 4 : 1;
+  settings.n_rs_seq = number("snapshots");
   if (has("watch")) settings.cb_eval = watch;
   if (has("block")) settings.cb_eval = watch_block;
   const llama_context_ptr context(llama_init_from_model(model, settings));
@@ -161,6 +206,7 @@ std::vector<float> run_context(llama_model* model, llama_adapter_lora* lora, int
   if (lora != nullptr) llama_set_adapters_lora(context.get(), &lora, 1, &strength);
 
   std::vector<float> logits;
+  if (has("slots")) return serve_slots(context.get(), logits), logits;
   decode(context.get(), 0, number("tokens"), logits);
   llama_memory_clear(llama_get_memory(context.get()), true);
   for (int token = 0; token < number("tokens"); ++token) {

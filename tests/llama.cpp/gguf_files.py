@@ -5,7 +5,8 @@ import struct
 import gguf
 import numpy as np
 
-from model_files import GGUF_FORMATS, random_blocks
+import moemesh as mm
+from model_files import ENCODED_FORMATS, GGUF_FORMATS, random_blocks
 
 HIDDEN, WIDTH, EXPERTS, TOP_K, LAYERS = 256, 512, 16, 3, 2
 # Routers read only this many values of a token, which no layer writes to. So no rounding can swap
@@ -76,9 +77,13 @@ def write_model(path, expert_type=Q4_0, experts=EXPERTS):
         return rng.standard_normal(shape, np.float32) / np.float32(shape[-1] ** 0.5)
 
     def add_experts(name, rows, columns, zero_rows=0):
+        format = expert_type.name.lower()
         if expert_type == Q4_0:
             pool = gguf.quantize(matrix(1021, columns), Q4_0)
-        elif (format := expert_type.name.lower()) in GGUF_FORMATS:
+        elif format in ENCODED_FORMATS:
+            # Random blocks with offsets share a large mean, which some tokens would nearly cancel.
+            pool = mm.quantize(matrix(1021, columns), format).raw()
+        elif format in GGUF_FORMATS:
             pool = random_blocks(rng, format, (1021, columns))
         else:  # Zero is a value in every type.
             pool = np.zeros(gguf.quant_shape_to_byte_shape((1, columns), expert_type), np.uint8)

@@ -33,14 +33,14 @@ class Layer {
     // The inputs are results, as in a model, so that ggml may reuse their memory.
     ggml_tensor* weights = expand(ggml_scale(ops(), routing_, 0.5F));
     ggml_tensor* node = expand(ggml_scale(ops(), x_, 2));
-    node = ggml_reshape_3d(ops(), node, kHidden, 1, kTokens);
+    node = ggml_reshape_3d(ops(), has("mixers") ? mix_tokens(node) : node, kHidden, 1, kTokens);
     if (has("weight-input")) {
       node = ggml_mul(ops(), ggml_repeat_4d(ops(), node, kHidden, slots_, kTokens, 1), weights);
     }
     ggml_tensor* hidden = activation(node);
     node = project("down", hidden, kHidden);
     // Only the altered hosts know these.
-    if (has("new-source")) last_product_->src[5] = routing_;
+    if (has("new-source")) last_product_->src[8] = routing_;
     if (has("new-parameter")) last_product_->op_params[9] = 1;
     if (has("new-flag")) last_product_->flags |= 1 << 20;
     if (has("late-weights")) {
@@ -129,6 +129,31 @@ class Layer {
   ggml_tensor* expand(ggml_tensor* node) {
     ggml_build_forward_expand(graph_, node);
     return node;
+  }
+
+  /// Through attention and each of the recurrent ops.
+  ggml_tensor* mix_tokens(ggml_tensor* x) {
+    const auto weight = [&](int ne0, int ne1, int ne2 = 1, int ne3 = 1) {
+      return ggml_new_tensor_4d(weights_.get(), GGML_TYPE_F32, ne0, ne1, ne2, ne3);
+    };
+    const auto outputs_of = [&](ggml_tensor* node) {
+      return ggml_reshape_3d(ops(), ggml_view_1d(ops(), node, kHidden * kTokens, 0), kHidden, 1,
+                             kTokens);
+    };
+    x = ggml_rope(ops(), x, ggml_view_1d(ops(), ranking_, kTokens, 0), kHidden / 2,
+                  GGML_ROPE_TYPE_NEOX);
+    x = ggml_permute(ops(), x, 0, 2, 1, 3);
+    x = ggml_permute(ops(), ggml_flash_attn_ext(ops(), x, x, x, nullptr, 0.01F, 0, 0), 1, 2, 0, 3);
+    x = outputs_of(
+        ggml_ssm_conv(ops(), ggml_concat(ops(), weight(3, kHidden), x, 0), weight(4, kHidden)));
+    ggml_tensor* keys = ggml_scale(ops(), ggml_rms_norm(ops(), x, 1e-6F), 0.1F);
+    ggml_tensor* gates = ggml_sigmoid(ops(), weight(1, 1, kTokens));
+    x = outputs_of(ggml_gated_delta_net(ops(), keys, keys, x, ggml_scale(ops(), gates, -1), gates,
+                                        weight(kHidden, kHidden), 1));
+    ggml_tensor* rate = ggml_scale(ops(), ggml_sigmoid(ops(), weight(1, 1)), -1);
+    return outputs_of(ggml_ssm_scan(ops(), weight(kHidden, kHidden, 1, kExperts), x,
+                                    weight(1, kTokens), rate, keys, keys,
+                                    ggml_view_1d(ops(), ranking_, 1, 0), 1));
   }
 
   ggml_tensor* project(const char* name, ggml_tensor* x, int rows) {

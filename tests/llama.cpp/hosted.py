@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 
+from gguf_files import LAYERS
 from installed import COMMAND, MPIRUN, require_program, run
 
 BUILD = Path(os.environ.get("MOEMESH_TEST_LLAMA_BUILD", "missing"))
@@ -20,6 +21,12 @@ SOURCE = BUILD.parent / "source" / "vendor" / "llama.cpp"
 LAUNCH = (COMMAND, "llama")
 # Both sides round activations to 8 bits, each in its own way, at every product.
 TOLERANCE = 0.05
+# Of the model that write_model makes.
+ALL_TAKEN = {
+    "fused expert layer": LAYERS,
+    "attention layer": LAYERS,
+    "dense product": 4 * LAYERS + 1,
+}
 
 
 def on_ranks(count, *options, each=()):
@@ -45,6 +52,12 @@ def taken_over(stderr):
     line = re.findall(r"^moemesh: took over (.*)$", stderr, re.M)[-1]
     counts = re.findall(r"(\d+) ([a-z ]+?)s?(?:,|;|$)", line)
     return {noun: int(count) for count, noun in counts}
+
+
+def left_to_ggml(stderr):
+    """The last report's nodes, such as {"GET_ROWS": 1}."""
+    line = re.findall(r"^moemesh: left to ggml: (.*)$", stderr, re.M)[-1]
+    return {op: int(count) for count, op in re.findall(r"(\d+) (\w+)", line)}
 
 
 def weights(stderr):

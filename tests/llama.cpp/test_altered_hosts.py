@@ -7,17 +7,18 @@ import shutil
 
 import pytest
 
-from hosted import LAUNCH, SOURCE, Graphs, compile_program, taken_over
+from hosted import LAUNCH, SOURCE, Graphs, compile_program, left_to_ggml, taken_over
 from installed import run
 
 FUSED = {"fused expert layer": 1}
+MIXERS = FUSED | {"attention layer": 1, "recurrent layer": 2}
 
 # Results change for the op that ALTERED names, and for the new parts that graphs.cpp can set.
 NEW_MEANINGS = """
 static void compute_altered(struct ggml_compute_params * params, struct ggml_tensor * node) {
     ggml_compute_forward(params, node);
     const char * name = getenv("ALTERED");
-    if (!(name && strcmp(name, ggml_op_desc(node)) == 0) && !node->src[5] && !node->op_params[9] &&
+    if (!(name && strcmp(name, ggml_op_desc(node)) == 0) && !node->src[8] && !node->op_params[9] &&
         !(node->flags & 1 << 20)) return;
     ggml_barrier(params->threadpool);
     for (int64_t i = 0; params->ith == 0 && i < ggml_nelements(node); ++i) {
@@ -99,7 +100,7 @@ def test_a_node_with_a_new_part_stays_with_ggml(altered, part):
 @pytest.mark.parametrize(
     ("op", "form", "taken"),
     [
-        ("MUL_MAT_ID", "swiglu", {}),
+        ("MUL_MAT_ID", "swiglu", {"small step": 6}),
         ("SWIGLU", "swiglu", {"expert product": 3}),
         ("SWIGLU_OAI", "oai", {"expert product": 3}),
         ("CLAMP", "capped", {"expert product": 3}),
@@ -107,12 +108,18 @@ def test_a_node_with_a_new_part_stays_with_ggml(altered, part):
         ("GET_ROWS", "scale", {"expert product": 3}),
         ("MUL", "swiglu", {"partly fused expert layer": 1}),
         ("ADD", "swiglu", {"partly fused expert layer": 1}),
+        ("FLASH_ATTN_EXT", "mixers", FUSED | {"recurrent layer": 2}),
+        *[
+            (op, "mixers", MIXERS | {"recurrent layer": 1})
+            for op in ("GATED_DELTA_NET", "SSM_SCAN")
+        ],
+        *[(op, "mixers", MIXERS) for op in ("ROPE", "SSM_CONV", "RMS_NORM", "CONCAT", "SIGMOID")],
     ],
 )
 def test_an_op_with_a_new_meaning_stays_with_ggml(altered, op, form, taken):
     errors, stderr = altered.errors(LAUNCH, form, form, env=os.environ | {"ALTERED": op})
     assert max(errors) < 2e-3
-    assert taken_over(stderr) == taken
+    assert taken_over(stderr) == taken and op in left_to_ggml(stderr)
     assert len(re.findall(f"ggml keeps {op}( in f16)?: its own kernel gives other", stderr)) == 1
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from gguf_files import rewrite
-from hosted import BIN, LAUNCH, error, on_ranks, taken_over, token_errors, weights
+from hosted import BIN, LAUNCH, error, left_to_ggml, on_ranks, taken_over, token_errors, weights
 from installed import run
 
 FUSED, PARTLY_FUSED, PRODUCTS = "fused expert layer", "partly fused expert layer", "expert product"
@@ -67,7 +67,8 @@ def variants(tmp_path):
 
 
 def assert_took_over(name, stderr):
-    assert taken_over(stderr).keys() - {"dense product"} == KINDS[name], name
+    assert taken_over(stderr).keys() & {FUSED, PARTLY_FUSED, PRODUCTS} == KINDS[name], name
+    assert "ggml keeps" not in stderr.replace("ggml keeps those in", ""), name
 
 
 # A process takes several models, to spare most of the starts.
@@ -127,3 +128,31 @@ def test_float32(driver, models, variants, group):
             limit = min(2e-3, error(swapped[index], expected[index]) / 20)
             assert error(result.logits[index], expected[index]) < limit, (name, launcher)
             assert_took_over(name, result.stderr_until(index))
+
+
+# Those of the benchmark.
+WHOLE = ["qwen3moe", "qwen35moe", "deepseek2", "gpt-oss", "granitemoe"]
+SLOTS = {"slots": 1, "tokens": 37, "threads": 2}
+
+
+@pytest.mark.parametrize("options", [{}, {"unified": 1}, {"snapshots": 3}, {"flash": 0}], ids=str)
+def test_slots_sessions_drafts_and_shifts(driver, models, variants, options):
+    files = [variants(models[name], with_scales)[0] for name in WHOLE]
+    theirs, ours = (driver(launcher, *files, **SLOTS, **options) for launcher in ((), LAUNCH))
+    assert ours.stdout == theirs.stdout and "went back 1, shifted 1" in ours.stdout
+    for index, name in enumerate(WHOLE):
+        assert error(ours.logits[index], theirs.logits[index]) < 3e-3, name
+        if options.keys() <= {"unified"}:
+            assert left_to_ggml(ours.stderr_until(index)) == {}, name
+
+
+@pytest.mark.parametrize(("cache", "left"), [("Q8_0", set()), ("Q4_0", {"SET_ROWS"})])
+def test_a_quantised_cache_costs_no_more_than_in_llama_cpp(driver, models, variants, cache, left):
+    files = [variants(models[name], with_scales)[0] for name in WHOLE]
+    expected = driver((), *files, **SLOTS).logits
+    options = SLOTS | {"unified": 1, "cache": int(gguf.GGMLQuantizationType[cache])}
+    theirs, ours = (driver(launcher, *files, **options) for launcher in ((), LAUNCH))
+    for index, name in enumerate(WHOLE):
+        costs = [token_errors(run.logits[index], expected[index]).mean() for run in (ours, theirs)]
+        assert costs[0] < 1.05 * costs[1], name
+        assert left_to_ggml(ours.stderr_until(index)).keys() == left, name

@@ -7,10 +7,8 @@ import numpy as np
 import pytest
 
 from gguf_files import LAYERS, rewrite, write_lora, write_model
-from hosted import BIN, LAUNCH, TOLERANCE, error, taken_over, weights
+from hosted import ALL_TAKEN, BIN, LAUNCH, TOLERANCE, error, taken_over, weights
 from installed import run
-
-ALL_FUSED = {"fused expert layer": LAYERS, "dense product": 4 * LAYERS + 1}
 
 
 @pytest.mark.parametrize("mode", ["mmap", "none", "dio"])
@@ -18,7 +16,7 @@ ALL_FUSED = {"fused expert layer": LAYERS, "dense product": 4 * LAYERS + 1}
 def test_load_modes(driver, model, expected, mode, pack):
     result = driver((*LAUNCH, "--pack", pack), model, mode=mode, threads=2)
     assert error(result.logits[0], expected) < TOLERANCE
-    assert taken_over(result.stderr) == ALL_FUSED
+    assert taken_over(result.stderr) == ALL_TAKEN
     assert list(weights(result.stderr)) == ["in place" if pack == "off" else "packed"]
     assert "CPU_REPACK model buffer" not in result.stderr
 
@@ -29,7 +27,7 @@ def test_split_files(driver, model, expected, tmp_path):
     assert len(others) > 1
     result = driver(LAUNCH, first)
     assert error(result.logits[0], expected) < TOLERANCE
-    assert taken_over(result.stderr) == ALL_FUSED
+    assert taken_over(result.stderr) == ALL_TAKEN
 
 
 def test_neither_threads_nor_other_contexts_change_a_bit(driver, model):
@@ -79,7 +77,7 @@ def test_a_format_that_we_lack_stays_with_ggml(driver, tmp_path):
     model = write_model(tmp_path / "model.gguf", gguf.GGMLQuantizationType.TQ2_0)
     result = driver(LAUNCH, model)
     assert error(result.logits[0], driver((), model).logits[0]) < TOLERANCE
-    assert list(taken_over(result.stderr)) == ["dense product"]
+    assert list(taken_over(result.stderr)) == ["attention layer", "dense product"]
     assert "ggml keeps those in tq2_0" in result.stderr
 
 

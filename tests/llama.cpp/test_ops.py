@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from hosted import BIN, LAUNCH, Graphs, compile_program, on_ranks, taken_over
+from hosted import BIN, LAUNCH, Graphs, compile_program, left_to_ggml, on_ranks, taken_over
 from installed import run
 
 FUSED = {"fused expert layer": 1}
@@ -30,6 +30,7 @@ FORMS = {
     "up-times-silu late-weights": FUSED,
     "late-weights skipped-slot bias": FUSED,
     "read-back rewritten": FUSED,
+    "mixers": FUSED | {"attention layer": 1, "recurrent layer": 2},
     "norm bias": PARTLY_FUSED,
     "partial-sum scale": PARTLY_FUSED,
     "reglu scale bias": {"expert product": 3},
@@ -45,6 +46,14 @@ FORMS = {
 SMALL_CASES = {
     "MUL_MAT": r"type_b=f32,m=\d{1,2},n=\d{1,2},k=\d{1,3},bs=.1,",
     "MUL_MAT_ID": r"type_b=f32,.*(m=\d{1,2},n=\d{1,2},|n_mats=4,n_used=2,b=0,m=\d{3},n=(1|24),)",
+}
+# The cases, and how many of them we take at least.
+BLOCK_CASES = {
+    "FLASH_ATTN_EXT": (r"hsk=(40|64),.*nr23=.[14],1.,kv=113,nb=(1|32),", 100),
+    "ROPE": (r"type=f32,ne_a=.\d+,\d+,\d,.*inplace=0", 150),
+    "GATED_DELTA_NET": (r"head_count=\d,.*n_seq_tokens=\d{1,2},", 30),
+    "SSM_SCAN": (r"n_seq_tokens=\d{1,2},", 5),
+    "SSM_CONV": (r"ne_a=.\d+,1024,", 20),
 }
 
 
@@ -83,3 +92,12 @@ def test_backend_ops(op):
     passed = re.findall(rf"{op}\(type_a=(\w+),.*OK", result.stdout)
     assert {"f16", "bf16", "q8_0", "q4_0", "q4_K", "q6_K", "iq4_xs", "mxfp4"} <= set(passed)
     assert {"q2_K", "iq3_s", "iq2_xs", "iq1_m", "nvfp4"} <= set(passed)
+
+
+@pytest.mark.parametrize("op", BLOCK_CASES)
+def test_backend_ops_of_the_rest_of_the_block(op):
+    cases, least = BLOCK_CASES[op]
+    result = run(*LAUNCH, BIN / "test-backend-ops", "-b", "CPU", "-o", op, "-p", cases)
+    assert "ggml keeps" not in result.stderr
+    passed = len(re.findall(rf"{op}\(.*OK", result.stdout))
+    assert passed - left_to_ggml(result.stderr).get(op, 0) >= least

@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 from chatting import ask, server
-from gguf_files import LAYERS
-from hosted import LAUNCH, on_ranks, taken_over, weights
-from installed import require
+from hosted import ALL_TAKEN, LAUNCH, on_ranks, taken_over, weights
+from installed import require, run
 
 FOLDERS = [Path(name) for name in os.environ.get("MOEMESH_TEST_OTHER_LLAMAS", "missing").split(":")]
 # BLAS takes batches of 32 tokens or more.
@@ -35,13 +34,16 @@ def test_the_same_library_gives_the_hosts_own_odds(folder, model, tmp_path):
     require((folder / "llama-server").exists(), "conda-forge's llama.cpp")
     expected = odds_of_letters((), folder, model, tmp_path / "log")
     assert expected.shape == (len(PROMPTS), 52) and expected.std() > 0.5
+    usage = run(folder / "llama-server", "--help").stdout
+    has_modes = "--load-mode" in usage
+    flash = ("-fa", "on") if "--flash-attn [on" in usage else ("-fa",)
     for launcher, options, states in (
         (LAUNCH, (), ["packed"]),
-        (LAUNCH, ("--no-mmap",), ["packed"]),
+        (LAUNCH, ("--load-mode", "none") if has_modes else ("--no-mmap",), ["packed"]),
         (on_ranks(2), (), ["on the ranks", "packed"]),
     ):
-        odds = odds_of_letters(launcher, folder, model, tmp_path / "log", *options)
+        odds = odds_of_letters(launcher, folder, model, tmp_path / "log", *flash, *options)
         assert 0 < abs(odds - expected).max() < 0.15
         said = (tmp_path / "log").read_text(errors="replace")
-        assert taken_over(said) == {"fused expert layer": LAYERS, "dense product": 4 * LAYERS + 1}
+        assert all(taken_over(said)[kind] >= count for kind, count in ALL_TAKEN.items())
         assert list(weights(said)) == states

@@ -22,7 +22,11 @@ struct Scheduler;
 
 /// The numbers of types are GGUF's, so they never change.
 inline constexpr int32_t kFloat32 = 0;
+inline constexpr int32_t kFloat16 = 1;
+inline constexpr int32_t kQ8_0 = 8;
 inline constexpr int32_t kInt32 = 26;
+inline constexpr int32_t kInt64 = 27;
+inline constexpr int32_t kBFloat16 = 30;
 
 inline constexpr int32_t kInputFlag = 1;
 inline constexpr int32_t kOutputFlag = 2;

@@ -1,21 +1,12 @@
-#include "fusion.h"
-
+// Finds the nodes that llama.cpp's build_moe_ffn emits, and that one call of the library can
+// replace.
 #include <algorithm>
-#include <optional>
 
-#include "weight_store.h"
+#include "../weight_store.h"
+#include "experts.h"
 
 namespace moemesh::llama {
 namespace {
-
-enum class Weighting { Output, Input, None };
-
-bool is(const Tensor* node, Op op) { return op_of(*node) == op; }
-
-bool is_floats(const Tensor* tensor, int64_t ne0, int64_t ne1, int64_t ne2) {
-  return tensor->type == ggml::kFloat32 && tensor->ne[0] == ne0 && tensor->ne[1] == ne1 &&
-         tensor->ne[2] == ne2 && tensor->ne[3] == 1;
-}
 
 /// slots * one number for each slot
 bool scales_slots(const Tensor* node) {
@@ -46,35 +37,35 @@ bool lie_together(const ExpertLayer& layer) {
 /// returns their input, or null if they are something else.
 class Matcher {
  public:
-  explicit Matcher(const Nodes& nodes) : nodes_(nodes) {}
-
-  std::optional<Step> match_layer(int last_node, Weighting weighting) {
-    layer_ = {};
-    taken_.clear();
-    Tensor* node = nodes_.all[last_node];
-    if (weighting != Weighting::None) node = sum(node);
-    if (node != nullptr && weighting == Weighting::Output) node = routing_weights(node);
-    if (node != nullptr) node = projection(node, layer_.down);
+  std::optional<Step> match_layer(const Tensor& result, Weighting weighting) {
+    const Tensor* last = &result;
+    if (weighting != Weighting::None) last = sum(last);
+    if (last != nullptr && weighting == Weighting::Output) last = routing_weights(last);
+    Tensor* node = last != nullptr ? projection(last, layer_.down) : nullptr;
     if (node != nullptr) node = activation(node);
     if (node != nullptr && weighting == Weighting::Input) node = weighted_input(node);
     if (node == nullptr || node->ne[1] != 1 || !lie_together(layer_)) return std::nullopt;
     layer_.x = node;
-    return nodes_.step_of(taken_, last_node, layer_);
+    return with_taken(step_of_layer(layer_, result));
   }
 
   /// An older llama.cpp computes the routing weights between the experts and their sum.
-  std::optional<Step> match_sum(int last_node) {
-    taken_.clear();
-    Tensor* slots = sum(nodes_.all[last_node]);
+  std::optional<Step> match_sum(const Tensor& result) {
+    const Tensor* slots = sum(&result);
     if (slots != nullptr) slots = routing_weights(slots);
-    if (slots == nullptr || !(is(slots, Op::MulMatId) || is(slots, Op::AddId))) return std::nullopt;
-    if (slots->ne[1] > SlotSum::kMostSlots) return std::nullopt;
-    return nodes_.step_of(taken_, last_node, SlotSum{slots, layer_.routing_weights});
+    if (!is(slots, Op::MulMatId) && !is(slots, Op::AddId)) return std::nullopt;
+    return with_taken(step_of_sum(*slots, *layer_.routing_weights, result));
   }
 
  private:
+  Step with_taken(Step step) {
+    std::erase(taken_, step.results[0]);
+    step.skipped = std::move(taken_);
+    return step;
+  }
+
   /// Returns the node's first source.
-  Tensor* take(Tensor* node) {
+  Tensor* take(const Tensor* node) {
     taken_.push_back(node);
     return node->src[0];
   }
@@ -85,12 +76,12 @@ class Matcher {
   }
 
   /// ((slot 0 + slot 1) + slot 2) ..., or a copy of the only slot.
-  Tensor* sum(Tensor* node) {
+  Tensor* sum(const Tensor* node) {
     if (!is(node, Op::Add) && !is(node, Op::Cont)) return nullptr;
     const Tensor* result = node;
     Tensor* slots = node->src[is(node, Op::Add) ? 1 : 0]->view_src;
     if (slots == nullptr || !is_floats(result, slots->ne[0], slots->ne[2], 1)) return nullptr;
-    const auto takes_slot = [&](Tensor* view, int64_t slot) {
+    const auto takes_slot = [&](const Tensor* view, int64_t slot) {
       return is(view, Op::View) && take(view) == slots && view->ne == result->ne &&
              view->nb[1] == slots->nb[2] && view->view_offs == slot * slots->nb[1];
     };
@@ -102,7 +93,7 @@ class Matcher {
     return takes_slot(node, 0) ? slots : nullptr;
   }
 
-  Tensor* routing_weights(Tensor* node) {
+  Tensor* routing_weights(const Tensor* node) {
     if (!scales_slots(node)) return nullptr;
     layer_.routing_weights = node->src[1];
     return take(node);
@@ -118,7 +109,7 @@ class Matcher {
   }
 
   /// bias + rescale * scale * (weights @ (x / rescale)), where all but the product are optional.
-  Tensor* projection(Tensor* node, Projection& found) {
+  Tensor* projection(const Tensor* node, Projection& found) {
     if (is(node, Op::AddId)) {
       if (!uses_the_ids(node->src[2])) return nullptr;
       found.bias = node->src[1];
@@ -266,19 +257,23 @@ class Matcher {
     return x;
   }
 
-  const Nodes& nodes_;
   ExpertLayer layer_;
   std::vector<const Tensor*> taken_;
 };
 
 }  // namespace
 
-std::optional<Step> match_experts(const Nodes& nodes, int last_node) {
-  Matcher matcher(nodes);
-  for (const Weighting weighting : {Weighting::Output, Weighting::Input, Weighting::None}) {
-    if (auto layer = matcher.match_layer(last_node, weighting)) return layer;
-  }
-  return matcher.match_sum(last_node);
+template <Weighting How>
+std::optional<Step> fuse_experts(const Tensor& node, const Uses& /*uses*/) {
+  return Matcher().match_layer(node, How);
+}
+
+template std::optional<Step> fuse_experts<Weighting::Output>(const Tensor&, const Uses&);
+template std::optional<Step> fuse_experts<Weighting::Input>(const Tensor&, const Uses&);
+template std::optional<Step> fuse_experts<Weighting::None>(const Tensor&, const Uses&);
+
+std::optional<Step> fuse_slot_sum(const Tensor& node, const Uses& /*uses*/) {
+  return Matcher().match_sum(node);
 }
 
 }  // namespace moemesh::llama
