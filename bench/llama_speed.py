@@ -1,38 +1,35 @@
 #!/usr/bin/env python3
-"""Times whole GGUF models with llama-bench: llama.cpp with and without moemesh, and ik_llama.cpp.
+"""Times whole GGUF models at several depths: llama.cpp with and without moemesh, and ik_llama.cpp.
 bench/README.md gives the method."""
 
 import argparse
-import itertools
+import contextlib
 import json
 import os
-import re
 import shutil
-import subprocess
 import sys
+import tempfile
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any
 
-import report
 from harness import data, machine, tables
-from harness.contenders import PEER_ENVIRONMENT, BenchError
-from harness.names import MODEL_TITLES
+from harness.contenders import PEER_ENVIRONMENT, ROOT, BenchError, Frozen, check_features, link_peer
 from harness.rounds import alternate, quartiles
 from harness.tables import MODEL_PHASES
 
-# A setting that comes this close to its contender's best in the first pass runs in all rounds.
+# A setting that comes this close to its contender's best in the first round runs in the others.
 CLOSE = 0.95
+CACHES = ("f16", "q8_0")
+# With the unified cache of llama-server, moemesh has rows of its own, beside the same peers.
+OURS = {"packed": "repack flash", "unified": "repack flash unified"}
+TURN_TOKENS = 768
 
-Speeds = dict[str, float]
-Samples = dict[str, dict[str, list[Speeds]]]  # by contender and setting
+Entrant = tuple[str, str]  # a contender and its setting
+Turn = list[float]  # the ms of each phase
 
 
-def combinations(*choices: list[str]) -> list[str]:
-    return [" ".join(words) for words in itertools.product(*choices)]
-
-
-def ik_rounds_to_bf16(model: str) -> bool:
+def ik_rounds_to_bf16(model: Path) -> bool:
     """Whether its repacking would change the experts' values."""
     if "avx512_bf16" not in machine.cpu_flags():
         return False
@@ -42,98 +39,132 @@ def ik_rounds_to_bf16(model: str) -> bool:
     return any(tensor.tensor_type == gguf.GGMLQuantizationType.F16 for tensor in experts)
 
 
-def settings_to_try(args: argparse.Namespace) -> dict[str, list[str]]:
-    attention = ["-fa on", "-fa off"]
-    found = {"packed": attention, "ggml": combinations(["--repack 1", "--repack 0"], attention)}
-    if args.ik_bench:
-        layouts = ["-rtr 0", "-rtr 1", "-rtr 1 -mqkv 1 -muge 1"]
-        if ik_rounds_to_bf16(args.model):
-            layouts = ["-rtr 0", "-rtr 0 -mqkv 1 -muge 1"]
-        found["ik"] = combinations(layouts, ["-fa 1", "-fa 0"])
-    return found
+def entrants_for(model: Path, cache: str, args: argparse.Namespace) -> list[Entrant]:
+    ik = ["plain", "merge"] if ik_rounds_to_bf16(model) else ["repack", "repack merge"]
+    layouts = {"ggml": ["repack", "plain"], "ik": ik if args.ik else []}
+    # Without flash attention, the values cannot be quantised.
+    attention = [" flash"] if cache == "q8_0" else [" flash", ""]
+    peers = [
+        (peer, own + kind) for peer in args.peers for own in layouts[peer] for kind in attention
+    ]
+    return [*list(OURS.items())[: 2 if cache == "f16" else 1], *peers]
 
 
-def measure(name: str, setting: str, args: argparse.Namespace) -> Speeds:
-    launcher = [args.moemesh, "llama"] if name == "packed" else []
-    command = [*launcher, args.ik_bench if name == "ik" else args.llama_bench, "-m", args.model]
-    options = f"-p {MODEL_PHASES['prompt']} -n 64 -r 1 -t {args.threads} -o json {setting}"
-    cap = {} if args.isa == machine.native_isa() else {"MOEMESH_ISA": args.isa}
-    result = subprocess.run(
-        command + options.split(),
-        env=os.environ | PEER_ENVIRONMENT | cap,
-        capture_output=True,
-        text=True,
-    )
-    if result.returncode != 0 or bool(launcher) != ("fused expert layer" in result.stderr):
-        raise BenchError(
-            f"{' '.join(command)} {setting} did not run as it should:\n{result.stderr}"
+class Host(Frozen):
+    """One entrant, with the model loaded."""
+
+    def __init__(self, entrant: Entrant, model: Path, cache: str, args: argparse.Namespace) -> None:
+        name, setting = entrant
+        peer = "ik" if name == "ik" else "ggml"
+        program = link_peer(peer, getattr(args, peer), args.build / "bench", is_whole_model=True)
+        launcher = [args.moemesh, "llama"] if name in OURS else []
+        sizes = [args.threads, max(args.depths) + TURN_TOKENS]
+        command = [*launcher, *map(str, (program, model, *sizes, cache)), *setting.split()]
+        cap = {} if args.isa == machine.native_isa() else {"MOEMESH_ISA": args.isa}
+        # All entrants with one format of the cache share its file.
+        form = (
+            peer,
+            "q8_0" if cache == "q8_0" else "f16",
+            "flash" if "flash" in setting else "plain",
         )
-    # ik_llama.cpp logs to standard output too.
-    found = re.findall(r'"avg_ts": ([\d.]+)', result.stdout)
-    speeds = dict(zip(MODEL_PHASES, map(float, found), strict=True))
-    print(MODEL_TITLES[name], setting, speeds, file=sys.stderr)
-    return speeds
+        self._state = args.states / "-".join(map(str, (model.stem, *form)))
+        self._title = f"{model.stem}, {cache}, {name}, {setting}"
+        self._log = args.states / f"{self._title}.log"
+        with self._log.open("w") as log:
+            super().__init__(self._title, command, os.environ | PEER_ENVIRONMENT | cap, log)
+        with self._telling_its_log():
+            check_features(self._title, self.facts("facts")["features"], args.isa)
+            if bool(launcher) != ("fused expert layer" in self._log.read_text(errors="replace")):
+                raise BenchError(f"{self._title} must {'' if launcher else 'not '}run on moemesh")
+
+    @contextlib.contextmanager
+    def _telling_its_log(self) -> Iterator[None]:
+        try:
+            yield
+        except BenchError as error:
+            raise BenchError(f"{error}\n{self._log.read_text(errors='replace')[-2000:]}") from None
+
+    def turn(self, depth: int, _round: int = 0) -> Turn:
+        with self._telling_its_log():
+            times = [float(ms) for ms in self.ask("time", depth, f"{self._state}-{depth}")]
+        print(f"{self._title}, depth {depth}:", *times, file=sys.stderr)
+        return times
 
 
-def sample(settings: dict[str, list[str]], rounds: int, args: argparse.Namespace) -> Samples:
-    def turn(name: str, setting: str) -> Any:
-        return lambda _round: measure(name, setting, args)
-
-    taken = alternate({(n, s): turn(n, s) for n, own in settings.items() for s in own}, rounds)
-    return {name: {s: taken[name, s] for s in own} for name, own in settings.items()}
-
-
-def close_to_the_best(tried: dict[str, list[Speeds]]) -> list[str]:
-    best = {phase: max(speeds[phase] for (speeds,) in tried.values()) for phase in MODEL_PHASES}
-    return [s for s, (speeds,) in tried.items() if any(speeds[p] >= CLOSE * best[p] for p in best)]
+def close_to_the_best(first: dict[Entrant, Turn]) -> Iterator[Entrant]:
+    for (name, setting), times in first.items():
+        rivals = [other for (owner, _), other in first.items() if owner == name]
+        if any(CLOSE * ms <= min(phase) for ms, *phase in zip(times, *rivals, strict=True)):
+            yield name, setting
 
 
-def rows_of(samples: Samples) -> Iterator[data.Row]:
+def rows_at(depth: int, hosts: dict[Entrant, Host], args: argparse.Namespace) -> Iterator[data.Row]:
     """A row for each phase, with each contender in its best setting for that phase."""
-    for phase, tokens in MODEL_PHASES.items():
-        results = {}
-        for name, settings in samples.items():
-            timed: list[data.Row] = [
-                {"setting": setting, **quartiles([1e3 * tokens / turn[phase] for turn in turns])}
-                for setting, turns in settings.items()
-            ]
-            results[name] = min(timed, key=lambda result: result["ms"])
-        yield {"tokens": tokens, "results": results}
+    first = {
+        (name, setting): host.turn(depth)
+        for (name, setting), host in hosts.items()
+        if depth == 0 or "flash" in setting or name not in args.flash_only
+    }
+    turns = {each: partial(hosts[each].turn, depth) for each in close_to_the_best(first)}
+    samples = {each: [first[each], *own] for each, own in alternate(turns, args.rounds - 1).items()}
+    for phase, tokens in enumerate(MODEL_PHASES.values()):
+        timed = {each: quartiles([turn[phase] for turn in own]) for each, own in samples.items()}
+        slowest_first = sorted(timed.items(), key=lambda pair: -pair[1]["ms"])
+        results = {name: {"setting": setting, **ms} for (name, setting), ms in slowest_first}
+        unified = results.pop("unified", None)
+        row = {"input": f"depth {depth}", "tokens": tokens, "rounds": max(args.rounds, 2)}
+        yield row | {"results": results}
+        if unified:
+            results = {name: own for name, own in results.items() if name == "ik"}
+            yield row | {"format": "f16 unified", "results": results | {"packed": unified}}
 
 
-def run(args: argparse.Namespace) -> None:
+def rows_for(model: Path, cache: str, args: argparse.Namespace) -> list[data.Row]:
     foreign_cores = machine.watch_foreign_cores()
-    first_pass = sample(settings_to_try(args), 1, args)
-    chosen = {name: close_to_the_best(tried) for name, tried in first_pass.items()}
-    samples = sample(chosen, args.rounds, args)
-    model = args.name or Path(args.model).stem
-    shared = {key: getattr(args, key) for key in data.MACHINE} | {"foreign_cores": foreign_cores()}
-    case = {"mode": "model", "shape": model, "format": "", "skew": 0.0, "input": ""}
-    rows = [shared | case | {"rounds": args.rounds} | row for row in rows_of(samples)]
-    print(tables.report(rows, in_full=True))
-    if args.data:
-        data.update(args.data, rows)
-    if args.json:
-        titled = {MODEL_TITLES[name]: own for name, own in samples.items()}
-        saved = shared | {"model": model, "samples": titled, "rows": rows}
-        data.write_whole(args.json, json.dumps(saved) + "\n")
+    with contextlib.ExitStack() as stack:
+        hosts = {
+            entrant: stack.enter_context(contextlib.closing(Host(entrant, model, cache, args)))
+            for entrant in entrants_for(model, cache, args)
+        }
+        rows = [row for depth in args.depths for row in rows_at(depth, hosts, args)]
+    case = {"mode": "model", "shape": model.stem, "format": cache, "skew": 0.0}
+    case |= {key: getattr(args, key) for key in data.MACHINE} | {"foreign_cores": foreign_cores()}
+    return [case | row for row in rows]
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("models", type=Path, nargs="+", metavar="MODEL.gguf")
+    add("--ggml", type=Path, required=True, metavar="PREFIX", help="llama.cpp's include and lib")
+    add("--ik", type=Path, metavar="PREFIX", help="the same of ik_llama.cpp")
+    add("--peers", nargs="*", choices=("ggml", "ik"), default=["ggml", "ik"])
+    only_flash = "peers that try only flash attention at a depth, which saves filling a context"
+    add("--flash-only", nargs="+", choices=("ggml", "ik"), default=[], help=only_flash)
+    add("--caches", nargs="+", choices=CACHES, default=CACHES)
+    add("--depths", nargs="+", type=int, default=[0, 8192])
+    add("--rounds", type=int, default=5)
+    add("--states", type=Path, metavar="FOLDER", help="keeps the filled contexts for later runs")
+    add("--build", type=Path, default=ROOT / "build" / "release", metavar="FOLDER")
+    add("--moemesh", default=shutil.which("moemesh") or "moemesh")
+    machine.add_options(parser)
+    data.add_options(parser)
+    return parser.parse_args()
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    commands = parser.add_subparsers(dest="command", required=True)
-    timer = commands.add_parser("run", help="time one model")
-    timer.add_argument("model", help="a GGUF file")
-    timer.add_argument("--name", help="of the model, for the tables")
-    timer.add_argument("--llama-bench", required=True, help="llama.cpp's program")
-    timer.add_argument("--ik-bench", help="ik_llama.cpp's llama-bench")
-    timer.add_argument("--moemesh", default=shutil.which("moemesh") or "moemesh")
-    timer.add_argument("--rounds", type=int, default=5)
-    machine.add_options(timer)
-    data.add_options(timer)
-    report.add_options(commands.add_parser("report", help="the same as report.py"))
-    args = parser.parse_args()
-    (run if args.command == "run" else report.show)(args)
+    args = parse_arguments()
+    rows: list[data.Row] = []
+    with tempfile.TemporaryDirectory() as folder:
+        args.states = args.states or Path(folder)
+        for model in args.models:
+            for cache in args.caches:
+                rows += rows_for(model, cache, args)
+                if args.data:
+                    data.update(args.data, rows)
+    print(tables.report(rows, in_full=True))
+    if args.json:
+        data.write_whole(args.json, json.dumps({"rows": rows}) + "\n")
 
 
 if __name__ == "__main__":

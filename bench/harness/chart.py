@@ -31,17 +31,24 @@ def draw_panel(axes: Axes, title: str, rows: list[Row]) -> None:
         }
         if speeds:
             axes.bar([*speeds], [*speeds.values()], WIDTH, color=colour, label=label, clip_on=False)
-    axes.set_xticks(range(len(rows)), [row["format"] or row["shape"] for row in rows], fontsize=8)
+    labels = [row["shape" if row["mode"] == "model" else "format"] for row in rows]
+    axes.set_xticks(range(len(rows)), labels, fontsize=8)
     axes.locator_params(axis="y", nbins=4)
     axes.set_title(title, loc="left", fontsize=9, weight="bold")
     axes.spines[["top", "right"]].set_visible(False)
 
 
 def panels(rows: list[Row], shape: str) -> list[tuple[str, list[Row]]]:
-    models = grouped((row for row in rows if row["mode"] == "model"), "tokens")
+    models = (row for row in rows if row["mode"] == "model" and row["format"] in ("", "f16"))
+    cases = grouped(models, "tokens", "input")
     even = (r for r in rows if r["mode"] == "speed" and r["shape"] == shape and not r["skew"])
     layers = grouped((r for r in even if r["format"] in CHARTED), "tokens")
-    found = [(f"Whole models, {p}", models[(t,)]) for p, t in MODEL_PHASES.items() if models]
+    found = [
+        (f"Whole models, {phase}, {depth}", own)
+        for phase in list(MODEL_PHASES)[:2]
+        for (tokens, depth), own in cases.items()
+        if tokens == MODEL_PHASES[phase]
+    ]
     ends = dict.fromkeys((max(layers), min(layers))) if layers else {}
     return found + [(f"One {shape} layer, T = {t}", layers[(t,)]) for (t,) in ends]
 

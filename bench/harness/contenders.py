@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -59,17 +60,22 @@ def build_moemesh(folder: Path) -> Path:
     return folder / "bench" / "moemesh_contender"
 
 
-def link_peer(peer: str, prefix: Path, folder: Path) -> Path:
+def link_peer(peer: str, prefix: Path, folder: Path, *, is_whole_model: bool = False) -> Path:
     """Compiles our side of a peer against the library that is installed under `prefix`."""
-    libraries = sorted(prefix.resolve().glob("lib*/libggml*.so"))
-    if not libraries:
-        raise BenchError(f"--{peer} {prefix}: expected include/ggml.h and lib/libggml.so there")
+    names = ["llama", "ggml*"] if is_whole_model else ["ggml*"]
+    found = [sorted(prefix.resolve().glob(f"lib*/lib{name}.so")) for name in names]
+    if not all(found):
+        name = names[0].rstrip("*")
+        raise BenchError(f"--{peer} {prefix}: expected include/{name}.h and lib/lib{name}.so there")
+    libraries = [library for own in found for library in own]
     program = folder / f"{peer}-{hashlib.sha256(bytes(libraries[0])).hexdigest()[:8]}"
     newest = max(path.stat().st_mtime for path in [*libraries, *SOURCES.glob("*.[ch]*")])
     if not program.exists() or program.stat().st_mtime < newest:
         folder.mkdir(parents=True, exist_ok=True)
+        sources = ["whole_model"] if is_whole_model else [peer, "serve"]
         command: list[str | Path] = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1"]
-        command += [f"-I{prefix}/include", SOURCES / f"{peer}.cpp", SOURCES / "serve.cpp"]
+        command += [f"-I{prefix}/include", f"-D{peer.upper()}"]
+        command += [SOURCES / f"{source}.cpp" for source in sources]
         command += [*libraries, f"-Wl,--disable-new-dtags,-rpath,{libraries[0].parent}"]
         # Built without flash attention, ik_llama.cpp refers to functions that it never calls here.
         command += ["-Wl,--allow-shlib-undefined"]
@@ -104,15 +110,17 @@ def _die_with_parent() -> None:
     ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
 
 
-class Contender:
-    def __init__(self, name: str, folder: Path, settings: Settings) -> None:
+class Frozen:
+    """A process that answers commands, and is stopped between them."""
+
+    def __init__(
+        self, name: str, command: list[str], environment: dict[str, str], log: IO[str] | None = None
+    ) -> None:
         self.name = name
-        self.program = CONTENDERS[name].program
-        self._folder = folder
-        arguments = [str(folder), str(settings.threads), *CONTENDERS[name].options]
         self._process = subprocess.Popen(
-            settings.commands[self.program] + arguments,
-            env=_environment(self.program, settings),
+            command,
+            env=environment,
+            stderr=log,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -124,7 +132,7 @@ class Contender:
         self._process.kill()
         self._process.wait()
 
-    def _ask(self, *words: object) -> list[str]:
+    def ask(self, *words: object) -> list[str]:
         process = self._process
         assert process.stdin and process.stdout
         process.send_signal(signal.SIGCONT)
@@ -138,12 +146,23 @@ class Contender:
         raise BenchError(f"{self.name} ended with status {process.wait()}")
 
     def facts(self, command: str) -> dict[str, str]:
-        return dict(word.split("=", 1) for word in self._ask(command))
+        return dict(word.split("=", 1) for word in self.ask(command))
+
+
+class Contender(Frozen):
+    """One layer."""
+
+    def __init__(self, name: str, folder: Path, settings: Settings) -> None:
+        self.program = CONTENDERS[name].program
+        self._folder = folder
+        command = [*settings.commands[self.program], str(folder), str(settings.threads)]
+        environment = _environment(self.program, settings)
+        super().__init__(name, [*command, *CONTENDERS[name].options], environment)
 
     def time(self, tokens: int, firsts: list[int]) -> list[float]:
-        return [float(seconds) for seconds in self._ask("run", tokens, *firsts)]
+        return [float(seconds) for seconds in self.ask("run", tokens, *firsts)]
 
     def output(self, tokens: int, first: int) -> NDArray[np.float32]:
         self.time(tokens, [first])
-        self._ask("save")
+        self.ask("save")
         return np.fromfile(self._folder / "output", np.float32).reshape(tokens, -1)

@@ -20,7 +20,7 @@ Figure = Callable[[Row], float | None]
 MOST_FOREIGN_CORES = 0.1
 MOST_LOSSES_SHOWN = 5  # for each of our layouts
 PHASES = {"Decode": (1, 8), "T = 4": (4,), "T = 32": (32,), "Prefill": (128, 512)}
-MODEL_PHASES = {"prompt": 512, "generation": 1}
+MODEL_PHASES = {"prompt": 512, "one token": 1, "four tokens": 4}
 TIMES, PERCENT = "{:.2f}x", "{:.0%}"
 IK, GGML = contenders_of("ik"), contenders_of("ggml")
 
@@ -43,6 +43,8 @@ def title_of(name: str, row: Row) -> str:
 
 
 def subject_of(row: Row) -> str:
+    if row["mode"] == "model":
+        return ", ".join(filter(None, (row["shape"], row["input"])))
     return f"{row['shape']}, skew {row['skew']:g}" if row["skew"] else str(row["shape"])
 
 
@@ -152,22 +154,27 @@ def layer_summary(rows: list[Row]) -> Iterator[str]:
         )
 
 
+def model_line(title: str, rows: list[Row], peers: list[str]) -> list[str]:
+    """Each cell has all phases. Of several models, it has their geometric mean."""
+
+    def phases(figure: Figure, style: str) -> str:
+        means = means_by("tokens", rows, figure)
+        return " / ".join(style.format(mean) for mean in means.values())
+
+    own = phases(lambda row: tokens_per_second(row, ["packed"]), "{:.0f}")
+    return [title, own, *(phases(speedup("packed", (peer,)), "{:.2f}") for peer in peers)]
+
+
 def model_summary(rows: list[Row]) -> Iterator[str]:
-    names = present(rows)
-    peers = [name for name in names if name != "packed"]
+    peers = [name for name in present(rows) if name != "packed"]
     lines = []
-    for phase, tokens in MODEL_PHASES.items():
-        own = [row for row in rows if row["tokens"] == tokens]
-        gains = [means_by("shape", own, speedup("packed", (peer,))) for peer in peers]
-        for row in own:
-            speeds = [cell(tokens_per_second(row, [name]), "{:.1f}") for name in names]
-            ratios = [cell(gain.get(row["shape"]), TIMES) for gain in gains]
-            lines.append([f"{row['shape']}, {phase}", *speeds, *ratios])
-        if len(own) > 1:
-            means = [TIMES.format(geometric_mean(gain.values())) if gain else "" for gain in gains]
-            lines.append([f"**Geometric mean, {phase}**", *[""] * len(names), *means])
-    header = [*(MODEL_TITLES[name] for name in names), *(f"Over {MODEL_TITLES[p]}" for p in peers)]
-    yield markdown(["Whole models, tokens/s", *header], lines)
+    for case, own in grouped(rows, "format", "input").items():
+        models = grouped(own, "shape")
+        lines += [model_line(", ".join([*name, *case]), one, peers) for name, one in models.items()]
+        if len(models) > 1:
+            lines.append(model_line(f"**Geometric mean, {', '.join(case)}**", own, peers))
+    header = ["Tokens a second", *(f"Over {MODEL_TITLES[peer]}" for peer in peers)]
+    yield markdown([f"Whole models: {' / '.join(MODEL_PHASES)}", *header], lines)
 
 
 def worst_losses(rows: list[Row], ours: str, peers: tuple[str, ...]) -> list[list[str]]:
