@@ -62,11 +62,7 @@ class Host(Frozen):
         command = [*launcher, *map(str, (program, model, *sizes, cache)), *setting.split()]
         cap = {} if args.isa == machine.native_isa() else {"MOEMESH_ISA": args.isa}
         # All entrants with one format of the cache share its file.
-        form = (
-            peer,
-            "q8_0" if cache == "q8_0" else "f16",
-            "flash" if "flash" in setting else "plain",
-        )
+        form = (peer, cache, "flash" if "flash" in setting else "plain")
         self._state = args.states / "-".join(map(str, (model.stem, *form)))
         self._title = f"{model.stem}, {cache}, {name}, {setting}"
         self._log = args.states / f"{self._title}.log"

@@ -8,6 +8,12 @@
 namespace moemesh::llama {
 namespace {
 
+std::vector<int32_t> rows_from(int64_t first, int64_t count) {
+  std::vector<int32_t> rows(count);
+  std::iota(rows.begin(), rows.end(), static_cast<int32_t>(first));
+  return rows;
+}
+
 /// Where a recurrent op's states lie: rows of a table, from `offset` bytes into a tensor.
 struct States {
   const Tensor* table;
@@ -18,21 +24,13 @@ struct States {
 
   template <class Options>
   [[nodiscard]] Options options(Options given, int64_t sequences, Calls& calls) const {
-    std::vector<int32_t> first_rows(sequences);
-    std::iota(first_rows.begin(), first_rows.end(), 0);
-    given.sources =
-        sources != nullptr ? calls.array(*sources, {0}) : calls.constant(first_rows, {sequences});
+    given.sources = sources != nullptr ? calls.array(*sources, {0})
+                                       : calls.constant(rows_from(0, sequences), {sequences});
     given.destinations =
         calls.constant(destinations, {std::ssize(destinations) / sequences, sequences});
     return given;
   }
 };
-
-std::vector<int32_t> rows_from(int64_t first, int64_t count) {
-  std::vector<int32_t> rows(count);
-  std::iota(rows.begin(), rows.end(), static_cast<int32_t>(first));
-  return rows;
-}
 
 /// `table` has rows of `size` floats, `sources` names one for each sequence, and `store` is a CPY
 /// into as many of them.
