@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from statistics import median
+from timeit import timeit
 from typing import Any
 
 import numpy as np
-from harness.rounds import alternate, timed
 
 CALLS_PER_TURN = 200
 CHAIN, COMPILED_CHAIN = "100 ops", "100 ops, compiled"
@@ -53,13 +53,9 @@ def serve() -> None:
     """Names its calls, and then answers each name with the microseconds of that call."""
     calls = tiny_calls()
 
-    def repeat(call: Callable[[], object]) -> None:
-        for _ in range(CALLS_PER_TURN):
-            call()
-
     print(*calls, sep=";", flush=True)
     for line in sys.stdin:
-        print(timed(partial(repeat, calls[line.strip()]))(0) / CALLS_PER_TURN * 1e6, flush=True)
+        print(timeit(calls[line.strip()], number=CALLS_PER_TURN) / CALLS_PER_TURN * 1e6, flush=True)
 
 
 def turns_of(package_folder: str | None) -> dict[str, Callable[[int], float]]:
@@ -91,6 +87,9 @@ def main() -> None:
     options = parser.parse_args()
     if options.serve:
         return serve()
+    # Not at the top, since the other build may be from before it had this.
+    from moemesh._timing.rounds import alternate
+
     # A hop between cores would cost more than a call.
     os.sched_setaffinity(0, {min(os.sched_getaffinity(0))})
     builds = [turns_of(None), *([turns_of(options.against)] if options.against else [])]

@@ -18,11 +18,15 @@ from itertools import product
 from pathlib import Path
 from statistics import median
 
-from harness import contenders, data, machine, measure, tables
-from harness.contenders import BenchError, Settings
+from harness import contenders, data, measure, tables
+from harness.contenders import Settings
 from harness.data import Row
 from harness.names import COMMON_FORMATS, CONTENDERS
+from harness.options import add_machine_options
 from harness.problem import FORMATS, SHAPES, Problem
+
+from moemesh._timing import machine
+from moemesh._timing.frozen import BenchError
 
 
 def some_of(known: Collection[str]) -> Callable[[str], list[str]]:
@@ -61,7 +65,7 @@ def parse_options() -> argparse.Namespace:
     add("--rounds", type=int, default=5, help="the least rounds of a row (default: 5)")
     add("--seconds", type=float, default=1.0, help="the least time of a row (default: 1)")
     add("--build", type=Path, default=contenders.ROOT / "build/release", help="moemesh's build")
-    machine.add_options(parser)
+    add_machine_options(parser)
     data.add_options(parser)
     options = parser.parse_args()
 

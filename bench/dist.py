@@ -22,10 +22,10 @@ from typing import Any, Literal
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
-from harness.rounds import alternate, timed
 from numpy.typing import NDArray
 
 import moemesh as mm
+from moemesh._timing.rounds import alternate, timed
 
 TOKENS, HIDDEN, WIDTH, EXPERTS, TOP_K = 512, 2048, 8192, 16, 2
 PLANS: tuple[Literal["ep", "ep-a2a", "tp"], ...] = ("ep", "ep-a2a", "tp")

@@ -13,10 +13,10 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 import numpy as np
 from harness.problem import FORMATS, SHAPES, Problem, Weight
-from harness.rounds import alternate, timed
 from harness.tables import markdown
 
 import moemesh as mm
+from moemesh._timing.rounds import alternate, timed
 
 DTYPES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16"}
 

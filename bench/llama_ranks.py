@@ -17,9 +17,10 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from harness import machine
 from harness.contenders import BenchError
-from harness.rounds import alternate
+
+from moemesh._timing import machine
+from moemesh._timing.rounds import alternate
 
 PROMPT, GENERATED = 512, 64
 TESTS = {"prompt": f"-p {PROMPT} -n 0", "generation": f"-p 0 -n {GENERATED}"}

@@ -17,12 +17,12 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from harness.rounds import alternate
 from harness.tables import markdown
 from model_random import CONFIGS, checkpoint_of, random_model
 
 import moemesh as mm
 import moemesh.transformers
+from moemesh._timing.rounds import alternate
 
 PREFILL_TOKENS, DECODE_STEPS = 512, 32
 RUNS = 2  # in one turn beside llama.cpp

@@ -19,12 +19,12 @@ from typing import NamedTuple
 import peft
 import torch
 import transformers
-from harness.rounds import alternate
 from harness.tables import markdown
 from model_memory import status_bytes
 
 import moemesh as mm
 import moemesh.transformers
+from moemesh._timing.rounds import alternate
 
 PEERS = ("eager", "grouped_mm")
 CONTENDERS = (*PEERS, "moemesh", "optimized", "gguf")

@@ -89,6 +89,8 @@ struct PlanOptions {
   int64_t ranks = 1;
   std::optional<double> memory;
   int64_t context = 4096;
+  int64_t slots = 1;
+  std::string cache = "f16";
   std::string plan = "auto";
   std::string pack = "auto";
   MachineOptions machine;

@@ -9,10 +9,10 @@
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
-#include <map>
 #include <new>
 
 #include "commands.h"
+#include "quantity.h"
 
 namespace moemesh::cli {
 namespace {
@@ -44,49 +44,45 @@ std::string unless_non_negative(const std::string& text) {
   return fmt::format("expected a number from 0; got '{}'", text);
 }
 
-using Units = std::map<std::string, double>;
-
-Units multiples() {
-  Units units;
-  for (const std::string unit : {"", "B"}) {
-    units[unit] = 1;
-    units["k" + unit] = 1e3;
-    int power = 0;
-    for (const std::string prefix : {"K", "M", "G", "T"}) {
-      units[prefix + unit] = std::pow(1000, ++power);
-      units[fmt::format("{}i{}", prefix, unit)] = std::pow(1024, power);
-    }
-  }
-  return units;
-}
-
-/// An option such as "--link 1.25G" or "--latency 50us". CLI::AsNumberWithUnit would round it to
-/// six digits, refuse "µs", and take a unit without a number.
 void add_quantity(CLI::App& command, const char* name, std::optional<double>& value,
-                  const char* help, const Units& units, double least, const char* example) {
+                  const char* help, Quantity quantity, const char* example) {
   const auto rewrite = [=](std::string& text) {
-    char* stop = nullptr;
-    const double number = std::strtod(text.c_str(), &stop);
-    const auto unit = units.find(stop);
-    const double scaled = unit == units.end() || stop == text.c_str() ? NAN : number * unit->second;
-    if (!(scaled >= least && scaled <= 1e18))
-      return fmt::format("expected a value such as {}; got '{}'", example, text);
-    text = fmt::format("{}", scaled);
+    const std::optional<double> number = parse_quantity(text, quantity);
+    if (!number)
+      return fmt::format("expected a value with a unit, such as {}; got '{}'", example, text);
+    text = fmt::format("{}", *number);
     return std::string();
   };
-  command.add_option(name, value, help)->transform(CLI::Validator(rewrite, ""));
+  command.add_option(name, value, help)->transform(CLI::Validator(rewrite, ""))->type_name("VALUE");
 }
 
 void add_machine(CLI::App& command, MachineOptions& options) {
-  add_quantity(command, "--flops", options.flops, "That a rank's kernels sustain in a second",
-               multiples(), 1, "500G");
-  add_quantity(command, "--bandwidth", options.bandwidth, "Bytes a second from a rank's memory",
-               multiples(), 1, "200G");
-  add_quantity(command, "--link", options.link, "Bytes a second between ranks; 10 Gbit/s is 1.25G",
-               multiples(), 1, "1.25G");
-  add_quantity(command, "--latency", options.latency, "Of a message, one way",
-               {{"", 1}, {"s", 1}, {"ms", 1e-3}, {"us", 1e-6}, {"µs", 1e-6}, {"ns", 1e-9}}, 0,
-               "50us");
+  add_quantity(command, "--flops", options.flops, "What a rank computes in a second, as in 2T",
+               Quantity::Flops, "500G");
+  add_quantity(command, "--bandwidth", options.bandwidth,
+               "How fast a rank reads its memory, as in 200GB/s", Quantity::MemoryRate, "200GB/s");
+  add_quantity(command, "--link", options.link, "How fast ranks send to each other, as in 10Gbit/s",
+               Quantity::LinkRate, "1.25GB/s or 10Gbit/s");
+  add_quantity(command, "--latency", options.latency,
+               "How long a message takes one way, as in 50us", Quantity::Seconds, "50us");
+}
+
+CLI::Validator one_of(std::vector<std::string> names) {
+  return CLI::IsMember(std::move(names), CLI::ignore_case);
+}
+
+std::string in_lower_case(const std::string& name) { return CLI::detail::to_lower(name); }
+
+/// What --help says around a subcommand's options.
+struct Help {
+  const char* name;
+  const char* summary;
+  const char* example;
+};
+
+CLI::App& add_described(CLI::App& app, const Help& help) {
+  return *app.add_subcommand(help.name, help.summary)
+              ->footer(fmt::format("Example:\n  {}", help.example));
 }
 
 /// An unset shell variable, as in --input "$X", must not pass for an option that was left out.
@@ -99,9 +95,8 @@ void refuse_empty_values(CLI::App& command) {
 
 /// Adds a subcommand with --json. Once it is parsed, `action` runs and sets `status`.
 template <class Action>
-CLI::App& add_command(CLI::App& app, const char* name, const char* summary, bool& json, int& status,
-                      Action action) {
-  CLI::App& command = *app.add_subcommand(name, summary);
+CLI::App& add_command(CLI::App& app, const Help& help, bool& json, int& status, Action action) {
+  CLI::App& command = add_described(app, help);
   command.add_flag("--json", json, "Print one JSON object instead of text");
   command.callback([&status, action] { status = action(); });
   return command;
@@ -123,12 +118,15 @@ void add_layer_choice(CLI::App& command, LayerOptions& options, CLI::Option* for
   command
       .add_option("--shape", options.shape,
                   "Random weights instead of a model: small, base, qwen3-30b or T,H,I,E,K")
+      ->transform(in_lower_case)
       ->excludes(model);
   command.add_option("--dtype", options.dtype, "The dtype of x")
-      ->check(CLI::IsMember({"f32", "f16", "bf16", "float32", "float16", "bfloat16"}));
+      ->transform(one_of({"f32", "f16", "bf16", "fp32", "fp16", "float32", "float16", "bfloat16"}));
   auto* mesh = command.add_option("--mesh", options.mesh, "The ranks' grid, as in 4 or ep=2,tp=2");
-  command.add_option("--plan", options.plan, "For mesh dims not named ep, tp or dp; default: auto")
-      ->check(CLI::IsMember({"auto", "ep", "ep-a2a", "tp"}))
+  command
+      .add_option("--plan", options.plan,
+                  "What to cut along mesh dims not named ep, tp or dp; default: auto")
+      ->transform(one_of({"auto", "ep", "ep-a2a", "tp"}))
       ->needs(mesh);
   add_machine(command, options.machine);
   command.add_flag("--batch-invariant", options.batch_invariant,
@@ -139,28 +137,35 @@ void add_pack_option(CLI::App& command, std::string& choice, const std::string& 
   command
       .add_option("--pack", choice,
                   "The weights' layout; off reads them in place. Default: " + usual)
-      ->check(CLI::IsMember({"auto", "off", "compact", "fast"}));
+      ->transform(one_of({"auto", "off", "compact", "fast"}));
 }
 
 void add_layer_options(CLI::App& command, LayerOptions& options, CLI::Option* format) {
   add_layer_choice(command, options, format);
-  command.add_option("--device", options.device,
-                     "cpu, ascend, ascend:N, ascend:local or ascend-sim");
-  command.add_option("--threads", options.threads, "Default: the cores this process may use")
+  command
+      .add_option("--device", options.device,
+                  "Where to run: cpu, ascend, ascend:N, ascend:local or ascend-sim")
+      ->transform(in_lower_case);
+  command
+      .add_option("--threads", options.threads,
+                  "How many threads to use; default: one for each core")
       ->transform(whole_number(0, INT_MAX));
-  command.add_option("--seed", options.seed, "Of the random weights and inputs")
+  command.add_option("--seed", options.seed, "The seed of the random weights and inputs")
       ->transform(whole_number(0, UINT64_MAX));
   add_pack_option(command, options.pack, "compact");
   command.add_flag("--exact", options.exact, "Never round activations to int8 or bfloat16");
 }
 
 void add_run(CLI::App& app, RunOptions& options, int& status) {
-  CLI::App& command = add_command(app, "run", "Run one MoE layer", options.json, status,
-                                  [&options] { return run(options); });
-  add_layer_options(command, options.layer,
-                    command.add_option("--format", options.format,
-                                       "Of the random weights; default: f16. See `moemesh info`"));
-  auto* input = command.add_option("--input", options.input, "x [..., H] as .npy; default: random");
+  CLI::App& command =
+      add_command(app, {"run", "Run one MoE layer", "moemesh run --shape small --check"},
+                  options.json, status, [&options] { return run(options); });
+  add_layer_options(
+      command, options.layer,
+      command.add_option("--format", options.format,
+                         "The random weights' format, from `moemesh info`; default: f16"));
+  auto* input =
+      command.add_option("--input", options.input, "The input [..., H], as .npy; default: random");
   command.add_option("--output", options.output, "Where to write the result, as .npy");
   command.add_option("--trace", options.trace, "Where to write the call's ops, for Perfetto");
   command.add_option("--tokens", options.tokens, "The length of the random input")
@@ -173,14 +178,17 @@ void add_run(CLI::App& app, RunOptions& options, int& status) {
 }
 
 void add_bench(CLI::App& app, BenchOptions& options, int& status) {
-  CLI::App& command = add_command(app, "bench", "Time a layer against this machine's limits",
+  CLI::App& command = add_command(app,
+                                  {"bench", "Time a layer against this machine's limits",
+                                   "moemesh bench --shape qwen3-30b --format q4_k --tokens 1,128"},
                                   options.json, status, [&options] { return bench(options); });
   // Without allow_extra_args(false), a list would swallow a MODEL that follows it.
-  add_layer_options(
-      command, options.layer,
-      command.add_option("--format", options.formats, "Of the random weights; default: f16")
-          ->delimiter(',')
-          ->allow_extra_args(false));
+  add_layer_options(command, options.layer,
+                    command
+                        .add_option("--format", options.formats,
+                                    "The random weights' formats, as in q4_k,q8_0; default: f16")
+                        ->delimiter(',')
+                        ->allow_extra_args(false));
   command.add_option("--tokens", options.tokens, "Tokens per call; default: 1,8,128,512")
       ->delimiter(',')
       ->allow_extra_args(false)
@@ -190,19 +198,26 @@ void add_bench(CLI::App& app, BenchOptions& options, int& status) {
 }
 
 void add_inspect(CLI::App& app, InspectOptions& options, int& status) {
-  CLI::App& command = add_command(app, "inspect", "Describe a checkpoint without reading weights",
+  CLI::App& command = add_command(app,
+                                  {"inspect", "Describe a checkpoint without reading weights",
+                                   "moemesh inspect model.gguf --tensors"},
                                   options.json, status, [&options] { return inspect(options); });
   add_model(command, options.model, options.layer)->required();
   command.add_flag("--tensors", options.tensors, "List every tensor");
 }
 
 void add_explain(CLI::App& app, ExplainOptions& options, int& status) {
-  CLI::App& command = add_command(app, "explain", "Show layouts and bytes on a mesh, without ranks",
+  CLI::App& command = add_command(app,
+                                  {"explain", "Show layouts and bytes on a mesh, without ranks",
+                                   "moemesh explain --shape qwen3-30b --mesh ep=2,tp=2"},
                                   options.json, status, [&options] { return explain(options); });
-  add_layer_choice(command, options.layer,
-                   command.add_option("--format", options.format, "Of --shape; default: f16"));
+  add_layer_choice(
+      command, options.layer,
+      command.add_option("--format", options.format, "The random weights' format; default: f16"));
   command.get_option("--mesh")->required();
-  command.add_option("--tokens", options.tokens, "In one call; default: the shape's, or 128")
+  command
+      .add_option("--tokens", options.tokens,
+                  "The tokens in one call; default: the shape's, or 128")
       ->transform(whole_number(0, kMostTokens));
   auto* op = command.add_option("--op", options.op, "An op to explain instead of a layer");
   for (const char* name : {"MODEL", "--shape", "--format", "--dtype", "--plan", "--tokens"}) {
@@ -217,48 +232,73 @@ void add_explain(CLI::App& app, ExplainOptions& options, int& status) {
   command.add_option("--attr", options.attributes, "Each of its other arguments, as NAME=VALUE")
       ->allow_extra_args(false)
       ->needs(op);
-  command.add_option("--tie-break", options.tie_break, "cost, as ops do, or first, as Paddle does")
-      ->check(CLI::IsMember({"cost", "first"}))
+  command
+      .add_option("--tie-break", options.tie_break,
+                  "Take the cheapest layout, as ops do, or the first, as Paddle does")
+      ->transform(one_of({"cost", "first"}))
       ->needs(op);
 }
 
 void add_plan(CLI::App& app, PlanOptions& options, int& status) {
-  CLI::App& command =
-      add_command(app, "plan", "Say whether a model fits on some ranks, and how fast it runs",
-                  options.json, status, [&options] { return plan(options); });
+  CLI::App& command = add_command(
+      app,
+      {"plan", "Say whether a model fits on some ranks, and how fast it runs",
+       "moemesh plan config.json --format Q4_K_M --context 32768 --ranks 2 --memory 128GB"},
+      options.json, status, [&options] { return plan(options); });
   command
       .add_option("MODEL", options.model,
                   "A config.json, a Hugging Face folder, or a .gguf or its first megabytes")
       ->required();
-  command.add_option("--format", options.format, "Of the weights; default: the model's own");
-  command.add_option("--ranks", options.ranks, "Default: 1")->transform(whole_number(1, 4096));
+  command.add_option("--format", options.format,
+                     "The weights' format, as in Q4_K_M; default: the model's own");
+  command.add_option("--ranks", options.ranks, "How many ranks serve it; default: 1")
+      ->transform(whole_number(1, 4096));
   add_quantity(command, "--memory", options.memory,
-               "Of each rank; default: what this machine has free", multiples(), 1, "128G");
-  command.add_option("--context", options.context, "The tokens in the KV cache; default: 4096")
+               "The memory of each rank, as in 128GB; default: what is free here", Quantity::Bytes,
+               "128GB");
+  command.add_option("--context", options.context, "The tokens that all slots hold; default: 4096")
       ->transform(whole_number(0, kMostTokens));
-  command.add_option("--plan", options.plan, "Default: auto")
-      ->check(CLI::IsMember({"auto", "ep", "tp"}));
+  command.add_option("--slots", options.slots, "The conversations served at once; default: 1")
+      ->transform(whole_number(1, 256));
+  command.add_option("--cache-type", options.cache, "The KV cache's format; default: f16")
+      ->transform(one_of({"f32", "f16", "bf16", "q8_0", "q5_1", "q5_0", "q4_1", "q4_0", "iq4_nl"}));
+  command.add_option("--plan", options.plan, "How ranks share the experts; default: auto")
+      ->transform(one_of({"auto", "ep", "tp"}));
   add_pack_option(command, options.pack, "auto");
   add_machine(command, options.machine);
   command
       .add_option("--threads", options.threads,
-                  "That measure this machine, for --flops and --bandwidth")
+                  "The threads that measure --flops and --bandwidth here")
       ->transform(whole_number(0, INT_MAX));
 }
 
 CLI::App& add_llama(CLI::App& app, LlamaOptions& options, int& status) {
-  CLI::App& command = *app.add_subcommand("llama", "Run a llama.cpp program on moemesh's kernels");
+  CLI::App& command = add_described(app, {"llama", "Run any program of llama.cpp on moemesh",
+                                          "moemesh llama llama-bench -m model.gguf"});
   add_pack_option(command, options.pack, "auto");
   command
       .add_option("--plan", options.plan,
                   "How the ranks of mpirun share the experts; default: auto")
-      ->check(CLI::IsMember({"auto", "ep", "tp"}));
+      ->transform(one_of({"auto", "ep", "tp"}));
   command.add_option("--trace", options.trace,
                      "Where to write moemesh's calls at exit, for Perfetto");
-  command.add_option("PROGRAM", options.program, "Such as llama-server, and then its arguments")
+  command.add_option("PROGRAM", options.program, "The program to run, and then its arguments")
       ->required();
   command.callback([&options, &status] { status = llama(options); });
   return command;
+}
+
+/// The Python package's command takes these before this program starts.
+void add_python_commands(CLI::App& app) {
+  for (const Help& help :
+       {Help{"serve", "Serve a model with the OpenAI API", "moemesh serve model.gguf"},
+        Help{"compare", "Time a model here, with and without moemesh",
+             "moemesh compare model.gguf"}}) {
+    add_described(app, help).allow_extras()->callback([name = help.name] {
+      throw std::runtime_error(
+          fmt::format("{} is in the Python package: pip install '.[serve]'", name));
+    });
+  }
 }
 
 /// How many of the words are ours. Those after `moemesh llama`'s PROGRAM never meet the parser.
@@ -274,9 +314,12 @@ int count_own_words(const CLI::App& llama, std::span<char*> words) {
 }
 
 int parse_and_run(int argc, char** argv) {
-  CLI::App app("The Mixture-of-Experts layer on CPUs, Ascend and MPI ranks", "moemesh");
+  CLI::App app("Runs Mixture-of-Experts models on CPUs, Ascend cards and MPI ranks", "moemesh");
   app.set_version_flag("--version", version());
   app.require_subcommand(0, 1);
+
+  app.footer("Example:\n  moemesh serve model.gguf");
+  add_python_commands(app);
 
   int status = 0;
   RunOptions run_options;
@@ -293,8 +336,10 @@ int parse_and_run(int argc, char** argv) {
   add_inspect(app, inspect_options, status);
   add_explain(app, explain_options, status);
   add_plan(app, plan_options, status);
-  add_command(app, "info", "Show the kernels, devices and models that this build has", info_json,
-              status, [&info_json] { return info(info_json); });
+  add_command(
+      app,
+      {"info", "Show the kernels, devices and models that this build has", "moemesh info --json"},
+      info_json, status, [&info_json] { return info(info_json); });
   for (CLI::App* command : app.get_subcommands(/*filter=*/nullptr)) refuse_empty_values(*command);
 
   try {

@@ -29,11 +29,19 @@ Json estimate_json(const Estimate& time) {
           {"latency", time.latency}};
 }
 
-std::string speed_text(const Estimate& time, int64_t tokens) {
-  const double share =
-      std::max({time.compute, time.memory, time.link, time.latency}) / time.seconds();
-  return fmt::format("about {:.3g} tokens/s, bound by {} for {:.0f}% of the time",
-                     static_cast<double>(tokens) / time.seconds(), time.bound(), 100 * share);
+std::string speed_text(const Estimate& full, const Estimate& empty, int64_t tokens) {
+  const auto speed = [&](const Estimate& time) {
+    const double rate = static_cast<double>(tokens) / time.seconds();
+    return fmt::format("{:.{}f}", rate, rate < 10 ? 2 : rate < 100 ? 1 : 0);
+  };
+  return fmt::format("about {} tokens/s with the context full, bound by {}; {} with it empty",
+                     speed(full), full.bound(), speed(empty));
+}
+
+std::string fit_text(const ModelPlan& plan) {
+  if (plan.least_ranks == 0) return plan.fits ? "yes" : "no, on no number of such ranks";
+  return fmt::format("{}; it needs {} such rank{}", plan.fits ? "yes" : "no", plan.least_ranks,
+                     plan.least_ranks == 1 ? "" : "s");
 }
 
 /// Ranks that need the same share a line.
@@ -53,18 +61,20 @@ void print_ranks(const ModelPlan& plan) {
 }  // namespace
 
 int plan(const PlanOptions& options) {
-  std::optional<DType> format;
-  if (!options.format.empty()) format = weight_format(options.format);
-  const ModelOutline model = outline_model(options.model, format);
+  if (!options.format.empty()) checking("--format", [&] { check_model_format(options.format); });
+  const ModelOutline model = outline_model(options.model, options.format);
   const Tensor& up = model.experts.front().up;
   const int64_t memory = options.memory ? std::llround(*options.memory) : available_memory();
   ModelPlanOptions asked{.memory = Shape(options.ranks, memory),
                          .plan = options.plan,
                          .context = options.context,
+                         .slots = options.slots,
+                         .cache = parse_dtype(options.cache),
                          .machine = machine_for(options, up.dtype())};
   if (options.pack != "auto") asked.layout = options.pack == "fast" ? Layout::Fast : Layout::Packed;
   const ModelPlan plan = plan_model(model, asked);
   const Machine& machine = asked.machine;
+  const auto slots = static_cast<double>(options.slots);
 
   if (options.json) {
     print_json(
@@ -76,11 +86,15 @@ int plan(const PlanOptions& options) {
          {"bytes_per_rank", plan.bytes},
          {"expert_bytes_per_rank", plan.expert_bytes},
          {"other_weight_bytes", model.embedding.bytes + model.head.bytes + model.others.bytes},
-         {"tokens_per_second", 1 / plan.token.seconds()},
-         {"bound", plan.token.bound()},
-         {"seconds_per_token", estimate_json(plan.token)},
-         {"prompt_tokens_per_second", ModelPlan::kPromptTokens / plan.prompt.seconds()},
-         {"prompt_bound", plan.prompt.bound()},
+         {"cache_bytes", plan.cache_bytes},
+         {"least_ranks", plan.least_ranks == 0 ? Json() : Json(plan.least_ranks)},
+         {"tokens_per_second", slots / plan.full.token.seconds()},
+         {"bound", plan.full.token.bound()},
+         {"seconds_per_token", estimate_json(plan.full.token)},
+         {"prompt_tokens_per_second", ModelPlan::kPromptTokens / plan.full.prompt.seconds()},
+         {"prompt_bound", plan.full.prompt.bound()},
+         {"empty_tokens_per_second", slots / plan.empty.token.seconds()},
+         {"empty_prompt_tokens_per_second", ModelPlan::kPromptTokens / plan.empty.prompt.seconds()},
          {"machine",
           {{"flops", machine.flops},
            {"bandwidth", machine.bandwidth},
@@ -101,10 +115,12 @@ int plan(const PlanOptions& options) {
   print_field("plan", options.ranks == 1 ? "one rank"
                                          : fmt::format("{} on {} ranks", plan.name, options.ranks));
   print_ranks(plan);
-  print_field("fits", fmt::format("{}, with a context of {} tokens", plan.fits ? "yes" : "no",
-                                  options.context));
-  print_field("generation", speed_text(plan.token, 1));
-  print_field("prompt", speed_text(plan.prompt, ModelPlan::kPromptTokens));
+  print_field("cache", fmt::format("{} for {} tokens in {}{}", bytes_text(plan.cache_bytes),
+                                   options.context, options.cache,
+                                   slots > 1 ? fmt::format(", shared by {} slots", slots) : ""));
+  print_field("fits", fit_text(plan));
+  print_field("generation", speed_text(plan.full.token, plan.empty.token, options.slots));
+  print_field("prompt", speed_text(plan.full.prompt, plan.empty.prompt, ModelPlan::kPromptTokens));
   for (const std::string& warning : plan.warnings) print_field("warning", warning);
   fmt::print("These figures are estimates.\n");
   return 0;

@@ -11,10 +11,9 @@ install(TARGETS moemesh EXPORT moemesh-targets INCLUDES DESTINATION ${CMAKE_INST
 install(DIRECTORY include/ ${MOEMESH_GENERATED_DIR}/include/ TYPE INCLUDE FILES_MATCHING PATTERN *.h)
 install(FILES LICENSE NOTICE DESTINATION ${CMAKE_INSTALL_DATAROOTDIR}/doc/moemesh)
 
-# The library looks for the plug-in in its own folder.
-if(TARGET moemesh_mpi)
-  set_target_properties(moemesh_mpi PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
-  install(TARGETS moemesh_mpi LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+# The library looks for the plug-ins in its own folder.
+if(MOEMESH_WITH_MPI)
+  install(TARGETS moemesh_openmpi moemesh_mpich LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
 
 if(TARGET moemesh_cli)

@@ -17,12 +17,16 @@ set_target_properties(moemesh_python PROPERTIES
 
 # Links to the sources make the build folder importable: PYTHONPATH=<build>/python.
 file(GLOB_RECURSE modules CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR}/moemesh
-     moemesh/*.py moemesh/*.pyi moemesh/py.typed)
+     moemesh/*.py moemesh/*.pyi moemesh/*.txt moemesh/py.typed)
 foreach(module ${modules})
   get_filename_component(folder ${package}/${module} DIRECTORY)
   file(MAKE_DIRECTORY ${folder})
   file(CREATE_LINK ${CMAKE_CURRENT_SOURCE_DIR}/moemesh/${module} ${package}/${module} SYMBOLIC)
 endforeach()
+if(TARGET moemesh_cli)
+  file(MAKE_DIRECTORY ${package}/bin)
+  file(CREATE_LINK ${PROJECT_BINARY_DIR}/cli/moemesh ${package}/bin/moemesh SYMBOLIC)
+endif()
 file(CREATE_LINK ${ops_stub} ${package}/_native/ops.pyi SYMBOLIC)
 file(CREATE_LINK ${torch_schemas} ${package}/torch/_schemas.py SYMBOLIC)
 

@@ -4,6 +4,7 @@ set -euo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.."
 
 venv=${MOEMESH_VENV:-$PWD/.venv}
+llama_build=$PWD/build/llama-cpp
 export CMAKE_BUILD_PARALLEL_LEVEL=${CMAKE_BUILD_PARALLEL_LEVEL:-$(getconf _NPROCESSORS_ONLN)}
 export PIP_DISABLE_PIP_VERSION_CHECK=1
 # Packages are installed without bytecode. If none were written, every process that a test starts
@@ -37,7 +38,7 @@ need_compiler() {
 
 need_test_libraries() {
   need_compiler
-  need libgtest-dev libgmock-dev libopenmpi-dev openmpi-bin
+  need libgtest-dev libgmock-dev openmpi-bin mpich
 }
 
 # Configures a preset. The generator needs PyYAML, which the first python3 on PATH may lack.
@@ -86,6 +87,50 @@ PYTHON
     "$venv/bin/python" -m pip install -q --no-compile --root-user-action=ignore -r <(echo "$requirements")
     echo "$requirements" >"$venv/requirements.txt"
   fi
+}
+
+install_wheel() {
+  "$venv/bin/python" -m pip install -q --root-user-action=ignore --no-deps --force-reinstall "$@"
+}
+
+# Objects serve again in another clone, and in the wheel, which is built from nothing each time.
+# In depend mode, a miss costs no extra run of the preprocessor.
+use_ccache() {
+  need ccache
+  export CMAKE_C_COMPILER_LAUNCHER=ccache CMAKE_CXX_COMPILER_LAUNCHER=ccache
+  export CCACHE_BASEDIR=$PWD CCACHE_NOHASHDIR=true CCACHE_DEPEND=true
+}
+
+# Installs what a user gets: a wheel that was built from the sdist.
+install_moemesh() {
+  need_compiler
+  need_python
+  use_ccache
+  say "building moemesh"
+  rm -rf build/dist build/sdist
+  "$venv/bin/python" -m build --no-isolation --sdist --outdir build/dist
+  # Unpacked to the same place each time, so that a compiler cache can help.
+  mkdir build/sdist
+  tar -xf build/dist/*.tar.gz -C build/sdist --strip-components=1
+  "$venv/bin/python" -m build --no-isolation --wheel --outdir build/dist build/sdist \
+    -Cbuild-dir=build -Ccmake.define.MOEMESH_WERROR="${CI:-OFF}"
+  install_wheel build/dist/*.whl
+}
+
+# install_llama [BUILD OPTION...] installs the llama.cpp of the extra `serve`, with only the kernels
+# of ggml that this processor would load. Its build is kept in $llama_build.
+install_llama() {
+  need_compiler
+  need_python
+  use_ccache
+  say "building llama.cpp"
+  mkdir -p "$llama_build"
+  (
+    flock 8
+    "$venv/bin/python" -m build --no-isolation --wheel --outdir "$llama_build/dist" packages/llama-cpp \
+      -Cbuild-dir="$llama_build" -Ccmake.define.MOEMESH_ONLY_THIS_CPU=ON "$@"
+    install_wheel "$(find "$llama_build/dist" -name '*.whl' | sort -V | tail -n 1)"
+  ) 8>"$llama_build.lock"
 }
 
 # run_stages <prefix> <name>... calls the function <prefix>_<name> for each name, and times it.

@@ -6,9 +6,11 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from moemesh._timing.whole_model import PHASES
+
 from .data import Row, grouped
 from .names import COMMON_FORMATS, FLOAT_FORMATS
-from .tables import GGML, IK, MODEL_PHASES, machine_title, tokens_per_second
+from .tables import GGML, IK, machine_title, tokens_per_second
 
 SERIES = (
     ("moemesh", ("packed",), "#0969da"),
@@ -45,9 +47,9 @@ def panels(rows: list[Row], shape: str) -> list[tuple[str, list[Row]]]:
     layers = grouped((r for r in even if r["format"] in CHARTED), "tokens")
     found = [
         (f"Whole models, {phase}, {depth}", own)
-        for phase in list(MODEL_PHASES)[:2]
+        for phase in list(PHASES)[:2]
         for (tokens, depth), own in cases.items()
-        if tokens == MODEL_PHASES[phase]
+        if tokens == PHASES[phase]
     ]
     ends = dict.fromkeys((max(layers), min(layers))) if layers else {}
     return found + [(f"One {shape} layer, T = {t}", layers[(t,)]) for (t,) in ends]

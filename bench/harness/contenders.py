@@ -1,23 +1,23 @@
 """Builds the contenders, and runs each as a process that is frozen outside its turn."""
 
-import ctypes
 import hashlib
 import os
-import signal
 import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .machine import cpu_flags
+from moemesh._timing.frozen import PEER_ENVIRONMENT, BenchError, Frozen
+from moemesh._timing.machine import cpu_flags
+
 from .names import CONTENDERS
 
 ROOT = Path(__file__).resolve().parents[2]
 SOURCES = ROOT / "bench" / "contenders"
+TIMER = ROOT / "packages" / "llama-cpp" / "timer.cpp"
 
 # What a peer must be built with at each instruction set, where /proc/cpuinfo has the flag.
 AVX2 = {"AVX2": "avx2", "FMA": "fma", "F16C": "f16c"}
@@ -27,16 +27,6 @@ REQUIRED_FEATURES = {
     "avx512": AVX2 | AVX512,
     "neon": {"NEON": "asimd", "MATMUL_INT8": "i8mm"},
 }
-# Pinned threads and huge pages, without which a peer is not at its best.
-PEER_ENVIRONMENT = {
-    "OMP_PROC_BIND": "true",
-    "OMP_PLACES": "cores",
-    "GLIBC_TUNABLES": "glibc.malloc.hugetlb=1",
-}
-
-
-class BenchError(Exception):
-    """The comparison would be unfair or wrong."""
 
 
 def check_features(name: str, features: str, isa: str) -> None:
@@ -69,13 +59,13 @@ def link_peer(peer: str, prefix: Path, folder: Path, *, is_whole_model: bool = F
         raise BenchError(f"--{peer} {prefix}: expected include/{name}.h and lib/lib{name}.so there")
     libraries = [library for own in found for library in own]
     program = folder / f"{peer}-{hashlib.sha256(bytes(libraries[0])).hexdigest()[:8]}"
-    newest = max(path.stat().st_mtime for path in [*libraries, *SOURCES.glob("*.[ch]*")])
+    newest = max(path.stat().st_mtime for path in [*libraries, TIMER, *SOURCES.glob("*.[ch]*")])
     if not program.exists() or program.stat().st_mtime < newest:
         folder.mkdir(parents=True, exist_ok=True)
-        sources = ["whole_model"] if is_whole_model else [peer, "serve"]
+        sources = [TIMER] if is_whole_model else [SOURCES / f"{peer}.cpp", SOURCES / "serve.cpp"]
         command: list[str | Path] = [os.environ.get("CXX", "c++"), "-std=c++20", "-O1"]
         command += [f"-I{prefix}/include", f"-D{peer.upper()}"]
-        command += [SOURCES / f"{source}.cpp" for source in sources]
+        command += sources
         command += [*libraries, f"-Wl,--disable-new-dtags,-rpath,{libraries[0].parent}"]
         # Built without flash attention, ik_llama.cpp refers to functions that it never calls here.
         command += ["-Wl,--allow-shlib-undefined"]
@@ -102,51 +92,6 @@ def _environment(program: str, settings: Settings) -> dict[str, str]:
             "MKL_ENABLE_INSTRUCTIONS": "AVX2",
         }
     return environment
-
-
-def _die_with_parent() -> None:
-    """A frozen process would never notice that its input has closed."""
-    pr_set_pdeathsig = 1
-    ctypes.CDLL(None).prctl(pr_set_pdeathsig, signal.SIGKILL)
-
-
-class Frozen:
-    """A process that answers commands, and is stopped between them."""
-
-    def __init__(
-        self, name: str, command: list[str], environment: dict[str, str], log: IO[str] | None = None
-    ) -> None:
-        self.name = name
-        self._process = subprocess.Popen(
-            command,
-            env=environment,
-            stderr=log,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-            bufsize=1,
-            preexec_fn=_die_with_parent,
-        )
-
-    def close(self) -> None:
-        self._process.kill()
-        self._process.wait()
-
-    def ask(self, *words: object) -> list[str]:
-        process = self._process
-        assert process.stdin and process.stdout
-        process.send_signal(signal.SIGCONT)
-        print(*words, file=process.stdin)
-        for line in process.stdout:
-            if line.startswith("="):
-                # Thread pools spin for a while after their work, which would slow the next turn.
-                process.send_signal(signal.SIGSTOP)
-                os.waitpid(process.pid, os.WUNTRACED)
-                return line.split()[1:]
-        raise BenchError(f"{self.name} ended with status {process.wait()}")
-
-    def facts(self, command: str) -> dict[str, str]:
-        return dict(word.split("=", 1) for word in self.ask(command))
 
 
 class Contender(Frozen):

@@ -11,10 +11,12 @@ from typing import Any
 
 import numpy as np
 
-from .contenders import BenchError, Contender, Settings, check_features
+from moemesh._timing.frozen import BenchError
+from moemesh._timing.rounds import alternate, quartiles, rounded
+
+from .contenders import Contender, Settings, check_features
 from .data import Row
 from .problem import Problem
-from .rounds import alternate, quartiles, rounded
 
 # Rounding activations to int8 costs a few percent; a wrong expert or layout costs about 100%.
 MOST_ERROR = 0.1

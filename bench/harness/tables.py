@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterable, Iterator
 from statistics import geometric_mean
 
+from moemesh._timing.machine import is_too_busy
+from moemesh._timing.whole_model import PHASES as MODEL_PHASES
+
 from .data import MACHINE, Row, grouped
 from .names import (
     CODEBOOK_FORMATS,
@@ -16,11 +19,8 @@ from .names import (
 # None where the row lacks it.
 Figure = Callable[[Row], float | None]
 
-# Pinned threads that spin at barriers lose far more to a busy machine than its share of the cores.
-MOST_FOREIGN_CORES = 0.1
 MOST_LOSSES_SHOWN = 5  # for each of our layouts
 PHASES = {"Decode": (1, 8), "T = 4": (4,), "T = 32": (32,), "Prefill": (128, 512)}
-MODEL_PHASES = {"prompt": 512, "one token": 1, "four tokens": 4}
 TIMES, PERCENT = "{:.2f}x", "{:.0%}"
 IK, GGML = contenders_of("ik"), contenders_of("ggml")
 
@@ -274,7 +274,7 @@ def machine_report(rows: list[Row], in_full: bool) -> Iterator[str]:
             yield from summary(own)
     timed = [row for row in rows if row["mode"] != "accuracy"]
     yield from losses(timed)
-    if busy := [row for row in timed if row.get("foreign_cores", 0) > MOST_FOREIGN_CORES]:
+    if busy := [row for row in timed if is_too_busy(row.get("foreign_cores", 0), row["threads"])]:
         most = max(row["foreign_cores"] for row in busy)
         cases = dict.fromkeys(f"{subject_of(row)} {row['format']}".strip() for row in busy)
         yield f"**Unreliable:** other processes kept up to {most} cores busy in {'; '.join(cases)}."

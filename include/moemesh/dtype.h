@@ -52,7 +52,7 @@ enum class DType : uint8_t {
 /// "float32", "q4_k", ...
 MOEMESH_API std::string_view dtype_name(DType dtype);
 
-/// Takes dtype_name's names, and "f32", "f16" and "bf16".
+/// Takes dtype_name's names, and "f32", "f16", "fp16" and "bf16", in any letter case.
 MOEMESH_API DType parse_dtype(std::string_view name);
 
 }  // namespace moemesh

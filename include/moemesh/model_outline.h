@@ -1,8 +1,8 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "moemesh/export.h"
@@ -30,16 +30,25 @@ struct ModelOutline {
   Weights head;
   Weights others;  ///< What else a token meets: attention, routers, dense and shared networks.
 
-  // Sums over the layers with softmax attention.
-  int64_t cached_values = 0;    ///< The keys and values of one token.
-  int64_t attention_width = 0;  ///< The values of all heads.
+  /// A table that llama.cpp fills as a conversation grows. A layer may have several.
+  struct Cache {
+    int64_t values = 0;  ///< Of one cell.
+    int64_t work = 0;    ///< The multiply-adds of one token with one cell.
+    int64_t heads = 1;   ///< The parts into which a cell can be cut.
+    int64_t window = 0;  ///< The last tokens that it needs; 0 for all.
+    int64_t stride = 1;  ///< The tokens to a cell.
+  };
+  std::vector<Cache> caches;
+  int64_t state_values = 0;  ///< The floats that all recurrent layers keep for a conversation.
 
-  /// Whether `others` rests on a guess at a kind of attention that only the files would show.
-  bool others_are_rough = false;
+  std::vector<std::string> warnings;  ///< Of sizes that rest on a guess.
 };
 
 /// `path` is a config.json, or what Checkpoint::open takes. Of GGUF files only the headers need
-/// be there. A `format` stands for the weights that llama-quantize would make, without its mixes.
-MOEMESH_API ModelOutline outline_model(const std::string& path, std::optional<DType> format = {});
+/// be there. `format` is a weight format, or one of llama-quantize's mixes, such as Q4_K_M.
+MOEMESH_API ModelOutline outline_model(const std::string& path, std::string_view format = {});
+
+/// Throws unless outline_model takes that format.
+MOEMESH_API void check_model_format(std::string_view format);
 
 }  // namespace moemesh

@@ -15,7 +15,9 @@ struct ModelPlanOptions {
   std::string plan = "auto";  ///< Or "ep" or "tp".
   /// Of the experts. None is Fast where that leaves a third of each rank's memory, else Packed.
   std::optional<Layout> layout = {};
-  int64_t context = 4096;  ///< The tokens whose keys and values are kept.
+  int64_t context = 4096;  ///< The tokens whose keys and values are kept, in all slots together.
+  int64_t slots = 1;       ///< The conversations that share it equally.
+  DType cache = DType::Float16;
   Machine machine = {};
 };
 
@@ -29,8 +31,15 @@ struct ModelPlan {
   Shape expert_bytes;  ///< Of each rank.
   Shape bytes;         ///< The peak of each rank's process.
   bool fits = false;
-  Estimate token;   ///< To generate one, while the context is short.
-  Estimate prompt;  ///< To read kPromptTokens.
+  int64_t cache_bytes = 0;  ///< With the recurrent states.
+  int64_t least_ranks = 0;  ///< Of such ranks, on which it fits; 0 if no number is enough.
+
+  struct Speed {
+    Estimate token;   ///< To generate one in every slot.
+    Estimate prompt;  ///< To read kPromptTokens.
+  };
+  Speed full;   ///< At the end of the context.
+  Speed empty;  ///< At its start.
   std::vector<std::string> warnings;
 };
 

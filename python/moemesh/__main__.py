@@ -1,19 +1,26 @@
-"""Hands over to the `moemesh` program that is installed inside the package."""
+"""The `moemesh` command. All but two subcommands are those of the program inside the package."""
 
-import os
-import signal
 import sys
-from pathlib import Path
+
+from ._commands.programs import CommandError, become_moemesh
 
 
 def main() -> None:
-    program = Path(__file__).parent / "bin" / "moemesh"
-    if not program.exists():
-        sys.exit("moemesh: this package was built without the command (MOEMESH_BUILD_CLI=OFF)")
-    # Python ignores these signals, and the program would inherit that.
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):
-        signal.signal(number, signal.SIG_DFL)
-    os.execv(program, ["moemesh", *sys.argv[1:]])
+    words = sys.argv[1:]
+    try:
+        if words[:1] == ["serve"]:
+            from ._commands.serve import serve
+
+            sys.exit(serve(words[1:]))
+        if words[:1] == ["compare"]:
+            from ._commands.compare import compare
+
+            sys.exit(compare(words[1:]))
+        become_moemesh(words)
+    except (CommandError, OSError) as error:
+        sys.exit(f"moemesh: {error}")
+    except KeyboardInterrupt:
+        sys.exit(130)
 
 
 if __name__ == "__main__":

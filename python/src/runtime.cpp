@@ -1,12 +1,14 @@
 // Settings, and facts about this machine.
 #include "moemesh/runtime.h"
 
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
 #include "arguments.h"
 #include "convert.h"
+#include "moemesh/mesh.h"
 
 namespace moemesh::python {
 namespace {
@@ -69,6 +71,8 @@ void bind_runtime(nb::module_& module) {
   bind_switch(module, "set_exact_activations", set_exact_activations,
               "When on, activations stay float32 instead of being rounded to int8 or bfloat16.");
   module.def("exact_activations", exact_activations);
+  module.def("_announced_rank", announced_rank);
+  module.def("_available_memory", available_memory);
   module.def("cpu_info", describe_cpu,
              "The instruction set in use, those that this CPU has, and each format's kernel.");
   module.def("measure_roofline", describe_roofline, nb::arg("format"),

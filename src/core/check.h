@@ -40,4 +40,6 @@ constexpr int64_t round_up(int64_t value, int64_t unit) { return ceil_div(value,
 /// The names of the formats that qualify, with commas between them.
 std::string format_names(bool (*qualifies)(DType));
 
+std::string lower_case(std::string_view name);
+
 }  // namespace moemesh

@@ -22,12 +22,19 @@ static_assert(formats_follow_the_enum());
 
 std::string_view dtype_name(DType dtype) { return format_of(dtype).name; }
 
+std::string lower_case(std::string_view name) {
+  std::string lower(name);
+  for (char& letter : lower) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return lower;
+}
+
 DType parse_dtype(std::string_view name) {
-  if (name == "f32") return DType::Float32;
-  if (name == "f16") return DType::Float16;
-  if (name == "bf16") return DType::BFloat16;
+  const std::string lower = lower_case(name);
+  if (lower == "f32" || lower == "fp32") return DType::Float32;
+  if (lower == "f16" || lower == "fp16") return DType::Float16;
+  if (lower == "bf16") return DType::BFloat16;
   for (const Format& format : kFormats) {
-    if (format.name == name) return format.dtype;
+    if (format.name == lower) return format.dtype;
   }
   fail("unknown format '{}'; expected one of {}", name, format_names(is_weight_format));
 }

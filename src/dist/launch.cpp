@@ -1,5 +1,4 @@
 // How a process finds the other ranks as it starts, and parts from them as it exits.
-#include <dlfcn.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -11,6 +10,7 @@
 
 #include "core/check.h"
 #include "core/context.h"
+#include "dist/plugins.h"
 #include "dist/world.h"
 #include "moemesh/mesh.h"
 
@@ -38,32 +38,6 @@ bool is_alone() {
   return announced_size() == 1 || environment_value("MOEMESH_MPI_PLUGIN") == "none";
 }
 
-std::string plugin_beside_library() {
-  Dl_info library{};
-  dladdr(&chosen_timeout, &library);
-  const std::string path = library.dli_fname == nullptr ? "" : library.dli_fname;
-  return path.substr(0, path.rfind('/') + 1) + "libmoemesh_mpi.so";
-}
-
-std::unique_ptr<Communicator> open_plugin(const std::string& path, int announced) {
-  // MPI's own components look for its symbols in the global scope.
-  void* plugin = dlopen(path.c_str(), RTLD_NOW | RTLD_GLOBAL);
-  void* open = plugin == nullptr ? nullptr : dlsym(plugin, kOpenCommunicator);
-  if (open == nullptr) {
-    fail<Error>(
-        "an MPI launcher started this process, but the MPI plug-in does not load: {}. Build "
-        "moemesh where MPI is installed, or set MOEMESH_MPI_PLUGIN to a plug-in's path, or to "
-        "'none' to run each process alone",
-        dlerror());
-  }
-  std::unique_ptr<Communicator> communicator(reinterpret_cast<OpenCommunicator>(open)());
-  if (announced != 0 && communicator->size() != announced) {
-    fail<Error>("the launcher started {} ranks, but MPI sees {}: {} was built for another MPI",
-                announced, communicator->size(), path);
-  }
-  return communicator;
-}
-
 /// The process's world. It is never destroyed, since ops may run while the process exits.
 struct Job {
   explicit Job(bool parent_was_joining) {
@@ -76,9 +50,7 @@ struct Job {
       return;
     }
     try {
-      const std::string chosen = environment_value("MOEMESH_MPI_PLUGIN");
-      auto opened =
-          open_plugin(chosen.empty() ? plugin_beside_library() : chosen, announced_size());
+      auto opened = open_communicator(announced_size());
       communicator = opened.get();
       world = std::make_unique<World>(std::move(opened));
       // A host program that owns MPI may keep ranks to itself, so there each mesh connects its own.

@@ -5,7 +5,9 @@
 #include <set>
 #include <tuple>
 
+#include "core/cache_formats.h"
 #include "core/check.h"
+#include "core/formats.h"
 #include "layer/cost.h"
 #include "spmd/layout.h"
 
@@ -14,6 +16,11 @@ namespace layer {
 namespace {
 
 constexpr int64_t kMegabyte = 1'000'000;
+
+double cell_bytes(const ModelOutline::Cache& cache, DType format) {
+  return static_cast<double>(cache.values) * format_of(format).block_bytes /
+         format_of(format).block_values;
+}
 
 int64_t share_bytes(const ExpertWeights& experts, const Shape& mesh, int64_t rank, Layout layout) {
   const auto [inner, down] = ffn_placements(experts, serving_roles());
@@ -29,7 +36,22 @@ int64_t share_bytes(const ExpertWeights& experts, const Shape& mesh, int64_t ran
   return bytes;
 }
 
-/// All but the weights, while a prompt is read. The constants are measured; see docs/serving.md.
+/// What llama.cpp allocates: whole pages of cells for each slot, and room for a batch in a window.
+int64_t cache_bytes(const ModelOutline& model, const ModelPlanOptions& options) {
+  constexpr int64_t kPage = 256;
+  const int64_t length = round_up(ceil_div(options.context, options.slots), kPage);
+  double bytes = 4 * static_cast<double>(model.state_values);
+  for (const ModelOutline::Cache& cache : model.caches) {
+    const int64_t kept =
+        cache.window > 0 ? std::min(length, cache.window + ModelPlan::kPromptTokens) : length;
+    bytes += static_cast<double>(round_up(kept / cache.stride, kPage)) *
+             cell_bytes(cache, options.cache);
+  }
+  return std::llround(std::min(bytes * static_cast<double>(options.slots), 1e18));
+}
+
+/// All but the weights and the cache, while a prompt is read. The constants are measured; see
+/// docs/serving.md.
 int64_t workspace_bytes(const ModelOutline& model, const Shape& mesh, int64_t rank,
                         int64_t context) {
   constexpr int64_t kProcessBytes = 20 * kMegabyte;
@@ -41,18 +63,43 @@ int64_t workspace_bytes(const ModelOutline& model, const Shape& mesh, int64_t ra
   const int64_t scratch =
       std::min(ModelPlan::kPromptTokens * model.top_k * slot, kMostScratch) / mesh[0];
   if (rank > 0) return kProcessBytes + kLoadingBytes + scratch + 2 * batch;
-  // llama.cpp's own: the program, the tokenizer, a float16 cache, and a few batches of activations.
+  // llama.cpp's own: the program, the tokenizer, a few batches of activations, and a mask.
   const int64_t host =
-      10 * kMegabyte + 250 * model.vocabulary + 2 * context * model.cached_values + 8 * batch;
+      10 * kMegabyte + 250 * model.vocabulary + 2 * context * ModelPlan::kPromptTokens + 8 * batch;
   return kProcessBytes + host + scratch + (ranks > 1 ? (ranks + 1) * batch : 0);
 }
 
-Estimate batch_cost(const ModelOutline& model, const Shape& mesh, int64_t tokens,
+/// `tokens` of each of some conversations, after `depth` earlier ones.
+struct Batch {
+  int64_t tokens = 1;
+  int64_t conversations = 1;
+  int64_t depth = 0;
+  DType cache = DType::Float16;
+};
+
+Estimate context_cost(const ModelOutline& model, const Batch& batch, const Machine& machine) {
+  // Attention multiplies 16-bit numbers, at this share of the products' rate.
+  constexpr double kAttentionShare = 0.6;
+  const auto conversations = static_cast<double>(batch.conversations);
+  const double tokens = conversations * static_cast<double>(batch.tokens);
+  const auto states = static_cast<double>(model.state_values);
+  Estimate time =
+      work_cost(4 * tokens * states / kAttentionShare, 8 * conversations * states, machine);
+  for (const ModelOutline::Cache& cache : model.caches) {
+    const int64_t seen = batch.depth + batch.tokens / 2;
+    const auto cells = static_cast<double>(
+        ceil_div(cache.window > 0 ? std::min(seen, cache.window) : seen, cache.stride));
+    time += work_cost(2 * tokens * cells * static_cast<double>(cache.work) / kAttentionShare,
+                      conversations * cells * cell_bytes(cache, batch.cache), machine);
+  }
+  return time;
+}
+
+Estimate batch_cost(const ModelOutline& model, const Shape& mesh, const Batch& work,
                     const Machine& machine) {
+  const int64_t tokens = work.tokens * work.conversations;
   // ggml's small nodes, and the turns between it and us.
   constexpr double kHostSecondsPerLayer = 50e-6;
-  // ggml's attention is in floats, and sustains this share of our kernels' rate.
-  constexpr double kAttentionShare = 0.1;
   // How often a layer's other nodes read or write a batch of activations.
   constexpr double kHostPasses = 24;
   const auto count = static_cast<double>(tokens);
@@ -64,9 +111,8 @@ Estimate batch_cost(const ModelOutline& model, const Shape& mesh, int64_t tokens
   const double batch = 4 * count * static_cast<double>(model.hidden_size);
   time += work_cost(0, kHostPasses * batch * static_cast<double>(model.layers), machine);
   time += product(model.others, count);
-  time += product(model.head, 1);
-  time += work_cost(
-      2 * count * count * static_cast<double>(model.attention_width) / kAttentionShare, 0, machine);
+  time += product(model.head, static_cast<double>(work.conversations));
+  time += context_cost(model, work, machine);
   const auto others = static_cast<double>(spmd::mesh_size(mesh) - 1);
   for (const ExpertWeights& experts : model.experts) {
     time += experts_cost(experts, model.top_k, tokens, mesh, serving_roles(), machine);
@@ -108,7 +154,8 @@ void count_bytes(const ModelOutline& model, const ModelPlanOptions& options, Mod
     }
   }
   plan.bytes = plan.expert_bytes;
-  plan.bytes[0] += model.embedding.bytes + model.head.bytes + model.others.bytes;
+  plan.cache_bytes = cache_bytes(model, options);
+  plan.bytes[0] += plan.cache_bytes + model.embedding.bytes + model.head.bytes + model.others.bytes;
   for (int64_t rank = 0; rank < ranks; ++rank) {
     plan.bytes[rank] += workspace_bytes(model, plan.mesh, rank, options.context);
   }
@@ -142,8 +189,15 @@ ModelPlan plan_on(const ModelOutline& model, const ModelPlanOptions& options, co
     plan.layout = Layout::Packed;
     count_bytes(model, options, plan);
   }
-  plan.token = batch_cost(model, mesh, 1, options.machine);
-  plan.prompt = batch_cost(model, mesh, ModelPlan::kPromptTokens, options.machine);
+  const auto speed_at = [&](int64_t depth) {
+    constexpr int64_t kPrompt = ModelPlan::kPromptTokens;
+    const Batch prompt{kPrompt, 1, std::max<int64_t>(depth - kPrompt, 0), options.cache};
+    return ModelPlan::Speed{
+        batch_cost(model, mesh, {1, options.slots, depth, options.cache}, options.machine),
+        batch_cost(model, mesh, prompt, options.machine)};
+  };
+  plan.empty = speed_at(0);
+  plan.full = speed_at(options.context / options.slots);
   if (std::string note = note_on_empty_ranks(model, plan); !note.empty()) {
     plan.warnings.push_back(std::move(note));
   }
@@ -157,24 +211,34 @@ std::set<int64_t> other_counts(int64_t ranks) {
   return counts;
 }
 
+int64_t least_ranks(const ModelOutline& model, ModelPlanOptions options) {
+  constexpr int64_t kMostTried = 1024;
+  const int64_t memory = options.memory.back();
+  for (int64_t count = 1; count <= kMostTried; count += count < 32 ? 1 : count / 2) {
+    options.memory.resize(count, memory);
+    if (best_plan(model, options).fits) return count;
+  }
+  return 0;
+}
+
 void compare_with_other_counts(const ModelOutline& model, ModelPlanOptions options,
                                ModelPlan& plan) {
   const int64_t ranks = std::ssize(options.memory);
   int64_t fastest = ranks;
-  double least_seconds = plan.token.seconds();
+  double least_seconds = plan.full.token.seconds();
   bool more_is_faster = false;
   for (const int64_t count : other_counts(ranks)) {
     options.memory.resize(count, options.memory.back());
     const ModelPlan other = best_plan(model, options);
-    more_is_faster |= count > ranks && other.token.seconds() < plan.token.seconds();
-    if (count > ranks || !other.fits || other.token.seconds() >= least_seconds) continue;
+    more_is_faster |= count > ranks && other.full.token.seconds() < plan.full.token.seconds();
+    if (count > ranks || !other.fits || other.full.token.seconds() >= least_seconds) continue;
     fastest = count;
-    least_seconds = other.token.seconds();
+    least_seconds = other.full.token.seconds();
   }
   if (fastest != ranks) {
     plan.warnings.push_back(fmt::format(
         "more ranks are slower here: the model also fits on {}, at about {:.3g} tokens a second",
-        fastest, 1 / least_seconds));
+        fastest, static_cast<double>(options.slots) / least_seconds));
   } else if (!more_is_faster) {
     plan.warnings.emplace_back("more ranks would be slower, and add only memory");
   }
@@ -190,8 +254,8 @@ ModelPlan best_plan(const ModelOutline& model, const ModelPlanOptions& options) 
   const auto badness = [&](const ModelPlan& plan) {
     // A token of prompt counts as much as a generated one. Every mesh sends the same bytes, so the
     // usual machine will do, and `moemesh plan` then names the mesh that `moemesh llama` takes.
-    const double seconds = batch_cost(model, plan.mesh, 1, {}).seconds() +
-                           batch_cost(model, plan.mesh, ModelPlan::kPromptTokens, {}).seconds() /
+    const double seconds = batch_cost(model, plan.mesh, {}, {}).seconds() +
+                           batch_cost(model, plan.mesh, {ModelPlan::kPromptTokens}, {}).seconds() /
                                ModelPlan::kPromptTokens;
     return std::tuple(std::max(fullness(plan.bytes, options.memory), 1.0), seconds);
   };
@@ -214,6 +278,12 @@ ModelPlan plan_model(const ModelOutline& model, const ModelPlanOptions& options)
   if (options.context < 0 || options.context > INT32_MAX) {
     fail("plan_model: context must be from 0 to {}; got {}", INT32_MAX, options.context);
   }
+  if (options.slots < 1 || options.slots > 256) {
+    fail("plan_model: slots must be from 1 to 256; got {}", options.slots);
+  }
+  if (std::ranges::count(kCacheFormats, options.cache) == 0) {
+    fail("plan_model: a cache cannot hold {}", dtype_name(options.cache));
+  }
   layer::check_machine("plan_model", options.machine);
   ModelPlan plan = layer::best_plan(model, options);
   if (options.plan == "auto" && plan.mesh[0] > 1) {
@@ -222,11 +292,8 @@ ModelPlan plan_model(const ModelOutline& model, const ModelPlanOptions& options)
       plan.warnings.push_back("not chosen: " + note);
   }
   layer::compare_with_other_counts(model, options, plan);
-  if (model.others_are_rough) {
-    plan.warnings.emplace_back(
-        "the weights outside the experts are rough for this family; the model's files give their "
-        "size");
-  }
+  plan.least_ranks = layer::least_ranks(model, options);
+  plan.warnings.insert(plan.warnings.end(), model.warnings.begin(), model.warnings.end());
   return plan;
 }
 

@@ -4,6 +4,7 @@
 #include "core/formats.h"
 #include "io/messages.h"
 #include "models/describe_layer.h"
+#include "models/outline_caches.h"
 #include "models/outline_config.h"
 #include "models/outline_formats.h"
 #include "moemesh/gguf_names.h"
@@ -12,26 +13,36 @@ namespace moemesh {
 namespace io {
 namespace {
 
+MatrixKind kind_of(const gguf::Name& name) {
+  const auto is = [&](std::string_view stem) { return name.stem.starts_with(stem); };
+  if (is(gguf::kRouter) || !name.suffix.ends_with(".weight")) return MatrixKind::Router;
+  if (is(gguf::kDense.gate) || is(gguf::kDense.up)) return MatrixKind::Gate;
+  if (is(gguf::kDense.down)) return MatrixKind::Down;
+  if (is(gguf::kValue) || is(gguf::kQueryKeyValue)) return MatrixKind::Value;
+  return is(gguf::kAttentionOutput) ? MatrixKind::Output : MatrixKind::Other;
+}
+
 /// Names alone tell what each tensor is for, so this needs no family.
 class GgufOutliner {
  public:
-  GgufOutliner(const ModelFiles& model, std::optional<DType> format)
-      : model_(model), format_(format) {}
+  GgufOutliner(const ModelFiles& model, std::optional<Quantisation> format)
+      : model_(model), format_(std::move(format)) {}
 
   ModelOutline read() {
     const Config config = model_.text_config();
     outline_.type = model_.model_type();
     const TensorInfo& table = model_.at(gguf::Name{.stem = gguf::kEmbedding}.text());
-    const Tensor embedding = outline(table, MatrixKind::Other);
+    const Tensor embedding = outline(table, MatrixKind::Embedding);
     outline_.vocabulary = embedding.size(0);
     outline_.hidden_size = embedding.size(-1);
-    add_weights(outline_.embedding, embedding);
+    // Where they are tied, one matrix serves as both.
     const TensorInfo* head = model_.find(gguf::Name{.stem = gguf::kHead}.text());
+    if (head != nullptr) add_weights(outline_.embedding, embedding);
     add_weights(outline_.head, outline(head != nullptr ? *head : table, MatrixKind::Head));
     // llama.cpp leaves out the layers that predict further tokens.
-    const int64_t layers = config.count({"block_count"}).value_or(0) -
-                           config.count({"nextn_predict_layers"}).value_or(0);
-    for (; outline_.layers < layers && model_.has_prefix(prefix()); ++outline_.layers) {
+    layers_ = config.count({"block_count"}).value_or(0) -
+              config.count({"nextn_predict_layers"}).value_or(0);
+    for (; outline_.layers < layers_ && model_.has_prefix(prefix()); ++outline_.layers) {
       add_layer();
       const auto top_k =
           config.at_layer(static_cast<int>(outline_.layers)).count({"expert_used_count"});
@@ -48,7 +59,8 @@ class GgufOutliner {
   [[nodiscard]] std::string prefix() const { return in_layer("", ""); }
 
   [[nodiscard]] Tensor outline(const TensorInfo& info, MatrixKind kind) const {
-    if (format_ && info.shape.size() > 1) return outline_in(*format_, kind, info.shape);
+    if (format_ && info.shape.size() > 1)
+      return format_->outline({kind, outline_.layers, layers_}, info.shape);
     if (!info.supported) {
       fail_in(model_.path_of(info), "tensor {} has the type {}, which moemesh lacks",
               quote(info.name), quote(info.type));
@@ -58,21 +70,14 @@ class GgufOutliner {
 
   [[nodiscard]] Tensor stack(const gguf::Name& name) const {
     const TensorInfo* info = model_.find(name.text());
-    return info != nullptr && info->shape.size() == 3 ? outline(*info, MatrixKind::Expert)
-                                                      : Tensor();
-  }
-
-  /// The size of one dim of a matrix of this layer; 0 if it has none of that name.
-  [[nodiscard]] int64_t size_of(std::string_view stem, int dim) const {
-    const TensorInfo* info = model_.find(in_layer(stem, ".weight"));
-    return info != nullptr && info->shape.size() == 2 ? info->shape[dim] : 0;
+    return info != nullptr && info->shape.size() == 3 ? outline(*info, kind_of(name)) : Tensor();
   }
 
   void add_experts(const gguf::Name& name, const gguf::FfnStems& stems) {
     ExpertWeights experts{stack(name.with(stems.gate)), stack(name.with(stems.up)), stack(name)};
     if (const Tensor both = stack(name.with(stems.gate_up)); both.defined()) {
-      experts.gate = experts.up = outline_in(both.dtype(), MatrixKind::Expert,
-                                             {both.size(0), both.size(1) / 2, both.size(2)});
+      experts.gate = experts.up =
+          outline_in(both.dtype(), {both.size(0), both.size(1) / 2, both.size(2)});
     }
     const Tensor& down = experts.down;
     if (down.numel() == 0 ||
@@ -89,50 +94,43 @@ class GgufOutliner {
       const gguf::Name name = gguf::Name::read(info->name);
       const gguf::FfnStems* network = name.stacked_network();
       if (info->shape.size() != 3 || !name.is_of_experts()) {
-        const bool stays_float =
-            name.stem.starts_with(gguf::kRouter) || !name.suffix.ends_with(".weight");
-        add_weights(outline_.others,
-                    outline(*info, stays_float ? MatrixKind::Router : MatrixKind::Other));
+        add_weights(outline_.others, outline(*info, kind_of(name)));
       } else if (network == nullptr) {
-        outline_.experts.push_back({.up = outline(*info, MatrixKind::Expert)});
+        outline_.experts.push_back({.up = outline(*info, kind_of(name))});
       } else if (name.stem == network->down) {
         add_experts(name, *network);
       }
     }
-    if (model_.has_prefix(in_layer(gguf::kStateSpacePrefix, ""))) return;
-    const int64_t width = size_of(gguf::kAttentionOutput, 1);
-    outline_.attention_width += width;
-    outline_.cached_values += size_of(gguf::kKey, 0) + size_of(gguf::kValue, 0) +
-                              size_of(gguf::kLatentKeyValue, 0) +
-                              std::max<int64_t>(size_of(gguf::kQueryKeyValue, 0) - width, 0);
+    outline_gguf_caches(model_, static_cast<int>(outline_.layers), outline_);
   }
 
   const ModelFiles& model_;
-  std::optional<DType> format_;
+  std::optional<Quantisation> format_;
+  int64_t layers_ = 1;
   ModelOutline outline_;
 };
 
-DType configured_format(const ModelFiles& model) {
+Quantisation configured_format(const ModelFiles& model) {
   const Config text = model.text_config();
   for (const Config& config : {model.config, text}) {
     const auto method = config.child({"quantization_config"}).text({"quant_method"});
-    if (method == "fp8") return DType::FP8_E4M3;
-    if (method == "mxfp4") return DType::MXFP4;
+    if (method == "fp8") return Quantisation("fp8_e4m3");
+    if (method == "mxfp4") return Quantisation("mxfp4");
     if (method)
       fail_in(config.path(), "says only that it is quantised by {}; give a format", quote(*method));
   }
   const Config::Keys keys = {"dtype", "torch_dtype"};
-  return parse_dtype(text.text(keys).value_or(model.config.text(keys).value_or("bfloat16")));
+  return Quantisation(text.text(keys).value_or(model.config.text(keys).value_or("bfloat16")));
 }
 
 /// The config says what a token meets, and the headers say how large that is.
 ModelOutline outline_of_safetensors(const ModelFiles& model) {
-  ModelOutline outline = outline_from_config(model, DType::BFloat16);
+  ModelOutline outline = outline_from_config(model, Quantisation("bf16"));
   std::vector<int> layers = io::moe_layers(model);
   std::erase_if(layers, [&](int layer) { return layer >= outline.layers; });
   outline.experts.clear();
   outline.others.bytes = 0;
-  outline.others_are_rough = false;
+  outline.warnings.clear();
   for (const TensorInfo& info : model.tensors) {
     const auto has = [&](const char* part) { return info.name.find(part) != std::string::npos; };
     const bool is_extra = has("visual") || has("vision") || has("mtp.") ||
@@ -170,16 +168,18 @@ ModelFiles open_config_or_model(const std::filesystem::path& path) {
 }  // namespace
 }  // namespace io
 
-ModelOutline outline_model(const std::string& path, std::optional<DType> format) {
-  if (format && !is_weight_format(*(format = as_weight_format(*format)))) {
-    fail("outline_model: {} is no weight format", dtype_name(*format));
-  }
+void check_model_format(std::string_view format) { static_cast<void>(io::Quantisation(format)); }
+
+ModelOutline outline_model(const std::string& path, std::string_view format) {
+  std::optional<io::Quantisation> asked;
+  if (!format.empty()) asked.emplace(format);
   const io::ModelFiles model = io::open_config_or_model(path);
   ModelOutline outline =
-      model.is_gguf ? io::GgufOutliner(model, format).read()
-      : format || model.tensors.empty()
-          ? io::outline_from_config(model, format ? *format : io::configured_format(model))
+      model.is_gguf ? io::GgufOutliner(model, asked).read()
+      : asked || model.tensors.empty()
+          ? io::outline_from_config(model, asked ? *asked : io::configured_format(model))
           : io::outline_of_safetensors(model);
+  if (asked && !asked->warning().empty()) outline.warnings.push_back(asked->warning());
   if (outline.experts.empty()) io::fail_in(path, "the model has no experts to share out");
   return outline;
 }

@@ -10,9 +10,9 @@ from hosted import BIN, descendants, serving, wait_until
 SLOTS = 3
 
 
-def send(port, path, body=None):
+def send(port, path, body=None, **headers):
     connection = http.client.HTTPConnection("127.0.0.1", port, timeout=300)
-    connection.request("POST" if body else "GET", path, body and json.dumps(body))
+    connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
     return connection
 
 

@@ -263,6 +263,7 @@ int main(int argc, char** argv) try {
     options.at(std::string(argv[word], equals - argv[word])) = equals + 1;
   }
   llama_log_set(log_message, nullptr);
+  ggml_backend_load_all_from_path(BACKENDS);
   llama_backend_init();
   if (has("rpc")) add_rpc_device();
   for (int model = word + 1; model < argc; ++model) {

@@ -49,12 +49,12 @@ def finish(writer):
     writer.close()
 
 
-def write_model(path, expert_type=Q4_0, experts=EXPERTS):
+def write_model(path, expert_type=Q4_0, experts=EXPERTS, layers=LAYERS):
     """A Qwen3-MoE that chooses among its experts, as llama.cpp's own test models do not, and that
     has a tokenizer. Its words are the bytes, of which it only ever says letters."""
     rng = np.random.default_rng(0)
     writer = gguf.GGUFWriter(path, "qwen3moe")
-    writer.add_block_count(LAYERS)
+    writer.add_block_count(layers)
     writer.add_context_length(32768)
     writer.add_embedding_length(HIDDEN)
     writer.add_feed_forward_length(WIDTH)
@@ -96,7 +96,7 @@ def write_model(path, expert_type=Q4_0, experts=EXPERTS):
     add("output", matrix(len(words), HIDDEN) * is_letter[:, None])
     writer.add_tensor("output_norm.weight", np.ones(HIDDEN, np.float32))
     is_routed_by = np.arange(HIDDEN) < ROUTED_BY
-    for block in (f"blk.{layer}" for layer in range(LAYERS)):
+    for block in (f"blk.{layer}" for layer in range(layers)):
         for name, size in (("attn", HIDDEN), ("ffn", HIDDEN), ("attn_q", 64), ("attn_k", 64)):
             writer.add_tensor(f"{block}.{name}_norm.weight", np.ones(size, np.float32))
         for name in ("q", "k", "v"):

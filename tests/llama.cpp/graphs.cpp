@@ -250,6 +250,6 @@ bool print_results(const char* form) {
 }  // namespace
 
 int main(int argc, char** argv) {
-  if (ggml_backend_dev_count() == 0) ggml_backend_load_all();
+  if (ggml_backend_dev_count() == 0) ggml_backend_load_all_from_path(BACKENDS);
   return std::all_of(argv + 1, argv + argc, print_results) ? 0 : 1;
 }

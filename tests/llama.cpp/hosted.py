@@ -17,7 +17,7 @@ from installed import COMMAND, MPIRUN, require_program, run
 
 BUILD = Path(os.environ.get("MOEMESH_TEST_LLAMA_BUILD", "missing"))
 BIN = BUILD / "bin"
-SOURCE = BUILD.parent / "source" / "vendor" / "llama.cpp"
+SOURCE = BUILD / "source"
 LAUNCH = (COMMAND, "llama")
 # Both sides round activations to 8 bits, each in its own way, at every product.
 TOLERANCE = 0.05
@@ -38,6 +38,7 @@ def on_ranks(count, *options, each=()):
 def compile_program(name, folder, source=SOURCE, libraries=BIN):
     """Also makes NAME.so, whose main() an interpreter can call."""
     flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-fPIC", "-c", "-o", folder / f"{name}.o"]
+    flags += [f'-DBACKENDS="{libraries}"']
     flags += [f"-isystem{source / part}" for part in ("include", "ggml/include", "ggml/src")]
     run("c++", *flags, Path(__file__).parent / f"{name}.cpp")
     found = [libraries / f"lib{each}.so" for each in ("llama", "ggml", "ggml-base", "ggml-rpc")]
@@ -123,12 +124,15 @@ class Graphs:
 
 
 @contextlib.contextmanager
-def serving(*command, log):
+def serving(*command, log, env=None):
     """Starts a server on a free loopback port, and yields its process and that port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(port)]
-    with log.open("w") as output, subprocess.Popen(words, stdout=output, stderr=output) as server:
+    with (
+        log.open("w") as output,
+        subprocess.Popen(words, stdout=output, stderr=output, env=env) as server,
+    ):
 
         def listens():
             assert server.poll() is None, log.read_text()

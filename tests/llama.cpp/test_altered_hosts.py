@@ -54,7 +54,7 @@ set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_SOURCE_DIR}/bin)
 set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${CMAKE_SOURCE_DIR}/bin)
 add_subdirectory(ggml)
 """
-# As a release is built: the CPU is a plug-in. It has ggml's own threads.
+# The CPU is a plug-in, as in the pinned build.
 OPTIONS = "BACKEND_DL=ON NATIVE=OFF OPENMP=OFF CPU_REPACK=OFF LLAMAFILE=OFF AVX=OFF AVX2=OFF"
 
 

@@ -128,7 +128,7 @@ def test_a_bad_setting_without_the_launcher_leaves_plain_llama_cpp(
 
 
 def test_a_static_build(tmp_path):
-    objects = sorted((BUILD / "ggml/src/CMakeFiles/ggml-base.dir").glob("*.o"))
+    objects = sorted((BUILD / "llama.cpp/ggml/src/CMakeFiles/ggml-base.dir").glob("*.o"))
     program = compile_c(
         tmp_path, "static", "int main() {}", *objects, "-lstdc++", "-lm", "-fopenmp"
     )

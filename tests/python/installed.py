@@ -17,6 +17,7 @@ PREFIX = Path(moemesh.__file__).parent
 # A package imported from a build folder has no command of its own.
 COMMAND = Path(os.environ.get("MOEMESH_COMMAND", PREFIX / "bin" / "moemesh"))
 MPIRUN = shlex.split(os.environ.get("MOEMESH_MPIRUN", "mpirun"))
+MPICH_RUN = ["mpirun.mpich"]
 OPEN_MPI_SETTINGS = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",

@@ -7,7 +7,8 @@ import pytest
 
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
 from harness import data, tables
-from harness.rounds import alternate
+
+from moemesh._timing.rounds import alternate
 
 
 def row(times, **changes):

@@ -116,12 +116,64 @@ def test_a_plan_that_fits_beats_a_faster_one(qwen):
 
 
 def test_the_cache_counts_on_rank_0(qwen):
-    short, long = (plan(qwen, "--ranks", 2, "--context", n, *MACHINE) for n in (0, 1000))
-    cache = 1000 * 48 * 2 * 4 * 128 * 2
+    short, long = (plan(qwen, "--ranks", 2, "--context", n, *MACHINE) for n in (0, 1024))
+    cache_and_mask = 1024 * (48 * 2 * 4 * 128 + 512) * 2
     assert long["bytes_per_rank"] == [
-        short["bytes_per_rank"][0] + cache,
+        short["bytes_per_rank"][0] + cache_and_mask,
         short["bytes_per_rank"][1],
     ]
+
+
+@pytest.mark.parametrize(
+    ("option", "typed", "known"),
+    [
+        ("--format", "FP16", "f16"),
+        ("--format", "Q4_K_M", "q4_k_m"),
+        ("--cache-type", "Q8_0", "q8_0"),
+        ("--plan", "EP", "ep"),
+        ("--memory", "64 gb", "64000000000"),
+        ("--memory", "1GiB", str(2**30)),
+        ("--bandwidth", "100GB/s", "100G"),
+        ("--flops", "2 TFLOPS", "2T"),
+        ("--link", "10Gbps", "1.25G"),
+        ("--link", "10GBps", "10G"),
+        ("--latency", "50\u03bcs", "50us"),
+    ],
+)
+def test_spellings(qwen, option, typed, known):
+    def given(value):
+        options = dict(zip(MACHINE[::2], MACHINE[1::2], strict=True)) | {option: value}
+        return plan(qwen, "--ranks", 2, *(word for pair in options.items() for word in pair))
+
+    assert given(typed) == given(known)
+
+
+def test_a_publishers_own_mix_is_called_an_estimate(qwen):
+    own, usual = (plan(qwen, "--format", name, *MACHINE) for name in ("UD-Q4_K_XL", "Q4_K_M"))
+    assert own["bytes_per_rank"] == usual["bytes_per_rank"] and "own mix" in own["warnings"][-1]
+    # The published file has 18.56 GB.
+    assert usual["expert_bytes_per_rank"][0] + usual["other_weight_bytes"] == pytest.approx(
+        18.56e9, 0.01
+    )
+
+
+def test_generation_must_read_the_whole_cache(qwen):
+    result = plan(qwen, "--format", "q4_k", "--context", 1 << 17, *MACHINE)
+    assert result["cache_bytes"] == (1 << 17) * 48 * 2 * 4 * 128 * 2
+    assert (
+        result["tokens_per_second"]
+        < 200e9 / result["cache_bytes"]
+        < result["empty_tokens_per_second"]
+    )
+
+
+def test_the_ranks_that_would_fit(qwen):
+    def on(ranks):
+        return plan(qwen, *MACHINE[:4], "--memory", "16GB", "--ranks", ranks)
+
+    least = on(1)["least_ranks"]
+    assert least >= 4 and on(least)["fits"] and not on(least - 1)["fits"]
+    assert plan(qwen, *MACHINE[:4], "--memory", "10MB")["least_ranks"] is None
 
 
 def test_what_bounds_the_speed(qwen):
@@ -160,6 +212,10 @@ def test_a_layer_refuses_an_impossible_machine(tmp_path):
     ("options", "change", "status", "message"),
     [
         (("--link", "10Gb"), {}, 2, "such as 1.25G"),
+        (("--latency", "50"), {}, 2, "with a unit"),
+        (("--memory", "128"), {}, 2, "with a unit"),
+        (("--bandwidth", "200"), {}, 2, "with a unit"),
+        (("--cache-type", "q4_k"), {}, 2, "q8_0"),
         (("--latency", "-1us"), {}, 2, "such as 50us"),
         (("--memory", "nan"), {}, 2, "such as 128G"),
         (("--ranks", 0), {}, 2, "whole number"),

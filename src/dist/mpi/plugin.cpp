@@ -1,7 +1,11 @@
 // The Communicator over MPI. It uses standard calls only, so it builds against any MPI 3.
+#if defined(MOEMESH_ABI_openmpi) || defined(MOEMESH_ABI_mpich)
+#include "dist/mpi/abi.h"
+#else
 #define OMPI_SKIP_MPICXX 1
 #define MPICH_SKIP_MPICXX 1
 #include <mpi.h>
+#endif
 
 #include <algorithm>
 #include <chrono>

@@ -1,6 +1,5 @@
 """The machine that a run is made on."""
 
-import argparse
 import os
 import time
 from collections.abc import Callable
@@ -24,16 +23,14 @@ def cpu_name() -> str:
     return f"{facts.get('model name', os.uname().machine)} {numbers}".strip()
 
 
-def native_isa() -> str:
-    flags = cpu_flags()
-    return "avx512" if "avx512bw" in flags else "neon" if "asimd" in flags else "avx2"
-
-
-def add_options(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--cpu", default=cpu_name(), help="the name to keep the rows under (default: %(default)s)")
-    add("--isa", choices=("avx2", "avx512", "neon"), default=native_isa())
-    add("--threads", type=int, default=len(os.sched_getaffinity(0)))
+def layout() -> dict[str, int]:
+    sockets = Path("/sys/devices/system/cpu").glob("cpu*/topology/physical_package_id")
+    balancing = Path("/proc/sys/kernel/numa_balancing")
+    return {
+        "sockets": len({path.read_text() for path in sockets}),
+        "numa_balancing": int(balancing.read_text()) if balancing.exists() else 0,
+        "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    }
 
 
 def foreign_cpu_seconds() -> float:
@@ -50,3 +47,8 @@ def watch_foreign_cores() -> Callable[[], float]:
     """Tells how many cores other processes have kept busy since. Ask once our own have ended."""
     start, before = time.monotonic(), foreign_cpu_seconds()
     return lambda: round(max(0, foreign_cpu_seconds() - before) / (time.monotonic() - start), 2)
+
+
+def is_too_busy(foreign_cores: float, threads: int) -> bool:
+    """Threads that spin at barriers lose far more to other work than its share of the cores."""
+    return foreign_cores > max(0.1, threads / 100)

@@ -1,0 +1,1 @@
+"""How `moemesh compare` and the benchmarks measure speed."""
