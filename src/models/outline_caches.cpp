@@ -48,7 +48,9 @@ class LayerCaches {
     if (latent > 0) {
       // Old files have one matrix for both expansions, and llama.cpp then keeps what it gives.
       const int64_t expanded = rows("attn_kv_b") + heads * number("rope.dimension_count");
-      cache.values = has("attn_k_b.") ? std::max(latent, key) : has("attn_kv_b.") ? expanded : latent;
+      cache.values = has("attn_k_b.")    ? std::max(latent, key)
+                     : has("attn_kv_b.") ? expanded
+                                         : latent;
       cache.work = 2 * heads * latent;
     } else if (is_recurrent ? apart > 0 && shared > 0 : !has("attn_k_b.")) {
       // The values may be made from the keys, or both by an earlier layer's matrices.
@@ -127,8 +129,10 @@ class LayerCaches {
   /// One that pools its keys keeps the pooled ones too, and some also their gates. One that chooses
   /// blocks gets a table of values, which it never fills.
   [[nodiscard]] int64_t indexer_values(int64_t key) const {
-    if (number("attention.indexer.kpool") > 0) return (has("indexer_compressor_gate.") ? 3 : 2) * key;
-    return key + (number("attention.indexer.block_size") > 0 ? number("attention.value_length") : 0);
+    if (number("attention.indexer.kpool") > 0)
+      return (has("indexer_compressor_gate.") ? 3 : 2) * key;
+    return key +
+           (number("attention.indexer.block_size") > 0 ? number("attention.value_length") : 0);
   }
 
   [[nodiscard]] int64_t state_values(int64_t hidden) const {

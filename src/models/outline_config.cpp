@@ -25,7 +25,6 @@ class ConfigOutliner {
   }
 
   ModelOutline read() {
-    constexpr int64_t kMostLayers = 4096;
     std::vector<std::string> kinds = config_.texts({"layers_block_type", "layer_types"});
     for (const char letter :
          kinds.empty() ? config_.text({"hybrid_override_pattern"}).value_or("") : "") {

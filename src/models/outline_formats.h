@@ -5,6 +5,8 @@
 
 namespace moemesh::io {
 
+inline constexpr int64_t kMostLayers = 4096;
+
 enum class MatrixKind : uint8_t { Gate, Down, Value, Output, Router, Embedding, Head, Other };
 
 /// Where a matrix stands in its model.

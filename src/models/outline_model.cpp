@@ -42,7 +42,8 @@ class GgufOutliner {
     // llama.cpp leaves out the layers that predict further tokens.
     layers_ = config.count({"block_count"}).value_or(0) -
               config.count({"nextn_predict_layers"}).value_or(0);
-    for (; outline_.layers < layers_ && model_.has_prefix(prefix()); ++outline_.layers) {
+    if (layers_ > kMostLayers) fail_in(model_.path, "has more than {} layers", kMostLayers);
+    for (; outline_.layers < layers_; ++outline_.layers) {
       add_layer();
       const auto top_k =
           config.at_layer(static_cast<int>(outline_.layers)).count({"expert_used_count"});
