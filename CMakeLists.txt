@@ -30,7 +30,7 @@ include(cmake/Dependencies.cmake)
 include(cmake/Rooms.cmake)
 
 add_subdirectory(ops)
-foreach(room core meta spmd program workers dist cpu ascend api io models layer c_api)
+foreach(room core meta spmd program workers dist cpu ascend api lead io models layer c_api)
   add_subdirectory(src/${room})
 endforeach()
 

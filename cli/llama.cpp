@@ -1,5 +1,5 @@
 // `moemesh llama`: becomes the user's program, with our library preloaded into it. Under an MPI
-// launcher only rank 0 does, and the others hold experts for it.
+// launcher only rank 0 does, and the others work for it.
 #include <dlfcn.h>
 #include <fmt/format.h>
 #include <moemesh/c_api.h>
@@ -99,6 +99,19 @@ void preload(const fs::path& library) {
   append_to_variable("LD_PRELOAD", has_space ? library.filename() : library);
 }
 
+/// Each of them would run the whole program.
+void refuse_tasks_without_mpi() {
+  const char* tasks = std::getenv("SLURM_STEP_NUM_TASKS");
+  const bool is_chosen = std::getenv("MOEMESH_MPI_PLUGIN") != nullptr ||
+                         std::getenv("OMPI_COMM_WORLD_SIZE") != nullptr;
+  if (tasks == nullptr || std::atoi(tasks) < 2 || is_chosen) return;
+  throw std::runtime_error(
+      fmt::format("srun has started {} tasks that cannot find each other. Give it --mpi=pmix, or "
+                  "--mpi=pmi2 for "
+                  "MPICH. With MOEMESH_MPI_PLUGIN=none, each runs alone",
+                  tasks));
+}
+
 int follow_rank_0() {
   // Some launchers send Ctrl-C to every rank, and it is for the program to say what that means.
   std::signal(SIGINT, SIG_IGN);
@@ -115,8 +128,6 @@ void offer_ranks() {
   close(file);
   setenv("MOEMESH_LLAMA_RANKS", claim.c_str(), 1);
   setenv("MOEMESH_LLAMA_LAUNCHED", std::to_string(getpid()).c_str(), 1);
-  // Rank 0 waits only for what the others have left to do when its own share is done.
-  setenv("MOEMESH_TIMEOUT", "30", /*replace=*/0);
 }
 
 }  // namespace
@@ -129,7 +140,10 @@ std::string llama_library() {
 
 int llama(const LlamaOptions& options) {
   const std::optional<int> rank = announced_rank();
+  // A rank waits only for what the others have left to do when its own share is done.
+  if (rank) setenv("MOEMESH_TIMEOUT", "30", /*replace=*/0);
   if (rank > 0) return follow_rank_0();
+  if (!rank) refuse_tasks_without_mpi();
   const fs::path program = find_program(options.program);
   pass_settings(options);
   inspect_program(program);

@@ -80,7 +80,6 @@ int plan(const PlanOptions& options) {
     print_json(
         {{"fits", plan.fits},
          {"plan", plan.name},
-         {"mesh", {{"ep", plan.mesh[0]}, {"tp", plan.mesh[1]}}},
          {"format", dtype_name(up.dtype())},
          {"memory", memory},
          {"bytes_per_rank", plan.bytes},

@@ -173,7 +173,7 @@ ops:
       - {name: y, type: Tensor, doc: A shape that broadcasts with that of x.}
     output:
       - {name: out, inplace: [x, y], doc: In the dtype of x.}
-    infer_meta: {func: binary, spmd_rule: binary}
+    infer_meta: {func: binary, spmd_rule: multiply}
     kernel: {func: multiply}
     backward: multiply_grad
     c: true

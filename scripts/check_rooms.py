@@ -21,10 +21,11 @@ MAY_USE = {
     "cpu/sequence": "core workers cpu/gemm cpu/quantize",
     "ascend": "core operators",
     "api": "core meta spmd dist program workers",
+    "lead": "core spmd dist program workers api",
     "io": "core",
     "models": "core io",
-    "layer": "core api dist spmd io models",
-    "c_api": "core api layer",
+    "layer": "core api dist spmd lead io models",
+    "c_api": "core api dist lead layer",
 }
 
 # The room that defines what a public header declares. The others are core's.

@@ -2,7 +2,11 @@
 
 #include <algorithm>
 #include <limits>
+#include <set>
 
+#include "buffers.h"
+#include "caches.h"
+#include "ranks.h"
 #include "weight_store.h"
 
 namespace moemesh::llama {
@@ -30,12 +34,41 @@ void Backend::note_reference_mode(bool is_on) {
   is_reference_ = is_on;
 }
 
-const Uses* Backend::uses_for(std::span<Tensor* const> nodes) const {
+bool Backend::is_scheduled(std::span<Tensor* const> nodes) const {
   const std::span<Tensor* const> whole = scheduled_.nodes;
-  const bool is_scheduled =
-      std::less_equal()(whole.data(), nodes.data()) &&
-      std::less_equal()(std::to_address(nodes.end()), std::to_address(whole.end()));
-  return is_scheduled && !has_callback_ ? &scheduled_.uses : nullptr;
+  return std::less_equal()(whole.data(), nodes.data()) &&
+         std::less_equal()(std::to_address(nodes.end()), std::to_address(whole.end()));
+}
+
+const Uses* Backend::uses_for(std::span<Tensor* const> nodes) const {
+  return is_scheduled(nodes) && !has_callback_ ? &scheduled_.uses : nullptr;
+}
+
+void Backend::in_turn(std::function<void()> work) {
+  MixedGraph graph(workshop_.team, 0, 1);
+  graph.add_turn(std::move(work));
+  graph.run(original_);
+}
+
+void Backend::hold_arrays(std::span<Tensor* const> nodes, std::span<const Step> steps) const {
+  std::set<const Tensor*> ours;
+  for (const Step& step : steps) {
+    for (const int place : step.places) ours.insert(nodes[place]);
+    for_each_source(step, nodes, [&](const Tensor& source) {
+      if (std::ranges::count(step.weights, &source) == 0) weight_store().hold_array(source.root());
+    });
+  }
+  // ggml can borrow a state for a shift, but not for every token.
+  const std::span<Tensor* const> whole = is_scheduled(nodes) ? scheduled_.nodes : nodes;
+  const bool is_of_tokens = std::ranges::any_of(whole, [](const Tensor* node) {
+    return is_product(*node) && is_model_weight(*node->src[0]);
+  });
+  for (const Tensor* node : whole) {
+    if (!has_work(*node) || (!is_of_tokens && !ours.contains(node))) continue;
+    for_each_state(*node, [&](const Tensor& state) {
+      if (state.data != nullptr && is_reachable(state)) hold_state(state, ours.contains(node));
+    });
+  }
 }
 
 void Backend::settle_weights(std::span<const Step> steps) {
@@ -51,11 +84,9 @@ void Backend::settle_weights(std::span<const Step> steps) {
   const int64_t bytes = scheduled_.compute_bytes;
   const PackingSite site{workshop_.team.context(), bytes + std::min(bytes, kMostScratchBytes),
                          scheduled_.is_beside_gpu};
-  MixedGraph graph(workshop_.team, 0, 1);
-  graph.add_turn([&] {
+  in_turn([&] {
     for (Tensor* weights : unsettled) weight_store().settle(*weights, site);
   });
-  graph.run(original_);
   has_had_turn_ = true;
 }
 
@@ -72,7 +103,9 @@ bool Backend::install_plan(const Nodes& nodes) {
       if (!is_product(*nodes.all[place])) note_accesses(*nodes.all[place]);
     }
   }
+  if (has_slices()) take_ranks();
   settle_weights(steps);
+  if (has_slices()) hold_arrays(nodes.all, steps);
 
   const auto use = weight_store().use();
   std::vector<Run> runs = cut_runs(nodes, steps);
@@ -81,10 +114,14 @@ bool Backend::install_plan(const Nodes& nodes) {
   if (plans_.size() == kMostPlans) plans_.clear();
   const auto earlier = plans_.extract(key);
   const bool is_first_plan = earlier.empty() || !earlier.mapped().is_for(nodes.all);
-  const GraphPlan& plan =
-      plans_.try_emplace(key, nodes.all, std::move(steps), std::move(runs), workshop_)
-          .first->second;
-  if (is_first_plan && !is_reference_) report_.count(plan.steps(), left, has_callback_);
+  const auto make = [&] {
+    plans_.try_emplace(key, nodes.all, std::move(steps), std::move(runs), workshop_);
+  };
+  // Slices pack their weights as they first need them.
+  has_slices() && !steps.empty() ? in_turn(make) : make();
+  const GraphPlan& plan = plans_.at(key);
+  if (is_first_plan && !is_reference_)
+    report_.count(plan.steps(), plan.sharing(), left, has_callback_);
   return true;
 }
 
@@ -93,15 +130,18 @@ void Backend::make_plan(std::span<Tensor* const> nodes) {
     if (!install_plan({nodes, uses_for(nodes)}))
       install_plan({nodes, uses_for(nodes), /*allows_gaps=*/false});
   };
-  const bool is_planned = succeeds("llama.cpp goes on without moemesh", [&] {
-    try {
-      install();
-    } catch (const std::bad_alloc&) {
-      weight_store().make_room(std::numeric_limits<int64_t>::max());
-      install();
-    }
-  });
+  const bool is_planned = succeeds(
+      has_ranks() ? "the ranks cannot take this batch" : "llama.cpp goes on without moemesh", [&] {
+        try {
+          install();
+        } catch (const std::bad_alloc&) {
+          weight_store().make_room(std::numeric_limits<int64_t>::max());
+          install();
+        }
+      });
   if (is_planned) return;
+  if (has_ranks() && !has_computed_) end_job();
+  if (has_ranks()) throw std::runtime_error("only a smaller one could succeed");
   has_given_up_ = true;
   install();
 }
@@ -118,6 +158,7 @@ int Backend::compute(ggml::Graph* graph) noexcept {
           !found->second.is_for(nodes))
         continue;
       status = found->second.run(graph, original_);
+      has_computed_ = true;
       break;
     }
     if (std::find(nodes.rbegin(), nodes.rend(), scheduled_.last_own_node) != nodes.rend()) {

@@ -34,8 +34,12 @@ class Backend {
 
  private:
   void make_plan(std::span<Tensor* const> nodes);
+  [[nodiscard]] bool is_scheduled(std::span<Tensor* const> nodes) const;
   [[nodiscard]] const Uses* uses_for(std::span<Tensor* const> nodes) const;
+  /// With all of llama.cpp's threads.
+  void in_turn(std::function<void()> work);
   void settle_weights(std::span<const Step> steps);
+  void hold_arrays(std::span<Tensor* const> nodes, std::span<const Step> steps) const;
   /// Returns false if a step with gaps has turned out to be impossible.
   bool install_plan(const Nodes& nodes);
 
@@ -48,6 +52,7 @@ class Backend {
   bool is_reference_ = false;
   bool has_had_turn_ = false;
   bool has_given_up_ = false;
+  bool has_computed_ = false;
 };
 
 /// Tells the weight store what ggml will do with weights in computing this node.

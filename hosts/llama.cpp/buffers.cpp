@@ -4,6 +4,7 @@
 #include <map>
 #include <mutex>
 
+#include "caches.h"
 #include "devices.h"
 #include "weight_store.h"
 
@@ -67,6 +68,7 @@ void hook_accesses(Buffer* buffer) {
 }
 
 void free_watched(Buffer* buffer) {
+  forget_states(buffer);
   weight_store().forget(buffer);
   std::unique_lock lock(watchlist().mutex);
   const Watched watched = watchlist().buffers.extract(buffer).mapped();
@@ -157,6 +159,14 @@ void watch(Buffer* buffer) {
 Mapping mapping_of_buffer(Buffer* buffer) {
   const std::lock_guard lock(watchlist().mutex);
   return watched_entry(buffer).mapping;
+}
+
+bool hide(Buffer* buffer) {
+  const std::lock_guard lock(watchlist().mutex);
+  const bool is_private = watched_entry(buffer).mapping == Mapping::Private;
+  ggml::BufferType*& type = buffer_slots->type.in(buffer);
+  if (is_private && type == ggml::backend_cpu_buffer_type()) type = hidden_type().get();
+  return type == hidden_type().get();
 }
 
 Buffer* hidden_twin_of(Buffer* buffer) {

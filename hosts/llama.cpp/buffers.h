@@ -48,6 +48,10 @@ void watch(ggml::Buffer* buffer);
 
 Mapping mapping_of_buffer(ggml::Buffer* buffer);
 
+/// From now on a buffer of the CPU's own type claims not to be the host's, so all accesses go
+/// through its functions. False for any other. Either way the caches hear when it is freed.
+bool hide(ggml::Buffer* buffer);
+
 /// The same memory, as a buffer that claims not to be the host's. Whoever reads a tensor in it goes
 /// through its functions.
 ggml::Buffer* hidden_twin_of(ggml::Buffer* buffer);

@@ -2,9 +2,12 @@
 // program they would be.
 #pragma once
 
-#include <deque>
+#include <map>
+#include <set>
 #include <span>
+#include <string>
 #include <tuple>
+#include <unordered_map>
 #include <vector>
 
 #include "packed.h"
@@ -49,6 +52,9 @@ class Calls {
   }
   Array scalar(float value) { return constant(std::span(&value, 1), {1}); }
 
+  /// Floats that an op fills before any reads them.
+  Array scratch(std::initializer_list<int64_t> shape);
+
   /// These rows of each matrix.
   const moemesh_weights* weights(const Tensor& tensor, int64_t first_row, int64_t rows);
   const moemesh_weights* row_of_ones(int64_t size);
@@ -86,8 +92,10 @@ class Calls {
 
   Array constant(std::span<const std::byte> bytes, moemesh_dtype dtype,
                  std::initializer_list<int64_t> shape);
+  /// A copy that lives as long as these calls. Equal bytes share one, which travels once.
+  void* keep(std::span<const std::byte> bytes);
   Array argument(const moemesh_array& array);
-  Array part_of_temporary(size_t number, moemesh_array part);
+  Array part_of_temporary(const Tensor& node, size_t number, moemesh_array part);
 
   template <class... Plain>
   void describe(const Plain&... values) {
@@ -104,11 +112,13 @@ class Calls {
 
   Mode mode_;
   moemesh_context* context_;
-  Temporaries temporaries_;
+  std::unordered_map<const Tensor*, size_t> temporaries_;  // with their numbers
   std::unique_ptr<moemesh_recorder, FreeWith<moemesh_recorder_free>> recorder_;
-  std::vector<Array> made_;                             // for each of the temporaries
-  std::deque<std::pair<moemesh_array, Array>> arrays_;  // each with its operand
-  std::vector<std::vector<std::byte>> constants_;
+  std::vector<Array> made_;                                       // for each of the temporaries
+  std::multimap<void*, std::pair<moemesh_array, Array>> arrays_;  // each with its operand
+  std::set<std::string> constants_;
+  std::vector<std::vector<float>> scratch_;
+  std::map<int64_t, const moemesh_weights*> rows_of_ones_;
   std::vector<Weights> weights_;
   std::vector<OwnedWeights> placeholders_;
   std::vector<moemesh_argument> arguments_;

@@ -7,6 +7,9 @@
 #include <tuple>
 
 #include "buffers.h"
+#include "caches.h"
+#include "expert_buffer.h"
+#include "fit.h"
 #include "ranks.h"
 #include "weight_store.h"
 
@@ -42,6 +45,7 @@ struct Host {
   std::atomic<Device*> cpu{nullptr};
   void* (*get_proc_address)(ggml::Registry*, const char*) = nullptr;
   ggml::Buffer* (*alloc_buffer)(ggml::BufferType*, size_t) = nullptr;
+  void (*get_memory)(Device*, size_t*, size_t*) = nullptr;
 };
 
 Host& host() {
@@ -223,7 +227,15 @@ ggml::Buffer* alloc_buffer(ggml::BufferType* type, size_t bytes) {
   succeeds("cannot give memory back", [&] {
     weight_store().make_room(static_cast<int64_t>(std::min<size_t>(bytes, INT64_MAX)));
   });
-  return host().alloc_buffer(type, bytes);
+  ggml::Buffer* buffer = host().alloc_buffer(type, bytes);
+  if (buffer != nullptr && ranks_type() != nullptr) clear_lazily(buffer);
+  return buffer;
+}
+
+void get_memory(Device* cpu, size_t* free, size_t* total) {
+  host().get_memory(cpu, free, total);
+  succeeds("cannot count the ranks' memory", [&] { *total = memory_for_shares(*total); });
+  *free = std::min(*free, *total);
 }
 
 template <class... Fields>
@@ -239,6 +251,7 @@ void take_over_cpu(Device* cpu) {
   host().cpu = cpu;
   host().get_proc_address = std::exchange(lookup, get_proc_address);
   host().alloc_buffer = std::exchange(allocate, alloc_buffer);
+  host().get_memory = std::exchange(slots.get_memory.in(cpu), get_memory);
   slots.init_backend.in(cpu) = init_backend;
   slots.supports_op.in(cpu) = answer<cpu_supports>;
   slots.supports_buft.in(cpu) = [](Device* self, ggml::BufferType* type) {

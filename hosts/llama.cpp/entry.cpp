@@ -1,4 +1,4 @@
-// The library is preloaded, and exports only these three of ggml's functions. Each passes its call
+// The library is preloaded, and exports only these four of ggml's functions. Each passes its call
 // on. It does nothing in a process that never calls them.
 #include <dlfcn.h>
 #include <link.h>
@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "devices.h"
+#include "fit.h"
 #include "ggml/layout_check.h"
 #include "ggml/slots.h"
 #include "ranks.h"
@@ -102,7 +103,11 @@ Pointer* pointer_in(Word word) {
   return reinterpret_cast<Pointer*>(word);  // NOLINT(performance-no-int-to-ptr)
 }
 
-[[maybe_unused]] const int kExitHandler = std::atexit(dismiss_ranks);
+[[maybe_unused]] const int kExitHandler = [] {
+  // A router may start a model before it has ever called ggml.
+  if (dlsym(RTLD_DEFAULT, "llama_backend_init") != nullptr) offer_ranks_to_children();
+  return std::atexit(dismiss_ranks);
+}();
 
 }  // namespace
 
@@ -127,6 +132,16 @@ MOEMESH_API Word ggml_backend_sched_alloc_graph(Word a, Word b, Word c, Word d, 
                          [&] { return static_cast<uint8_t>(real(a, b, c, d, e, f)) != 0; })
              ? 1
              : 0;
+}
+
+MOEMESH_API Word ggml_backend_alloc_ctx_tensors_from_buft_size(Word a, Word b, Word c, Word d,
+                                                               Word e, Word f) {
+  Word bytes = find_real(__func__, __builtin_return_address(0))(a, b, c, d, e, f);
+  if (stage != Stage::Running) return bytes;
+  succeeds("cannot count the ranks' memory", [&] {
+    bytes = share_of_buffer(pointer_in<ggml::Context>(a), pointer_in<ggml::BufferType>(b), bytes);
+  });
+  return bytes;
 }
 
 MOEMESH_API Word ggml_backend_sched_set_eval_callback(Word a, Word b, Word c, Word d, Word e,

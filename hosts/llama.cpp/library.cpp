@@ -54,13 +54,24 @@ bool can_be_weights(const Tensor& tensor) {
          format_of(tensor.type) && ggml::is_contiguous(&tensor);
 }
 
-OwnedWeights borrow(const Tensor& tensor) {
+moemesh_array matrices_of(const Tensor& tensor) {
   moemesh_array array{};
   array.data = tensor.data;
   array.dtype = format_of(tensor.type).value();
   for (int dim = tensor.ne[2] > 1 ? 2 : 1; dim >= 0; --dim) {
     array.shape[array.ndim++] = tensor.ne.at(dim);
   }
+  return array;
+}
+
+OwnedWeights spread_memory(const moemesh_array& memory, const moemesh_memory_options& options) {
+  moemesh_weights* spread = nullptr;
+  check(moemesh_memory_spread(&memory, &options, &spread));
+  return OwnedWeights(spread);
+}
+
+OwnedWeights borrow(const Tensor& tensor) {
+  const moemesh_array array = matrices_of(tensor);
   moemesh_weights* weights = nullptr;
   check(moemesh_weights_borrow(&array, nullptr, &weights));
   return OwnedWeights(weights);

@@ -69,6 +69,11 @@ moemesh_array array_of(const Tensor& tensor, std::initializer_list<int> dims);
 /// A matrix or a stack of them, whole and row-major, in a format of the library.
 bool can_be_weights(const Tensor& tensor);
 
+/// Its matrix, or its stack of them.
+moemesh_array matrices_of(const Tensor& tensor);
+
+OwnedWeights spread_memory(const moemesh_array& memory, const moemesh_memory_options& options);
+
 /// Views the tensor's data, or only has its shape and format if it has none.
 OwnedWeights borrow(const Tensor& tensor);
 

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <cstring>
 #include <fstream>
 #include <limits>
 #include <new>
@@ -103,6 +104,15 @@ void unlock_pages(const void* begin, size_t bytes) { on_pages(begin, bytes, munl
 
 void release_pages(const void* begin, size_t bytes) {
   on_pages(begin, bytes, madvise, MADV_DONTNEED);
+}
+
+void fill_lazily(void* begin, uint8_t byte, size_t bytes) {
+  const bool is_released = byte == 0 && bytes > 2 * page_bytes() &&
+                           mapping_of(begin, bytes) == Mapping::Private &&
+                           on_pages(begin, bytes, madvise, MADV_DONTNEED) == 0;
+  const size_t edge = is_released ? page_bytes() : bytes;
+  std::memset(begin, byte, edge);
+  if (is_released) std::memset(static_cast<char*>(begin) + bytes - edge, byte, edge);
 }
 
 void request_pages(const void* begin, size_t bytes) {

@@ -28,6 +28,9 @@ bool lock_pages(const void* begin, size_t bytes);
 void unlock_pages(const void* begin, size_t bytes);
 void release_pages(const void* begin, size_t bytes);
 
+/// memset, which gives private pages back instead of writing zeros to them.
+void fill_lazily(void* begin, uint8_t byte, size_t bytes);
+
 /// Starts reading a mapped file's pages from the disk, and does not wait.
 void request_pages(const void* begin, size_t bytes);
 

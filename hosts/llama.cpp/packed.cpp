@@ -24,10 +24,20 @@ Packed::Packed(const Tensor& tensor, int64_t layout, moemesh_context* context) {
   weights_[0].reset(packed);
 }
 
-Packed::Packed(const Tensor& tensor, OwnedWeights first, OwnedWeights second, const void* network)
-    : weights_{std::move(first), std::move(second)},
-      half_bytes_(tensor.nb[2] / 2),
-      network_(network) {}
+Packed::Packed(const Tensor& tensor, moemesh_memory_options options, bool releases)
+    : original_(static_cast<const char*>(tensor.data), ggml::nbytes(&tensor)), releases_(releases) {
+  if (options.layout == MOEMESH_LAYOUT_FAST)
+    extra_bytes_ = bytes_for(tensor, options.layout) - bytes_for(tensor, MOEMESH_LAYOUT_COMPACT);
+  options.user = this;
+  options.on_move = [](void* user, int32_t is_away) {
+    const Packed& self = *static_cast<Packed*>(user);
+    if (is_away != 0 && self.releases_) release_pages(self.original_.data(), self.original_.size());
+  };
+  weights_[0] = spread_memory(matrices_of(tensor), options);
+}
+
+Packed::Packed(const Tensor& tensor, OwnedWeights first, OwnedWeights second)
+    : weights_{std::move(first), std::move(second)}, half_bytes_(tensor.nb[2] / 2) {}
 
 template <class Visit>
 void Packed::for_each_part(size_t offset, size_t count, Visit visit) const {

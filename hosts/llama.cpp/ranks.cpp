@@ -1,173 +1,80 @@
 #include "ranks.h"
 
+#include <pthread.h>
+#include <sys/socket.h>
+#include <sys/un.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <atomic>
+#include <csignal>
 #include <cstdlib>
-#include <map>
-#include <mutex>
 #include <string>
-#include <vector>
+#include <thread>
 
-#include "buffers.h"
-#include "moemesh/gguf_names.h"
-#include "node_kinds.h"
+#include "ggml/slots.h"
+#include "library.h"
 #include "settings.h"
-#include "weight_store.h"
 
 namespace moemesh::llama {
 namespace {
 
 constexpr const char* kTaken = "another process has the ranks";
 
-std::atomic<int32_t> own_cores{0};
-
-/// The model that this thread is loading.
-struct Loading {
-  int64_t experts_per_token = 1;
-  std::map<std::string, int64_t> other_bytes;  // by name, since llama.cpp may ask twice
-  std::vector<Tensor*> stacks;
-};
-thread_local Loading loading;
-
 /// The launcher leaves a file for the ranks. Of the processes that its program may start, the one
 /// that removes it has them.
 const char* claim_file() { return std::getenv("MOEMESH_LLAMA_RANKS"); }
 
-void take_ranks() {
-  static const bool is_leader = [] {
-    if (unlink(claim_file()) != 0) return false;
-    int32_t cores = 0;
-    check(moemesh_lead(nullptr, &cores));
-    own_cores = std::max(cores, 1);
-    return true;
+/// It takes none of the host's signals.
+template <class Work>
+void in_background(Work work) {
+  sigset_t all, before;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &before);
+  succeeds("cannot start a thread", [&] { std::thread(work).detach(); });
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+/// A socket on which reach(), which is bind or connect, has met the name of that process. Else -1.
+int socket_of(pid_t process, int (*reach)(int, const sockaddr*, socklen_t)) {
+  sockaddr_un address{AF_UNIX, {}};
+  const std::string name = "moemesh-ranks-" + std::to_string(process);
+  name.copy(&address.sun_path[1], name.size());
+  const int made = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (made < 0 || reach(made, reinterpret_cast<sockaddr*>(&address), sizeof address) == 0)
+    return made;
+  close(made);
+  return -1;
+}
+
+/// Such a name has no permissions, so each end checks the other.
+bool leads_to_same_user(int connection) {
+  ucred peer{};
+  socklen_t bytes = sizeof peer;
+  return getsockopt(connection, SOL_SOCKET, SO_PEERCRED, &peer, &bytes) == 0 &&
+         peer.uid == geteuid();
+}
+
+int connection_to_parent() {
+  static const int connection = [] {
+    const int made = socket_of(getppid(), connect);
+    if (made < 0 || leads_to_same_user(made)) return made;
+    close(made);
+    return -1;
   }();
-  if (!is_leader) throw std::runtime_error(kTaken);
+  return connection;
 }
 
-/// The tensors that are cut alike. `gate` is `up` where they are fused.
-struct Stacks {
-  Tensor* gate = nullptr;
-  Tensor* up = nullptr;
-  Tensor* down = nullptr;
-};
-
-/// The stacks that llama.cpp's names put beside `down`, if their shapes agree.
-std::optional<Stacks> network_of(Tensor* down, std::span<Tensor* const> stacks) {
-  const gguf::Name down_name = gguf::Name::read(down->name.data());
-  const gguf::FfnStems* stems = down_name.stacked_network();
-  if (stems == nullptr || down_name.stem != stems->down) return std::nullopt;
-  const auto beside = [&](std::string_view stem, int64_t halves) -> Tensor* {
-    const std::string name = down_name.with(stem).text();
-    const auto found = std::ranges::find_if(stacks, [&](const Tensor* stack) {
-      return stack->name.data() == name && stack->ne[0] == down->ne[1] &&
-             stack->ne[1] == halves * down->ne[0] && stack->ne[2] == down->ne[2];
-    });
-    return found == stacks.end() ? nullptr : *found;
-  };
-  if (Tensor* both = beside(stems->gate_up, 2)) return Stacks{both, both, down};
-  Tensor* up = beside(stems->up, 1);
-  return up == nullptr ? std::nullopt : std::optional(Stacks{beside(stems->gate, 1), up, down});
+void watch_ranks() {
+  const auto warn = [](const char* message) { std::fprintf(stderr, "moemesh: %s\n", message); };
+  if (!succeeds("the ranks have failed", [&] { check(moemesh_ranks_watch(warn)); })) end_job();
 }
 
-std::vector<Stacks> group_stacks(std::vector<Tensor*> stacks) {
-  std::vector<Stacks> groups;
-  for (Tensor* stack : stacks) {
-    if (const auto network = network_of(stack, stacks)) groups.push_back(*network);
-  }
-  for (const Stacks& group : groups) {
-    for (Tensor* stack : {group.gate, group.up, group.down}) std::erase(stacks, stack);
-  }
-  for (Tensor* stack : stacks) groups.push_back({.up = stack});
-  return groups;
-}
-
-std::vector<moemesh_experts> reserve_on_ranks(std::span<const Stacks> groups) {
-  std::vector<OwnedWeights> owned;
-  std::vector<moemesh_experts> outlines;
-  for (const auto& [gate, up, down] : groups) {
-    const auto outline = [&](const Tensor* stack, bool is_half) -> moemesh_weights* {
-      if (stack == nullptr) return nullptr;
-      Tensor shape = *stack;
-      shape.data = nullptr;
-      if (is_half) shape.ne[1] /= 2;
-      return owned.emplace_back(borrow(shape)).get();
-    };
-    outlines.push_back({outline(gate, gate == up), outline(up, gate == up), outline(down, false)});
-  }
-  char summary[512] = "";
-  moemesh_spread_options options = moemesh_spread_options_default();
-  if (const char* plan = std::getenv("MOEMESH_PLAN"); plan != nullptr && *plan != '\0')
-    options.plan = plan;
-  options.top_k = loading.experts_per_token;
-  for (const auto& [name, bytes] : loading.other_bytes) options.other_bytes += bytes;
-  if (packing() == Packing::Auto) options.layout = -1;
-  if (packing() == Packing::Fast) options.layout = MOEMESH_LAYOUT_FAST;
-  options.summary = summary;
-  options.summary_bytes = sizeof summary;
-  std::vector<moemesh_experts> spread(groups.size());
-  check(moemesh_experts_spread(outlines.data(), std::ssize(outlines), &options, spread.data()));
-  std::fprintf(stderr, "moemesh: experts on %s\n", summary);
-  return spread;
-}
-
-void spread_experts(std::vector<Tensor*> stacks) {
-  take_ranks();
-  const std::vector<Stacks> groups = group_stacks(std::move(stacks));
-  auto group = groups.begin();
-  for (const moemesh_experts& handles : reserve_on_ranks(groups)) {
-    const auto [gate, up, down] = *group++;
-    const auto add = [network = down](Tensor* stack, moemesh_weights* first,
-                                      moemesh_weights* second) {
-      weight_store().add_spread(*stack, std::make_unique<Packed>(*stack, OwnedWeights(first),
-                                                                 OwnedWeights(second), network));
-    };
-    if (gate != nullptr) add(gate, handles.gate, gate == up ? handles.up : nullptr);
-    if (gate != up) add(up, handles.up, nullptr);
-    if (down != nullptr) add(down, handles.down, nullptr);
-  }
-}
-
-/// The plan needs all of a model's stacks, so it waits for the one that ends the buffer.
-int place_stack(ggml::Buffer* buffer, Tensor* stack) {
-  if (stack->view_src != nullptr) return ggml::kSuccess;
-  const bool is_placed = succeeds("cannot spread the experts", [&] {
-    const char* base = static_cast<char*>(ggml::backend_buffer_get_base(buffer));
-    if (stack->data == base) loading.stacks.clear();
-    loading.stacks.push_back(stack);
-    const size_t end = static_cast<char*>(stack->data) - base + ggml::nbytes(stack);
-    if (end + ggml::backend_buft_get_alignment(ranks_type()) <=
-        ggml::backend_buffer_get_size(buffer))
-      return;
-    spread_experts(std::move(loading.stacks));
-    loading = {};
+void lend_ranks(int connection) {
+  succeeds("cannot lend the ranks", [&] {
+    take_ranks();
+    check(moemesh_ranks_lend(connection));
   });
-  return is_placed ? ggml::kSuccess : ggml::kAllocationFailed;
-}
-
-ggml::Buffer* allocate_on_ranks(ggml::BufferType* type, size_t bytes) {
-  // ggml wants an address for each tensor, although nothing is there. No process can map these.
-  static std::atomic<uintptr_t> next_address{uintptr_t{1} << 62};
-  const uintptr_t base = next_address.fetch_add((bytes / 64 + 1) * 64);
-  auto* address = reinterpret_cast<void*>(base);  // NOLINT(performance-no-int-to-ptr)
-  ggml::Buffer* buffer = reinterpret_cast<OwnType*>(type)->make_buffer(address, bytes);
-  const ggml::BufferSlots& slots = *ggml::buffer_slots;
-  // The CPU's other functions would touch those addresses.
-  const auto get_base = slots.get_base.in(buffer);
-  std::fill_n(reinterpret_cast<void**>(buffer), slots.type.word, nullptr);
-  slots.get_base.in(buffer) = get_base;
-  slots.init_tensor.in(buffer) = place_stack;
-  slots.get_tensor.in(buffer) = read_through_store;
-  slots.set_tensor.in(buffer) = [](ggml::Buffer*, Tensor* stack, const void* data, size_t offset,
-                                   size_t count) {
-    succeeds("cannot hand weights to the ranks", [&] {
-      weight_store().write_spread(stack->root(), stack->view_offs + offset, data, count);
-    });
-  };
-  slots.clear.in(buffer) = [](ggml::Buffer*, uint8_t) {};
-  ggml::slots.free_buffer.in(buffer) = [](ggml::Buffer* self) { weight_store().forget(self); };
-  return buffer;
+  close(connection);
 }
 
 }  // namespace
@@ -176,26 +83,50 @@ bool has_ranks() {
   // It must not change while a model is placed, so only the first answer is the file's.
   static const bool may_lead = [] {
     if (claim_file() == nullptr) return false;
-    if (access(claim_file(), F_OK) == 0) return true;
+    if (connection_to_parent() >= 0 || access(claim_file(), F_OK) == 0) return true;
     std::fprintf(stderr, "moemesh: %s, so this one runs alone\n", kTaken);
     return false;
   }();
   return may_lead;
 }
 
-ggml::BufferType* ranks_type() {
-  if (!has_ranks() || !ggml::buffer_slots) return nullptr;
-  static OwnType type("moemesh_ranks", allocate_on_ranks);
-  return type.get();
+bool has_slices() {
+  static const bool has_nodes = [] {
+    moemesh_slices slices{};
+    return packing() != Packing::Off && moemesh_slices_describe(&slices) == MOEMESH_OK &&
+           slices.count > 1;
+  }();
+  return ggml::buffer_slots && (has_ranks() || has_nodes);
 }
 
-bool belongs_on_ranks(const Tensor& node, const Tensor& weights) {
-  if (&weights == node.src[0] && op_of(node) == Op::MulMatId && is_product(node)) {
-    loading.experts_per_token = node.ne[1];
+void take_ranks() {
+  if (!has_ranks()) return;
+  static const bool is_leader = [] {
+    if (connection_to_parent() >= 0) {
+      check(moemesh_lead_through(connection_to_parent()));
+    } else if (unlink(claim_file()) != 0) {
+      return false;
+    }
+    check(moemesh_lead(nullptr, nullptr));
+    in_background(watch_ranks);
     return true;
-  }
-  loading.other_bytes[weights.name.data()] = static_cast<int64_t>(ggml::nbytes(&weights));
-  return false;
+  }();
+  if (!is_leader) throw std::runtime_error(kTaken);
+}
+
+void offer_ranks_to_children() {
+  const int listener = claim_file() == nullptr ? -1 : socket_of(getpid(), bind);
+  if (listener < 0 || listen(listener, SOMAXCONN) != 0) return;
+  in_background([listener] {
+    for (int connection = 0;
+         (connection = accept4(listener, nullptr, nullptr, SOCK_CLOEXEC)) >= 0;) {
+      if (leads_to_same_user(connection)) {
+        in_background([connection] { lend_ranks(connection); });
+      } else {
+        close(connection);
+      }
+    }
+  });
 }
 
 void dismiss_ranks() {
@@ -204,14 +135,21 @@ void dismiss_ranks() {
   if (unlink(claim_file()) == 0) moemesh_lead(nullptr, nullptr);
 }
 
+void end_job() {
+  std::fputs("moemesh: no request could succeed now, so the job ends\n", stderr);
+  _exit(1);
+}
+
 void check_threads(int threads) {
-  if (own_cores == 0 || threads <= own_cores) return;
-  const int cores = own_cores.exchange(0);
-  std::fprintf(
-      stderr,
-      "moemesh: llama.cpp runs %d threads, but the ranks leave this one %d core%s. Give it "
-      "-t %d, or bind the ranks as docs/serving.md shows\n",
-      threads, cores, cores == 1 ? "" : "s", cores);
+  static std::atomic<bool> is_told{false};
+  int32_t cores = 0;
+  check(moemesh_get_num_threads(&cores));
+  if (threads <= cores || is_told.exchange(true)) return;
+  std::fprintf(stderr,
+               "moemesh: llama.cpp runs %d threads, but this process has %d core%s to itself. Give "
+               "it -t %d%s\n",
+               threads, cores, cores == 1 ? "" : "s", cores,
+               has_ranks() ? ", or bind the ranks as docs/serving.md shows" : "");
 }
 
 }  // namespace moemesh::llama

@@ -1,24 +1,23 @@
-// Experts on the other ranks of an MPI job, which this process leads.
+// The other ranks of an MPI job, which this process leads, and the slices of all.
 #pragma once
-
-#include "library.h"
 
 namespace moemesh::llama {
 
 /// Whether the launcher has ranks for this process. It is false once another process has them.
 bool has_ranks();
+/// Whether the model is shared among ranks, or among this process's NUMA nodes.
+bool has_slices();
 
-/// The type of buffer that spreads what is put into it. Null without ranks.
-ggml::BufferType* ranks_type();
-
-/// llama.cpp asks for each weight whether that type could hold it, with a node that would read it.
-/// Those questions are all that tells of the model before it is loaded.
-bool belongs_on_ranks(const Tensor& node, const Tensor& weights);
-
-/// Tells the user if llama.cpp's threads outnumber the cores that the ranks leave to this one.
-void check_threads(int threads);
-
+/// Joins the ranks, if there are any. Throws if another process has been quicker.
+void take_ranks();
+/// From now on this process's children, such as those of llama-server's router, lead through it.
+void offer_ranks_to_children();
 /// The other ranks wait for rank 0 to join them, even if it only printed its help.
 void dismiss_ranks();
+/// For a fault after which no request could succeed. A supervisor can then restart the job.
+[[noreturn]] void end_job();
+
+/// Tells the user if llama.cpp's threads outnumber the cores that this process has.
+void check_threads(int threads);
 
 }  // namespace moemesh::llama

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "buffers.h"
-#include "ranks.h"
 #include "weight_store.h"
 
 namespace moemesh::llama {
@@ -16,7 +15,7 @@ namespace {
 
 using List = std::vector<std::string>;
 
-void append_count(List& list, int count, const char* noun) {
+void append_count(List& list, int64_t count, const char* noun) {
   if (count > 0) list.push_back(fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s"));
 }
 
@@ -52,8 +51,8 @@ void print_unless_repeated(const std::string& text) {
 
 }  // namespace
 
-void Report::count(std::span<const Step> steps, std::span<const Tensor* const> left,
-                   bool has_callback) {
+void Report::count(std::span<const Step> steps, std::span<const moemesh_sharing> sharing,
+                   std::span<const Tensor* const> left, bool has_callback) {
   ++graph_.parts;
   graph_.has_callback = has_callback;
   for (auto step = steps.begin(); step != steps.end(); ++step) {
@@ -69,6 +68,14 @@ void Report::count(std::span<const Step> steps, std::span<const Tensor* const> l
     }
   }
   graph_.steps += std::ssize(steps);
+  for (const moemesh_sharing& run : sharing) {
+    graph_.shared_runs += run.weight_bytes > 0 ? 1 : 0;
+    graph_.sharing.reductions += run.reductions;
+    graph_.sharing.gathers += run.gathers;
+    graph_.sharing.unshared_ops += run.unshared_ops;
+    graph_.sharing.weight_bytes += run.weight_bytes;
+    graph_.sharing.busiest_bytes += run.busiest_bytes;
+  }
   for (const Tensor* node : left) {
     ++graph_.left[ggml::op_desc(node)];
     const Op op = op_of(*node);
@@ -101,23 +108,38 @@ void Report::finish() {
   if (graph_.parts > 0 && most_weights_ < 0) succeeds("cannot report", [&] { print(); });
 }
 
+std::string Report::line_on_slices() const {
+  moemesh_slices slices{};
+  if (graph_.shared_runs == 0 || moemesh_slices_describe(&slices) != MOEMESH_OK) return "";
+  const moemesh_sharing& sharing = graph_.sharing;
+  List ranks, costs;
+  append_count(ranks, slices.ranks, "rank");
+  append_count(costs, graph_.shared_runs, "run");
+  append_count(costs, sharing.reductions, "reduction");
+  append_count(costs, sharing.gathers, "gather");
+  append_count(costs, sharing.unshared_ops, "unshared op");
+  return fmt::format(
+      "moemesh: slices: {} on {}; a batch takes {}; the busiest reads {:.3f} of a token's "
+      "weights\n",
+      slices.count, ranks[0], joined(costs, ""), sharing.busiest_bytes / sharing.weight_bytes);
+}
+
 void Report::print() {
   most_weights_ = std::ssize(graph_.weights);
   List steps;
   append_count(steps, graph_.roles[Step::Role::ExpertLayer], "fused expert layer");
   append_count(steps, graph_.roles[Step::Role::PartOfLayer], "partly fused expert layer");
   append_count(steps, graph_.roles[Step::Role::ExpertProduct], "expert product");
-  const bool has_experts = !steps.empty();
   append_count(steps, graph_.roles[Step::Role::Attention], "attention layer");
   append_count(steps, graph_.roles[Step::Role::Recurrence], "recurrent layer");
   append_count(steps, graph_.roles[Step::Role::DenseProduct], "dense product");
-  if (steps.empty()) append_count(steps, static_cast<int>(graph_.steps), "small step");
+  if (steps.empty()) append_count(steps, graph_.steps, "small step");
   std::string work = joined(steps, "nothing");
   if (graph_.is_read_by_gpu) work += "; large batches stay with the GPU";
   if (graph_.has_callback) work += "; a callback reads the nodes, so none are fused";
 
   List sizes;
-  append_bytes(sizes, graph_.spread_bytes, "on the ranks");
+  append_bytes(sizes, graph_.spread_bytes, "in slices");
   append_bytes(sizes, graph_.packed_bytes, "packed");
   append_bytes(sizes, graph_.extra_bytes, "more for the fast layout (--pack compact saves that)");
   append_bytes(sizes, graph_.in_place_bytes, "in place");
@@ -126,14 +148,11 @@ void Report::print() {
   if (!graph_.missing_formats.empty()) {
     weights += fmt::format("; ggml keeps those in {}", fmt::join(graph_.missing_formats, ", "));
   }
-  if (has_ranks() && graph_.spread_bytes == 0 && has_experts) {
-    weights += "; the other ranks get none while llama.cpp's repacking is off";
-  }
   List left;
   for (const auto& [op, count] : graph_.left) left.push_back(fmt::format("{} {}", count, op));
   print_unless_repeated(
-      fmt::format("moemesh: took over {}\nmoemesh: weights: {}\nmoemesh: left to ggml: {}\n", work,
-                  weights, joined(left, "nothing")));
+      fmt::format("moemesh: took over {}\nmoemesh: weights: {}\n{}moemesh: left to ggml: {}\n",
+                  work, weights, line_on_slices(), joined(left, "nothing")));
 }
 
 }  // namespace moemesh::llama

@@ -13,7 +13,8 @@ class Report {
  public:
   void start_graph() { graph_ = {}; }
   /// One part of the graph: our steps, and the nodes that ggml computes.
-  void count(std::span<const Step> steps, std::span<const Tensor* const> left, bool has_callback);
+  void count(std::span<const Step> steps, std::span<const moemesh_sharing> sharing,
+             std::span<const Tensor* const> left, bool has_callback);
   /// Prints if we took more weights than in any graph before. A GPU may leave us only the small
   /// batches.
   void end_graph(bool is_beside_gpu);
@@ -30,6 +31,8 @@ class Report {
     size_t extra_bytes = 0;
     size_t in_place_bytes = 0;
     size_t spread_bytes = 0;
+    int shared_runs = 0;
+    moemesh_sharing sharing{};
     bool is_warm_up = false;  ///< Some versions then run all experts, and sum only a few.
     bool has_callback = false;
     bool lacks_room = false;
@@ -39,6 +42,7 @@ class Report {
   };
 
   void count_weights(const Tensor& weights);
+  [[nodiscard]] std::string line_on_slices() const;
   void print();
 
   Counts graph_;

@@ -2,17 +2,12 @@
 
 #include <algorithm>
 
-#include "buffers.h"
+#include "ranks.h"
 #include "settings.h"
 #include "weight_store.h"
 
 namespace moemesh::llama {
 namespace {
-
-bool has_spread_weights(const Step& step) {
-  return std::ranges::any_of(step.weights,
-                             [](const Tensor* weights) { return is_on_ranks(*weights); });
-}
 
 bool overlap(const Tensor& one, const Tensor& other) {
   const auto begin = [](const Tensor& tensor) { return reinterpret_cast<uintptr_t>(tensor.data); };
@@ -33,8 +28,10 @@ class Pending {
       if (reads > 0 && is_plain && result->count() > 0) reads_.emplace_back(result, reads);
     }
     for_each_source(step, nodes_.all, [&](const Tensor& source) {
-      const auto found = std::ranges::find(reads_, &source.root(), &Reads::first);
-      if (found != reads_.end() && source.count() > 0) --found->second;
+      if (source.root().op == 0 || source.count() == 0) return;
+      const auto found =
+          std::ranges::find(reads_.rbegin(), reads_.rend(), &source.root(), &Reads::first);
+      if (found != reads_.rend()) --found->second;
     });
   }
 
@@ -42,7 +39,11 @@ class Pending {
     return std::ranges::count_if(reads_, [](const Reads& node) { return node.second > 0; });
   }
 
-  std::vector<const Tensor*> take_finished() {
+  [[nodiscard]] size_t size() const { return reads_.size(); }
+
+  /// Among the `first` results.
+  std::vector<const Tensor*> take_finished(size_t first = SIZE_MAX) {
+    reads_.resize(std::min(first, reads_.size()));
     std::vector<const Tensor*> finished;
     for (const auto& [node, reads] : std::exchange(reads_, {})) {
       if (reads == 0) finished.push_back(node);
@@ -86,26 +87,28 @@ std::vector<Run> cut_runs(const Nodes& nodes, std::span<const Step> steps) {
   std::vector<Run> runs;
   Pending pending(nodes);
   auto next_left = left.begin();
+  size_t before_last_layer = 0;
+  // A trace names each call.
+  const bool is_eager = is_tracing() && !has_slices();
   for (const Step& step : steps) {
     const auto earlier_left =
         std::exchange(next_left, std::lower_bound(next_left, left.end(), step.places[0]));
-    // A trace names each call, and weights on ranks are no argument of a program.
-    const bool is_eager = is_tracing() || has_spread_weights(step);
-    // Reading ahead needs the ids before its run starts.
-    const bool starts_run = runs.empty() || next_left != earlier_left || is_eager ||
-                            runs.back().is_eager || !stacks_in_place(step).empty() ||
-                            runs.back().steps.size() == kMostSteps ||
-                            (step.role == Step::Role::Norm && pending.live() <= 1);
+    const bool starts_layer = step.role == Step::Role::Norm && pending.live() <= 1;
+    // Reading ahead needs the ids before its run starts. Slices meet only where the model needs it.
+    const bool starts_run =
+        runs.empty() || next_left != earlier_left || is_eager || !stacks_in_place(step).empty() ||
+        (!has_slices() && (starts_layer || runs.back().steps.size() == kMostSteps));
     if (starts_run) {
       std::vector<const Tensor*> finished = pending.take_finished();
-      if (!runs.empty() && !runs.back().is_eager) runs.back().temporaries = std::move(finished);
+      if (!runs.empty() && !is_eager) runs.back().temporaries = std::move(finished);
       runs.push_back({.steps = {&step, 0}, .is_eager = is_eager});
     }
+    if (starts_run || starts_layer) before_last_layer = pending.size();
     runs.back().steps = {runs.back().steps.data(), &step + 1};
     pending.add(step);
   }
-  // The last run gets none. An older llama.cpp reads its embeddings without marking them as
-  // outputs.
+  // An older llama.cpp reads its embeddings without marking them as outputs.
+  if (!runs.empty()) runs.back().temporaries = pending.take_finished(before_last_layer);
   return runs;
 }
 

@@ -26,6 +26,11 @@ Packing packing() {
   return chosen;
 }
 
+const char* plan_name() {
+  const char* name = std::getenv("MOEMESH_PLAN");
+  return name == nullptr || *name == '\0' ? "auto" : name;
+}
+
 void start_trace() {
   static const char* const path = std::getenv("MOEMESH_LLAMA_TRACE");
   if (path == nullptr) return;

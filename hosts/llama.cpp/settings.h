@@ -8,6 +8,9 @@ enum class Packing { Auto, Off, Compact, Fast };
 /// MOEMESH_PACK. Throws for an unknown value.
 Packing packing();
 
+/// MOEMESH_PLAN.
+const char* plan_name();
+
 /// If MOEMESH_LLAMA_TRACE names a file, records the library's calls and writes them there at exit.
 void start_trace();
 

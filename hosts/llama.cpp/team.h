@@ -45,6 +45,8 @@ class MixedGraph {
   /// If work() throws, ggml cannot be stopped. So this turn and all later ones call give_up().
   void add_turn(std::function<void()> work, std::function<void()> give_up = {});
 
+  [[nodiscard]] bool has_turns() const { return !turns_.empty(); }
+
   /// Returns ggml's status, or throws what a turn has thrown.
   int run(const ggml::Compute& compute);
 

@@ -5,17 +5,35 @@
 #include <stdexcept>
 
 #include "buffers.h"
+#include "moemesh/gguf_names.h"
+#include "ranks.h"
 #include "settings.h"
 
 namespace moemesh::llama {
 namespace {
 
 /// Float32 tensors are norms, biases and routers, and thin ones would be mostly padding.
-bool may_be_packed(const Tensor& tensor) {
-  const bool is_thin = std::min(tensor.ne[0], tensor.ne[1]) < Weights::kRowsPerPanel / 2;
-  return packing() != Packing::Off && tensor.type != ggml::kFloat32 && !is_thin &&
-         tensor.data != nullptr && is_model_weight(tensor) && can_be_weights(tensor) &&
-         can_watch(tensor.buffer);
+bool gains_by_packing(const Tensor& tensor) {
+  return tensor.type != ggml::kFloat32 &&
+         std::min(tensor.ne[0], tensor.ne[1]) >= Weights::kRowsPerPanel / 2;
+}
+
+bool may_be_held(const Tensor& tensor) {
+  const bool is_wanted = has_slices() || (packing() != Packing::Off && gains_by_packing(tensor));
+  return is_wanted && tensor.data != nullptr && tensor.count() > 0 && is_model_weight(tensor) &&
+         ggml::is_contiguous(&tensor) && can_watch(tensor.buffer);
+}
+
+bool may_be_packed(const Tensor& tensor) { return can_be_weights(tensor) && may_be_held(tensor); }
+
+std::unique_ptr<Packed> spread(const Tensor& weights, int64_t layout, bool is_locked,
+                               bool releases) {
+  moemesh_memory_options options = moemesh_memory_options_default();
+  options.role = gguf::Name::read(weights.name.data()).role();
+  options.plan = plan_name();
+  options.layout = gains_by_packing(weights) ? layout : -1;
+  options.locked = is_locked ? 1 : 0;
+  return std::make_unique<Packed>(weights, options, releases);
 }
 
 int64_t choose_layout(const Tensor& weights, int64_t model_bytes, int64_t held_bytes) {
@@ -67,7 +85,7 @@ void WeightStore::note(const Tensor& tensor, Access access) {
     throw std::runtime_error(std::string("ggml would have to compute with ") + weights.name.data() +
                              ", which lies on the ranks");
   }
-  if (!may_be_packed(weights)) return;
+  if (!may_be_held(weights)) return;
   {
     const auto use = this->use();
     const std::lock_guard table(table_);
@@ -76,9 +94,10 @@ void WeightStore::note(const Tensor& tensor, Access access) {
     restore(entry);
     if (access == Access::Read) return;
     entry.is_read_by_gpu |= access == Access::GpuRead;
+    entry.is_written |= access == Access::Write;
     entry.is_settled = true;
     entry.lacks_room = false;
-    if (!entry.packed) return;
+    if (!entry.packed && !entry.as_array) return;
   }
   const std::lock_guard sole_use(use_);
   const std::lock_guard table(table_);
@@ -105,6 +124,20 @@ void WeightStore::settle(Tensor& weights, const PackingSite& site) {
   }
 }
 
+void WeightStore::hold_array(const Tensor& array) {
+  constexpr int64_t kMostCopiedBytes = 4 << 20;
+  if (!may_be_held(array)) return;
+  const auto use = this->use();
+  const std::lock_guard table(table_);
+  Entry& entry = entry_for(array);
+  if (entry.packed || entry.as_array || entry.is_written) return;
+  const moemesh_array bytes{
+      array.data, MOEMESH_UINT8, 1, {static_cast<int64_t>(ggml::nbytes(&array))}, {}};
+  moemesh_memory_options options = moemesh_memory_options_default();
+  options.role = bytes.shape[0] <= kMostCopiedBytes ? MOEMESH_ROLE_CONSTANT : MOEMESH_ROLE_FIXED;
+  entry.as_array = spread_memory(bytes, options);
+}
+
 void WeightStore::pack(Entry& entry, Tensor& weights, const PackingSite& site) {
   const size_t bytes = ggml::nbytes(&weights);
   const Mapping mapping = mapping_of_buffer(weights.buffer);
@@ -119,20 +152,26 @@ void WeightStore::pack(Entry& entry, Tensor& weights, const PackingSite& site) {
   const int64_t model_bytes = std::max(buffer_bytes, mapped_file_bytes());
   const int64_t layout =
       choose_layout(weights, model_bytes, budget_.added() + (frees_memory ? model_bytes : 0));
-  const int64_t added = Packed::bytes_for(weights, layout) -
-                        (frees_memory ? Packed::bytes_for(weights, MOEMESH_LAYOUT_COMPACT) : 0);
+  // Ranks are there for a model that no one process could hold.
+  const int64_t added =
+      has_ranks() && has_slices()
+          ? 0
+          : Packed::bytes_for(weights, layout) -
+                (frees_memory ? Packed::bytes_for(weights, MOEMESH_LAYOUT_COMPACT) : 0);
   entry.lacks_room = !budget_.has_room_for(added, site.reserved_bytes);
   if (entry.lacks_room) return;
 
   if (mapping == Mapping::File) request_pages(weights.data, bytes);
-  auto packed = std::make_unique<Packed>(weights, layout, site.context);
+  entry.as_array = nullptr;
+  auto packed = has_slices() ? spread(weights, layout, entry.is_locked, releases)
+                             : std::make_unique<Packed>(weights, layout, site.context);
   ggml::Buffer* const buffer = replaces ? hidden_twin_of(weights.buffer) : weights.buffer;
   if (entry.is_locked) {
     unlock_pages(weights.data, bytes);
-    entry.lacks_room = !packed->lock();
+    entry.lacks_room = !packed->is_spread() && !packed->lock();
     if (entry.lacks_room) return static_cast<void>(lock_pages(weights.data, bytes));
   }
-  if (releases) release_pages(weights.data, bytes);
+  if (releases && !packed->is_spread()) release_pages(weights.data, bytes);
   weights.buffer = buffer;
   entry.has_original = !replaces;
   entry.packed = std::move(packed);
@@ -143,11 +182,13 @@ void WeightStore::pack(Entry& entry, Tensor& weights, const PackingSite& site) {
 
 void WeightStore::restore(Entry& entry) {
   if (entry.has_original) return;
+  entry.packed->keep_original();
   entry.packed->read(0, entry.tensor.data, ggml::nbytes(&entry.tensor));
   entry.has_original = true;
 }
 
 void WeightStore::drop(Entry& entry) {
+  entry.as_array = nullptr;
   if (!entry.packed) return;
   restore(entry);
   entry.packed = nullptr;

@@ -48,6 +48,9 @@ class WeightStore {
   /// Packs the weights, or decides that they stay in place.
   void settle(Tensor& weights, const PackingSite& site);
 
+  /// Spares the slices a copy, in each run, of a model's tensor that is no matrix of a product.
+  void hold_array(const Tensor& array);
+
   /// Gives memory back, if the host would be short of it after taking `bytes`.
   void make_room(int64_t bytes);
   /// Follows the memory that others take and free. It looks once a second.
@@ -65,10 +68,12 @@ class WeightStore {
   struct Entry {
     Tensor tensor;  // A copy, since the host's may be freed before its memory.
     std::unique_ptr<Packed> packed = {};
+    OwnedWeights as_array = {};
     int64_t added_bytes = 0;
     bool is_settled = false;
     bool lacks_room = false;
     bool is_read = false;
+    bool is_written = false;
     bool is_read_by_gpu = false;
     bool has_original = true;
     bool is_locked = false;

@@ -10,6 +10,7 @@
 #include <stdint.h>
 
 #include "moemesh/export.h"
+#include "moemesh/roles.h"
 
 #ifdef __cplusplus
 extern "C" {
@@ -103,6 +104,7 @@ MOEMESH_API void moemesh_context_free(moemesh_context* context);
 
 /* The process's own threads. 0 restores the default: the cores that it may use. */
 MOEMESH_API moemesh_status moemesh_set_num_threads(int32_t count);
+MOEMESH_API moemesh_status moemesh_get_num_threads(int32_t* count);
 
 /* ---- Weights ---- */
 
@@ -255,17 +257,73 @@ MOEMESH_API moemesh_status moemesh_program_prepare(moemesh_context* context,
                                                    int64_t count);
 MOEMESH_API void moemesh_program_free(moemesh_program* program);
 
-/* ---- Experts on several ranks ----
+/* ---- Slices ----
  *
- * Under an MPI launcher, rank 0 alone may run a program, and lead the others. They hold pieces of
- * its experts, and do their part of each of its calls. */
+ * A slice is one NUMA node of one rank. Under an MPI launcher, rank 0 alone may run a program, and
+ * lead the others. The slices hold pieces of its memory, and each does its part of the ops and
+ * programs that take those. */
 
 /* Rank 0 joins the others, as moemesh_experts_spread also does. Unless they are null, `ranks` gets
  * their number, and `threads` this rank's share of its host's cores. */
 MOEMESH_API moemesh_status moemesh_lead(int32_t* ranks, int32_t* threads);
-
 /* What each other rank calls. It returns when rank 0 exits. */
 MOEMESH_API moemesh_status moemesh_follow(moemesh_context* context);
+/* For a spare thread of the leader. It returns when the process exits, and fails as soon as a rank
+ * is lost. on_stall hears of each pause that outlasts MOEMESH_TIMEOUT, on any thread. */
+MOEMESH_API moemesh_status moemesh_ranks_watch(void (*on_stall)(const char* message));
+
+/* These two take the ends of a connected Unix socket. The leader lends its ranks until that closes,
+ * and another process leads through it, in place of moemesh_lead. */
+MOEMESH_API moemesh_status moemesh_ranks_lend(int32_t connection);
+MOEMESH_API moemesh_status moemesh_lead_through(int32_t connection);
+
+typedef struct moemesh_slices {
+  int64_t count;
+  int64_t ranks;
+  int64_t least_memory; /* that any rank could still take */
+} moemesh_slices;
+
+/* Before the process leads, they are its own NUMA nodes. */
+MOEMESH_API moemesh_status moemesh_slices_describe(moemesh_slices* slices);
+
+typedef struct moemesh_memory_options {
+  size_t size;
+  int64_t role;     /* a moemesh_role */
+  const char* plan; /* "ep" gives each slice whole experts, and "tp" or "auto" a part of each */
+  int64_t layout;   /* of the pieces of weights; -1 for plain rows */
+  int64_t locked;   /* 1: this process's pieces are never swapped out */
+  /* While the values are away, the caller's memory is not read, so its pages can be released. */
+  void (*on_move)(void* user, int32_t is_away);
+  void* user;
+} moemesh_memory_options;
+
+static inline moemesh_memory_options moemesh_memory_options_default(void) {
+  const moemesh_memory_options options = {
+      sizeof options, MOEMESH_ROLE_AS_NEEDED, "auto", MOEMESH_LAYOUT_COMPACT, 0, NULL, NULL};
+  return options;
+}
+
+/* Hands row-major memory to the slices, until `spread` is freed. The first program whose argument
+ * lies in it moves the values to where they are needed. Reach them only through `spread`, with
+ * moemesh_weights_read and _write. */
+MOEMESH_API moemesh_status moemesh_memory_spread(const moemesh_array* memory,
+                                                 const moemesh_memory_options* options,
+                                                 moemesh_weights** spread);
+
+typedef struct moemesh_sharing {
+  int64_t reductions;
+  int64_t gathers;      /* the other times that a slice waits for another's results */
+  int64_t unshared_ops; /* that run on rank 0 alone, since their memory stays there */
+  double weight_bytes;  /* that one token meets, if all experts are equally likely */
+  double busiest_bytes; /* the most of those that one slice reads */
+} moemesh_sharing;
+
+/* moemesh_program_prepare, which also tells how the slices share that run. All is 0 if they hold
+ * none of its arguments. */
+MOEMESH_API moemesh_status moemesh_program_share(moemesh_context* context,
+                                                 const moemesh_program* program,
+                                                 const moemesh_argument* arguments, int64_t count,
+                                                 moemesh_sharing* sharing);
 
 /* The stacks of one layer. `gate` may be null, and a stack that stands alone is `up`. */
 typedef struct moemesh_experts {
@@ -277,8 +335,8 @@ typedef struct moemesh_experts {
 typedef struct moemesh_spread_options {
   size_t size;
   const char* plan;    /* "auto", "ep" or "tp" */
-  int64_t top_k;       /* the experts of each token, which "auto" plans for */
-  int64_t other_bytes; /* what rank 0 will hold beside its share */
+  int64_t top_k;       /* the experts of each token */
+  int64_t other_bytes; /* of the model's other weights */
   int64_t layout;      /* -1: the fast one, if it leaves a third of each rank's memory */
   char* summary;       /* gets a line for the user on what was chosen */
   size_t summary_bytes;
@@ -291,7 +349,7 @@ static inline moemesh_spread_options moemesh_spread_options_default(void) {
 }
 
 /* moemesh_weights_reserve over all ranks, for all `count` layers of a model. Fill the results with
- * moemesh_weights_write, and free each. Of the ops, those with ids and weights take them. */
+ * moemesh_weights_write, and free each. It fails, naming the rank, if a share does not fit. */
 MOEMESH_API moemesh_status moemesh_experts_spread(const moemesh_experts* outlines, int64_t count,
                                                   const moemesh_spread_options* options,
                                                   moemesh_experts* spread);

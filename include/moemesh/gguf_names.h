@@ -5,6 +5,9 @@
 #include <charconv>
 #include <string>
 #include <string_view>
+#include <utility>
+
+#include "moemesh/roles.h"
 
 namespace moemesh::gguf {
 
@@ -57,6 +60,33 @@ inline constexpr FfnStems kExperts = {"ffn_gate_exps", "ffn_up_exps", "ffn_gate_
 inline constexpr std::array<FfnStems, 2> kStackedNetworks = {
     kExperts, FfnStems{"ffn_gate_chexps", "ffn_up_chexps", "", "ffn_down_chexps"}};
 
+/// How slices share each matrix. The ops' rules infer all else, and a stem that is not here is held
+/// wherever it is needed.
+inline constexpr std::pair<std::string_view, moemesh_role> kRoles[] = {
+    {kAttentionOutput, MOEMESH_ROLE_BY_HEAD},
+    {"ssm_out", MOEMESH_ROLE_BY_HEAD},
+    {kDense.down, MOEMESH_ROLE_BY_WIDTH},
+    {kShared.down, MOEMESH_ROLE_BY_WIDTH},
+    {kStackedNetworks[0].down, MOEMESH_ROLE_EXPERTS},
+    {kStackedNetworks[1].down, MOEMESH_ROLE_EXPERTS},
+    {kHead, MOEMESH_ROLE_ROWS},
+    {kEmbedding, MOEMESH_ROLE_ROWS},
+    {kQuery, MOEMESH_ROLE_ROWS},
+    {kKey, MOEMESH_ROLE_ROWS},
+    {kValue, MOEMESH_ROLE_ROWS},
+    {kQueryKeyValue, MOEMESH_ROLE_ROWS},
+    {"attn_q_b", MOEMESH_ROLE_ROWS},
+    {"attn_k_b", MOEMESH_ROLE_ROWS},
+    {"attn_v_b", MOEMESH_ROLE_ROWS},
+    {"attn_kv_b", MOEMESH_ROLE_ROWS},
+    {"attn_gate", MOEMESH_ROLE_ROWS},
+    {"ssm_in", MOEMESH_ROLE_ROWS},
+    {kDense.gate, MOEMESH_ROLE_ROWS},
+    {kDense.up, MOEMESH_ROLE_ROWS},
+    {kShared.gate, MOEMESH_ROLE_ROWS},
+    {kShared.up, MOEMESH_ROLE_ROWS},
+};
+
 /// "blk.3.attn_q.weight" is {3, "attn_q", ".weight"}. It views the text that it was read from.
 struct Name {
   int layer = -1;  ///< -1 outside the layers
@@ -90,6 +120,13 @@ struct Name {
 
   /// Whether it belongs to experts, also to those of attention.
   [[nodiscard]] bool is_of_experts() const { return stem.ends_with("exps"); }
+
+  [[nodiscard]] moemesh_role role() const {
+    for (const auto& [known, role] : kRoles) {
+      if (known == stem && suffix == ".weight") return role;
+    }
+    return is_of_experts() ? MOEMESH_ROLE_ROWS : MOEMESH_ROLE_AS_NEEDED;
+  }
 
   /// The network of stacks that it is a matrix of, if any.
   [[nodiscard]] const FfnStems* stacked_network() const {

@@ -25,6 +25,9 @@ struct MOEMESH_API Estimate {
   /// The name of the largest part.
   [[nodiscard]] std::string_view bound() const;
   Estimate& operator+=(const Estimate& other);
+  Estimate operator*(double times) const {
+    return {times * compute, times * memory, times * link, times * latency};
+  }
 };
 
 }  // namespace moemesh

@@ -28,7 +28,8 @@ struct ModelOutline {
   std::vector<ExpertWeights> experts;
   Weights embedding;
   Weights head;
-  Weights others;  ///< What else a token meets: attention, routers, dense and shared networks.
+  Weights others;    ///< What else a token meets: attention, routers, dense and shared networks.
+  Weights repeated;  ///< Those of the others that every slice reads whole, such as the routers.
 
   /// A table that llama.cpp fills as a conversation grows. A layer may have several.
   struct Cache {

@@ -21,17 +21,16 @@ struct ModelPlanOptions {
   Machine machine = {};
 };
 
-/// How `moemesh llama` would serve a model: rank 0 runs it, and all ranks share its experts.
+/// How `moemesh llama` would serve a model: rank 0 runs it, and all ranks share each layer.
 struct ModelPlan {
   static constexpr int64_t kPromptTokens = 512;
 
-  Shape mesh;        ///< The ranks along ep, and along tp.
-  std::string name;  ///< "ep", "tp", or as in "ep=2,tp=2".
+  std::string name;  ///< "ep" or "tp".
   Layout layout = Layout::Packed;
   Shape expert_bytes;  ///< Of each rank.
   Shape bytes;         ///< The peak of each rank's process.
   bool fits = false;
-  int64_t cache_bytes = 0;  ///< With the recurrent states.
+  int64_t cache_bytes = 0;  ///< With the recurrent states, and each cell counted once.
   int64_t least_ranks = 0;  ///< Of such ranks, on which it fits; 0 if no number is enough.
 
   struct Speed {
@@ -43,7 +42,7 @@ struct ModelPlan {
   std::vector<std::string> warnings;
 };
 
-/// The fastest plan that fits, or else the one that comes nearest. Needs no ranks.
+/// Needs no ranks.
 MOEMESH_API ModelPlan plan_model(const ModelOutline& model, const ModelPlanOptions& options);
 
 }  // namespace moemesh

@@ -46,6 +46,7 @@ class MOEMESH_API Program {
   /// For the library's own use.
   struct State;
   explicit Program(std::shared_ptr<const State> state) : state_(std::move(state)) {}
+  [[nodiscard]] const State& state() const { return *state_; }
 
  private:
   std::shared_ptr<const State> state_;

@@ -124,18 +124,24 @@ def _definition(op: Op, opening: str, body: list[str], records: bool = False) ->
     )
 
 
-def _function(op: Op) -> str:
+def _function(number: int, op: Op) -> str:
     outs = [f'read.tensor("{output.name}", c_{output.name})' for output in op.outputs]
-    takes_spread = str(op.can_be_led).lower()
     body = [
-        f'  const c_api::Arguments read("{op.name}", /*takes_spread=*/{takes_spread});',
+        f'  const c_api::Arguments read("{op.name}", /*takes_spread=*/true);',
         *_reading(op),
         cpp.wrap(f"  const {cpp.result_type(op)} result = {{", outs, "};"),
     ]
-    if op.can_be_led:
-        is_spread = " || ".join(f"{arg.name}.is_distributed()" for arg in op.weights)
-        led = cpp.wrap(f"    return api::led::{op.name}(result, ", cpp.names(op.args), ");")
-        body += [f"  if ({is_spread}) {{", led, "  }"]
+    if op.weights:
+        is_spread = " || ".join(f"c_api::is_spread(c_{arg.name})" for arg in op.weights)
+        results = (
+            [f"result.{output.name}" for output in op.outputs] if op.outputs[1:] else ["result"]
+        )
+        head = f"    return lead::call({number}, api::ArgumentWriter("
+        body += [
+            f"  if ({is_spread}) {{",
+            cpp.wrap(head, [*cpp.names(op.args), *results], "));"),
+            "  }",
+        ]
     body.append(cpp.wrap(f"  moemesh::{op.name}_out(result, ", cpp.names(op.args), ");"))
     return _definition(op, "run_in(context, [&]", body)
 
@@ -157,5 +163,6 @@ def _recorder(op: Op) -> str:
 
 
 def source(api: Api) -> str:
-    functions = (make(op) for op in api.ops if op.in_c for make in (_function, _recorder))
-    return cpp.source(['"api/led_ops.h"', '"c_api/recorder.h"'], "moemesh", functions)
+    ops = [(number, op) for number, op in enumerate(api.ops) if op.in_c]
+    functions = (text for number, op in ops for text in (_function(number, op), _recorder(op)))
+    return cpp.source(['"c_api/recorder.h"', '"lead/runs.h"'], "moemesh", functions)

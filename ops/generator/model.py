@@ -105,11 +105,6 @@ class Op:
         return "ids" in (arg.name for arg in self.args) and bool(self.weights)
 
     @property
-    def can_be_led(self) -> bool:
-        """Whether C may give it weights that are spread over ranks."""
-        return self.in_c and self.takes_experts and len(self.outputs) == 1
-
-    @property
     def weights(self) -> list[Arg]:
         return [arg for arg in self.args if arg.type.c == WEIGHTS]
 

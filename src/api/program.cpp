@@ -5,6 +5,7 @@
 #include <list>
 
 #include "api/program_builder.h"
+#include "api/program_state.h"
 #include "api/session.h"
 #include "core/brief_lock.h"
 #include "core/check.h"
@@ -12,19 +13,6 @@
 #include "dist/step.h"
 
 namespace moemesh {
-
-struct Program::State {
-  struct Argument {
-    std::string text;
-    size_t key_end;
-    bool is_written;
-  };
-
-  api::Recorded recorded;
-  int64_t serial;
-  std::vector<int64_t> key = {};
-  std::vector<Argument> arguments = {};
-};
 
 namespace {
 
@@ -44,24 +32,6 @@ std::string describe_layout(const Tensor& tensor) {
                      shape_text(tensor.byte_strides()), device_name(tensor.device()));
 }
 
-void bind_arguments(const Program::State& program, std::span<const Tensor> arguments,
-                    api::Bindings& bindings) {
-  if (arguments.size() != program.arguments.size()) {
-    fail("{}: expected {} arguments; got {}", kProgram, program.arguments.size(), arguments.size());
-  }
-  for (const Tensor& argument : arguments) api::refresh_kept_sum(kProgram, "argument", argument);
-  for (size_t index = 0; index < arguments.size(); ++index) {
-    const auto begin = std::ssize(bindings.key);
-    bindings.add(arguments[index]);
-    if (bindings.key.size() == program.arguments[index].key_end &&
-        std::equal(bindings.key.begin() + begin, bindings.key.end(), program.key.begin() + begin)) {
-      continue;
-    }
-    fail("{}: argument {} must be as it was recorded, {}; got {}", kProgram, index,
-         program.arguments[index].text, describe_layout(arguments[index]));
-  }
-}
-
 /// Calls use(the words of a signature), without allocating once this thread has seen one as long.
 template <class Use>
 auto with_signature(std::span<const Tensor> arguments, const Use& use) {
@@ -74,6 +44,23 @@ auto with_signature(std::span<const Tensor> arguments, const Use& use) {
 }
 
 }  // namespace
+
+void Program::State::bind(std::span<const Tensor> given, api::Bindings& bindings) const {
+  if (given.size() != arguments.size()) {
+    fail("{}: expected {} arguments; got {}", kProgram, arguments.size(), given.size());
+  }
+  for (const Tensor& argument : given) api::refresh_kept_sum(kProgram, "argument", argument);
+  for (size_t index = 0; index < given.size(); ++index) {
+    const auto begin = std::ssize(bindings.key);
+    bindings.add(given[index]);
+    if (bindings.key.size() == arguments[index].key_end &&
+        std::equal(bindings.key.begin() + begin, bindings.key.end(), key.begin() + begin)) {
+      continue;
+    }
+    fail("{}: argument {} must be as it was recorded, {}; got {}", kProgram, index,
+         arguments[index].text, describe_layout(given[index]));
+  }
+}
 
 Tensor api::ProgramBuilder::argument(const Tensor& example) {
   examples_.push_back(example);
@@ -128,7 +115,7 @@ std::vector<Tensor> Program::operator()(std::span<const Tensor> arguments) const
   in_steps(program.meshes, [&] {
     results.resize(program.results.size());
     api::Session session;
-    bind_arguments(*state_, arguments, session.fresh_bindings());
+    state_->bind(arguments, session.fresh_bindings());
     session.run_recorded(state_->recorded, state_->serial, results);
   });
   trace.commit();
@@ -137,7 +124,7 @@ std::vector<Tensor> Program::operator()(std::span<const Tensor> arguments) const
 
 void Program::prepare(std::span<const Tensor> arguments) const {
   api::Session session;
-  bind_arguments(*state_, arguments, session.fresh_bindings());
+  state_->bind(arguments, session.fresh_bindings());
   session.prepare_recorded(state_->recorded, state_->serial);
 }
 

@@ -49,7 +49,7 @@ class Recorder::ShardedCall {
 
   Outputs record() {
     infer_layouts();
-    if (coordinate_ && mesh_.size() > 1 && !dist::Unaccompanied::holds()) settle_plain_inputs();
+    if (coordinate_ && mesh_.size() > 1) settle_plain_inputs();
     std::vector<Tensor> pieces;
     for (size_t input = 0; input < inputs_.size(); ++input) pieces.push_back(piece_of(input));
     for (size_t output = 0; output < specs_.size(); ++output) pieces.push_back(room_for(output));

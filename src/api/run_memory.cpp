@@ -46,7 +46,7 @@ Tensor RunMemory::indirect(const Value& value) const {
   });
 }
 
-void RunMemory::bind(std::span<const Tensor* const> leaves, std::byte* arena) {
+void RunMemory::bind(std::span<const Tensor* const> leaves, const workers::Arenas& arenas) {
   for (size_t place = 0; place < leaves.size(); ++place) {
     const Tensor& leaf = *leaves[place];
     const int number = program_.given[place];
@@ -61,13 +61,21 @@ void RunMemory::bind(std::span<const Tensor* const> leaves, std::byte* arena) {
     given_[number] = &leaf;
     slots_[number].address = address_or_nowhere(leaf);
   }
-  if (std::exchange(arena_start_, arena) == arena) return;
+  arena_starts_.resize(arena_.bytes.size());
+  bool have_moved = false;
+  for (size_t slice = 0; slice < arena_starts_.size(); ++slice) {
+    std::byte* start = arenas[slice].memory.get();
+    have_moved |= std::exchange(arena_starts_[slice], start) != start;
+  }
+  if (!have_moved) return;
   for (size_t buffer = 0; buffer < slots_.size(); ++buffer) {
     const int64_t offset = arena_.buffer_offsets[buffer];
-    if (offset != program::Arena::kOutside) slots_[buffer].address = arena + offset;
+    if (offset != program::Arena::kOutside)
+      slots_[buffer].address = arena_starts_[program_.buffers[buffer].slice] + offset;
   }
   for (size_t node = 0; node < workspaces_.size(); ++node) {
-    workspaces_[node].address = arena + arena_.workspace_offsets[node];
+    workspaces_[node].address =
+        arena_starts_[std::max(program_.nodes[node].slice, 0)] + arena_.workspace_offsets[node];
   }
 }
 

@@ -6,6 +6,7 @@
 
 #include "program/memory.h"
 #include "program/values.h"
+#include "workers/crew.h"
 
 namespace moemesh::api {
 
@@ -22,7 +23,7 @@ class RunMemory {
   [[nodiscard]] const program::Arena& arena() const { return arena_; }
 
   /// Starts a run.
-  void bind(std::span<const Tensor* const> leaves, std::byte* arena);
+  void bind(std::span<const Tensor* const> leaves, const workers::Arenas& arenas);
   void allocate(int buffer);
   /// Gives a value's buffers the memory of `tensor`, or that of a copy if its strides are others.
   void receive(const program::Value& value, const Tensor& tensor);
@@ -39,7 +40,7 @@ class RunMemory {
 
   const program::Program& program_;
   program::Arena arena_;
-  std::byte* arena_start_ = nullptr;
+  std::vector<std::byte*> arena_starts_;
   std::vector<Slot> slots_;
   std::vector<Slot> workspaces_;
   std::vector<const Tensor*> given_;

@@ -5,9 +5,11 @@
 
 #include "api/recorder.h"
 #include "api/session.h"
+#include "api/slice_nodes.h"
 #include "api/whole_nodes.h"
 #include "core/check.h"
 #include "workers/plan.h"
+#include "workers/seats.h"
 
 namespace moemesh::api {
 namespace {
@@ -56,8 +58,8 @@ void plan_compute(workers::Plan& plan, const Node& node, std::vector<Tensor> ten
 }  // namespace
 
 Schedule::Schedule(std::shared_ptr<const program::Program> program,
-                   std::span<const program::Alias> aliases, int threads)
-    : program_(std::move(program)), memory_(*program_) {
+                   std::span<const program::Alias> aliases, int threads, dist::Link* link)
+    : program_(std::move(program)), link_(link), memory_(*program_) {
   std::vector<program::Alias> by_buffer;
   for (const auto& [place, first, offset] : aliases) {
     by_buffer.push_back({program_->given[place], program_->given[first], offset});
@@ -91,6 +93,7 @@ Schedule::Schedule(std::shared_ptr<const program::Program> program,
     for (int& need : needs) need = last_stage[need];
     for (workers::Stage& stage : stages[number]) {
       stage.op = nodes[number].name;
+      stage.slice = nodes[number].slice;
       needs = {last_stage[number] = steps_.back().region.add(std::move(stage), needs)};
     }
   }
@@ -103,14 +106,15 @@ std::vector<workers::Stage> Schedule::plan_node(int number, const program::Shari
   const auto* compute = std::get_if<program::Compute>(&node.work);
   if (compute != nullptr) require_apart(op_types()[compute->op], sharing, node.outputs);
   if (!node.is_staged) return {};
-  workers::Plan plan(compute != nullptr ? compute->arithmetic : Arithmetic{}, threads,
+  workers::Plan plan(compute != nullptr ? compute->arithmetic : Arithmetic{},
+                     node.slice == kNone ? threads : workers::seats_of_slice(node.slice, threads),
                      memory_.workspace(number));
   std::vector<Tensor> tensors;
   for (const Value& value : node.inputs) tensors.push_back(memory_.indirect(value));
   for (const Value& value : node.outputs) tensors.push_back(memory_.indirect(value));
   if (compute != nullptr) {
     plan_compute(plan, node, std::move(tensors), sharing);
-  } else {
+  } else if (!plan_slice_node(plan, node, tensors, link_)) {
     plan.copy(tensors[1], tensors[0]);
   }
   // Later nodes may wait for earlier ones only through this one.
@@ -147,7 +151,7 @@ void Schedule::run(Session& session, workers::Crew& crew, std::span<const Tensor
                    std::span<const Tensor* const> placed, std::span<Tensor> results) {
   const auto end_run = [](RunMemory* memory) { memory->release_all(); };
   const std::unique_ptr<RunMemory, decltype(end_run)> even_on_error(&memory_);
-  memory_.bind(leaves, crew.arena(memory_.arena().bytes));
+  memory_.bind(leaves, crew.arenas(memory_.arena().bytes));
   WholeNodes whole(session, *program_, memory_, placed);
   for (Step& step : steps_) {
     for (const int buffer : step.allocated) memory_.allocate(buffer);

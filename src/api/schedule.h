@@ -1,10 +1,12 @@
 #pragma once
 
+#include <deque>
 #include <memory>
 #include <span>
 #include <vector>
 
 #include "api/run_memory.h"
+#include "dist/link.h"
 #include "workers/region.h"
 
 namespace moemesh::api {
@@ -16,16 +18,16 @@ class Session;
 /// what runs on a device, and what talks to other ranks. One thread at a time may run it.
 class Schedule {
  public:
-  /// `aliases` go by the places in Program::given.
+  /// `aliases` go by the places in Program::given. `link` is for a program with exchanges.
   Schedule(std::shared_ptr<const program::Program> program, std::span<const program::Alias> aliases,
-           int threads);
+           int threads, dist::Link* link = nullptr);
 
   /// `leaves` are the given buffers, and `placed` the DistTensors that have some of them.
   void run(Session& session, workers::Crew& crew, std::span<const Tensor* const> leaves,
            std::span<const Tensor* const> placed, std::span<Tensor> results);
 
   [[nodiscard]] const program::Program& program() const { return *program_; }
-  [[nodiscard]] int64_t arena_bytes() const { return memory_.arena().bytes; }
+  [[nodiscard]] std::span<const int64_t> arena_bytes() const { return memory_.arena().bytes; }
   /// About how much memory it holds, in stages and nodes.
   [[nodiscard]] int64_t weight() const { return weight_; }
 
@@ -42,9 +44,10 @@ class Schedule {
   void plan_lifetimes(const std::vector<int>& step_of_node);
 
   std::shared_ptr<const program::Program> program_;
+  dist::Link* link_;
   RunMemory memory_;
   std::vector<std::shared_ptr<void>> kept_;  // by the kernels' plans
-  std::vector<Step> steps_;
+  std::deque<Step> steps_;
   int64_t weight_ = 0;
 };
 

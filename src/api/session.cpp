@@ -17,6 +17,16 @@ constexpr int64_t kMostWeight = 64 << 10;
 /// The first word of a key.
 enum Origin : int64_t { kOp, kKernel, kRecorded };
 
+Recorded record_kernel(const OpType& op, Arguments arguments, Arithmetic arithmetic) {
+  Recorder recorder;
+  std::vector<Tensor> placeholders;
+  for (const Tensor* tensor : arguments.tensors) placeholders.push_back(recorder.argument(*tensor));
+  recorder.call_kernel(op, ArgumentList(placeholders, arguments.attributes), arithmetic);
+  return recorder.finish({});
+}
+
+}  // namespace
+
 Recorded record_op(const OpType& op, Arguments arguments) {
   Recorder recorder;
   const Recorder::Scope scope(recorder);
@@ -30,16 +40,6 @@ Recorded record_op(const OpType& op, Arguments arguments) {
   }
   return recorder.finish(results);
 }
-
-Recorded record_kernel(const OpType& op, Arguments arguments, Arithmetic arithmetic) {
-  Recorder recorder;
-  std::vector<Tensor> placeholders;
-  for (const Tensor* tensor : arguments.tensors) placeholders.push_back(recorder.argument(*tensor));
-  recorder.call_kernel(op, ArgumentList(placeholders, arguments.attributes), arithmetic);
-  return recorder.finish({});
-}
-
-}  // namespace
 
 void refresh_kept_sum(std::string_view op, std::string_view argument, const Tensor& tensor) {
   if (tensor.is_distributed()) dist::in_use(op, argument, tensor);
@@ -111,7 +111,6 @@ void Session::bind_op(const OpType& op, Arguments arguments, Arithmetic arithmet
   }
   for (const Tensor* tensor : bindings.placed) {
     key.push_back(reinterpret_cast<intptr_t>(dist::state_of(*tensor).lineage.last_op.data()));
-    key.push_back(dist::Unaccompanied::holds() ? 1 : 0);
   }
 }
 
@@ -146,8 +145,8 @@ std::shared_ptr<Session::Entry> Session::entry_for_recorded(const Recorded& reco
 }
 
 void Session::prepare_recorded(const Recorded& recorded, int64_t serial) {
-  const int64_t bytes = entry_for_recorded(recorded, serial)->schedule.arena_bytes();
-  workers::CrewLease(settings_).crew().arena(bytes);
+  const auto entry = entry_for_recorded(recorded, serial);
+  workers::CrewLease(settings_).crew().arenas(entry->schedule.arena_bytes());
 }
 
 void Session::run_recorded(const Recorded& recorded, int64_t serial, std::span<Tensor> results) {

@@ -64,6 +64,9 @@ class Session {
   Lease lease_;
 };
 
+/// The program of one call, whose arguments are the call's tensors.
+Recorded record_op(const OpType& op, Arguments arguments);
+
 /// Has the ranks check that a Partial value's kept sum is still that of its terms.
 void refresh_kept_sum(std::string_view op, std::string_view argument, const Tensor& tensor);
 

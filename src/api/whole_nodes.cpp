@@ -53,7 +53,11 @@ Tensor WholeNodes::whole_of(const program::Placed& placed, Tensor piece) const {
 }
 
 void WholeNodes::run(const Node& node) try {
-  std::visit([&](const auto& work) { this->run(node, work); }, node.work);
+  // The nodes of slices are always staged.
+  const auto run_whole = [&](const auto& work) {
+    if constexpr (requires { this->run(node, work); }) this->run(node, work);
+  };
+  std::visit(run_whole, node.work);
 } catch (const std::exception&) {
   rethrow_naming(node.name);
 }

@@ -81,7 +81,7 @@ Tensor Arguments::tensor(const char* name, const moemesh_array* array) const {
 
 const Tensor& Arguments::outline(const char* name, const moemesh_weights* weights) const {
   if (required(name, weights).spread && !takes_spread_) {
-    fail("{}: {} must not be spread over ranks", function_, name);
+    fail("{}: {} must not be spread", function_, name);
   }
   return weights->tensor;
 }

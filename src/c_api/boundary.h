@@ -3,13 +3,14 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
 #include "core/check.h"
 #include "moemesh/c_api.h"
 #include "moemesh/context.h"
 #include "moemesh/tensor.h"
 
-namespace moemesh::layer {
+namespace moemesh::lead {
 class Spread;
 }
 
@@ -22,10 +23,15 @@ struct moemesh_context {
 struct moemesh_weights {
   moemesh::Tensor tensor;
   bool has_data = true;
-  std::shared_ptr<moemesh::layer::Spread> spread = {};
+  std::shared_ptr<moemesh::lead::Spread> spread = {};
+  std::vector<std::shared_ptr<moemesh::lead::Spread>> kept = {};
 };
 
 namespace moemesh::c_api {
+
+inline bool is_spread(const moemesh_weights* weights) {
+  return weights != nullptr && weights->spread;
+}
 
 /// The status of the exception that is being handled, whose message becomes the thread's last.
 moemesh_status status_of_current_exception() noexcept;

@@ -4,6 +4,7 @@
 
 #include "core/indirect.h"
 #include "core/views.h"
+#include "lead/runs.h"
 
 struct moemesh_program {
   moemesh::Program program;
@@ -12,7 +13,7 @@ struct moemesh_program {
 namespace moemesh::c_api {
 
 RecordedArguments::RecordedArguments(const char* function, moemesh_recorder& recorder)
-    : Arguments(function), recorder_(recorder) {
+    : Arguments(function, /*takes_spread=*/true), recorder_(recorder) {
   if (!recorder.builder) fail("{}: the recorder has finished", function);
 }
 
@@ -58,6 +59,15 @@ Tensor view_inside(const Tensor& whole, int64_t offset, const Tensor& like) {
       Tensor::view(nullptr, like.shape(), like.dtype(), like.byte_strides(), whole.owner()));
 }
 
+moemesh_sharing prepare(const Program& program, std::span<const Tensor> arguments) {
+  if (const std::optional<lead::Summary> cost = lead::prepare(program, arguments)) {
+    return {cost->reductions, cost->gathers, cost->unshared_ops, cost->weight_bytes,
+            std::ranges::max(cost->weight_bytes_of_slices)};
+  }
+  program.prepare(arguments);
+  return {};
+}
+
 template <class Use>
 moemesh_status use_program(moemesh_context* context, const char* function,
                            const moemesh_program* program, const moemesh_argument* arguments,
@@ -66,7 +76,7 @@ moemesh_status use_program(moemesh_context* context, const char* function,
     // Its room serves this thread's next run.
     thread_local std::vector<Tensor> spare;
     std::vector<Tensor> tensors = std::move(spare);
-    const Arguments read(function);
+    const Arguments read(function, /*takes_spread=*/true);
     if (read.within("count", count, 0, INT32_MAX) > 0) read.required("arguments", arguments);
     for (const auto& [array, weights] : std::span(arguments, count)) {
       tensors.push_back(weights != nullptr ? read.tensor("an argument", weights)
@@ -153,16 +163,27 @@ void moemesh_recorder_free(moemesh_recorder* recorder) { delete recorder; }
 
 moemesh_status moemesh_program_run(moemesh_context* context, const moemesh_program* program,
                                    const moemesh_argument* arguments, int64_t count) {
-  return moemesh::c_api::use_program(
-      context, "program_run", program, arguments, count,
-      [](const moemesh::Program& known, const auto& tensors) { known(tensors); });
+  return moemesh::c_api::use_program(context, "program_run", program, arguments, count,
+                                     [](const moemesh::Program& known, const auto& tensors) {
+                                       if (!moemesh::lead::run(known, tensors)) known(tensors);
+                                     });
 }
 
 moemesh_status moemesh_program_prepare(moemesh_context* context, const moemesh_program* program,
                                        const moemesh_argument* arguments, int64_t count) {
+  return moemesh::c_api::use_program(context, "program_prepare", program, arguments, count,
+                                     moemesh::c_api::prepare);
+}
+
+moemesh_status moemesh_program_share(moemesh_context* context, const moemesh_program* program,
+                                     const moemesh_argument* arguments, int64_t count,
+                                     moemesh_sharing* sharing) {
   return moemesh::c_api::use_program(
-      context, "program_prepare", program, arguments, count,
-      [](const moemesh::Program& known, const auto& tensors) { known.prepare(tensors); });
+      context, "program_share", program, arguments, count,
+      [&](const moemesh::Program& known, const auto& tensors) {
+        moemesh::c_api::Arguments("program_share").required("sharing", sharing) =
+            moemesh::c_api::prepare(known, tensors);
+      });
 }
 
 void moemesh_program_free(moemesh_program* program) { delete program; }

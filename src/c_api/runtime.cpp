@@ -47,6 +47,12 @@ moemesh_status moemesh_set_num_threads(int32_t count) {
   return c_api::run([&] { moemesh::set_num_threads(count); });
 }
 
+moemesh_status moemesh_get_num_threads(int32_t* count) {
+  return c_api::run([&] {
+    c_api::Arguments("moemesh_get_num_threads").required("count", count) = moemesh::num_threads();
+  });
+}
+
 moemesh_status moemesh_available_memory(int64_t* bytes) {
   return c_api::run([&] {
     const c_api::Arguments read("moemesh_available_memory");

@@ -6,7 +6,7 @@
 #include "c_api/boundary.h"
 #include "core/formats.h"
 #include "core/given_sides.h"
-#include "layer/spread.h"
+#include "lead/spread.h"
 
 namespace c_api = moemesh::c_api;
 
@@ -19,6 +19,11 @@ PackOptions pack_options(const Arguments& read, const moemesh_pack_options* opti
       read.within("layout", given.layout, MOEMESH_LAYOUT_COMPACT, MOEMESH_LAYOUT_FAST);
   return {.memory = read.byte_range<std::byte>("memory", given.memory, given.memory_bytes),
           .layout = layout == MOEMESH_LAYOUT_FAST ? Layout::Fast : Layout::Packed};
+}
+
+const lead::Spread& whole_spread(const moemesh_weights& weights) {
+  if (weights.tensor.shape() == weights.spread->whole().shape()) return *weights.spread;
+  fail("spread weights are read and written whole; got the part {}", describe(weights.tensor));
 }
 
 Tensor borrow(const Arguments& read, moemesh_array data, const moemesh_borrow_options& given) {
@@ -68,10 +73,10 @@ moemesh_status moemesh_weights_stack(const moemesh_weights* const* parts, int64_
 moemesh_status moemesh_weights_slice(const moemesh_weights* weights, int32_t dim, int64_t begin,
                                      int64_t end, moemesh_weights** slice) {
   return c_api::run([&] {
-    const c_api::Arguments read("moemesh_weights_slice");
+    const c_api::Arguments read("moemesh_weights_slice", /*takes_spread=*/true);
     moemesh_weights*& made = read.result("slice", slice);
     const moemesh::Tensor part = read.outline("weights", weights).slice(dim, begin, end);
-    made = new moemesh_weights{part, weights->has_data};
+    made = new moemesh_weights{part, weights->has_data, weights->spread};
   });
 }
 
@@ -121,7 +126,7 @@ moemesh_status moemesh_weights_write(moemesh_context* context, moemesh_weights* 
   return c_api::run_in(context, [&] {
     const c_api::Arguments read("moemesh_weights_write");
     const auto range = read.byte_range<const std::byte>("bytes", bytes, count);
-    if (read.required("packed", packed).spread) return packed->spread->write(offset, range);
+    if (c_api::is_spread(packed)) return c_api::whole_spread(*packed).write(offset, range);
     moemesh::write_bytes(read.tensor("packed", packed), offset, range);
   });
 }
@@ -131,7 +136,7 @@ moemesh_status moemesh_weights_read(moemesh_context* context, const moemesh_weig
   return c_api::run_in(context, [&] {
     const c_api::Arguments read("moemesh_weights_read");
     const auto range = read.byte_range<std::byte>("bytes", bytes, count);
-    if (read.required("packed", packed).spread) return packed->spread->read(offset, range);
+    if (c_api::is_spread(packed)) return c_api::whole_spread(*packed).read(offset, range);
     moemesh::read_bytes(read.tensor("packed", packed), offset, range);
   });
 }

@@ -8,6 +8,7 @@
 #include <optional>
 #include <string>
 
+#include "core/memory.h"
 #include "moemesh/runtime.h"
 
 namespace moemesh {
@@ -78,9 +79,12 @@ int64_t available_address_space() {
 
 }  // namespace
 
+int64_t available_on_host() {
+  return 1024 * field_in("/proc/meminfo", "MemAvailable:").value_or(0);
+}
+
 int64_t available_memory() {
-  int64_t bytes = std::min(1024 * field_in("/proc/meminfo", "MemAvailable:").value_or(0),
-                           available_address_space());
+  int64_t bytes = std::min(available_on_host(), available_address_space());
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
     for (const Controller& controller : kControllers) {

@@ -6,6 +6,7 @@
 #include <new>
 
 #include "core/check.h"
+#include "core/topology.h"
 
 namespace moemesh {
 namespace {
@@ -39,16 +40,23 @@ OutOfMemory::OutOfMemory(std::string_view function, const OutOfMemory& cause) {
 }
 
 std::shared_ptr<std::byte> map_pages(int64_t bytes, std::string_view what) {
-  const auto length = static_cast<size_t>(round_up(bytes, kPageBytes) + kHugePageBytes);
+  const int64_t alignment = bytes < kHugePageBytes ? kPageBytes : kHugePageBytes;
+  const auto length = static_cast<size_t>(round_up(bytes, kPageBytes) + alignment);
   void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (base == MAP_FAILED) throw OutOfMemory(bytes, what);  // NOLINT(performance-no-int-to-ptr)
   void* aligned = base;
   size_t space = length;
-  std::align(kHugePageBytes, static_cast<size_t>(bytes), aligned, space);
+  std::align(static_cast<size_t>(alignment), static_cast<size_t>(bytes), aligned, space);
 #ifdef MADV_HUGEPAGE
   madvise(aligned, static_cast<size_t>(bytes), MADV_HUGEPAGE);
 #endif
   return {static_cast<std::byte*>(aligned), [base, length](std::byte*) { munmap(base, length); }};
+}
+
+std::shared_ptr<std::byte> map_pages_for(int slice, int64_t bytes, std::string_view what) {
+  std::shared_ptr<std::byte> pages = map_pages(bytes, what);
+  prefer_slice(slice, pages.get(), bytes);
+  return pages;
 }
 
 std::shared_ptr<std::byte> allocate_host(int64_t bytes, std::string_view what) {

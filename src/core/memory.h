@@ -16,6 +16,12 @@ std::shared_ptr<std::byte> allocate_host(int64_t bytes, std::string_view what);
 /// The same in fresh pages, which go back to the system when they are freed.
 std::shared_ptr<std::byte> map_pages(int64_t bytes, std::string_view what);
 
+/// The same on the NUMA node of one of this process's slices.
+std::shared_ptr<std::byte> map_pages_for(int slice, int64_t bytes, std::string_view what);
+
+/// The part of available_memory() that all processes of the host share.
+int64_t available_on_host();
+
 /// The deleter of a read-only mapping of a file. Its type is how a tensor is known to view one.
 struct UnmapFile {
   size_t length;

@@ -1,8 +1,10 @@
 #include "core/topology.h"
 
 #include <hwloc.h>
+#include <sched.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cerrno>
 #include <cstring>
 #include <fstream>
@@ -36,7 +38,8 @@ int64_t cgroup_quota() {
   std::ifstream memberships("/proc/self/cgroup");
   for (std::string line; std::getline(memberships, line);) {
     const bool limits_cpu = line.starts_with("0::") || line.find(":cpu,") != std::string::npos ||
-                            line.find(":cpu:") != std::string::npos;
+                            line.find(":cpu:") != std::string::npos ||
+                            line.find(",cpu:") != std::string::npos;
     const size_t path = line.find('/');
     if (!limits_cpu || path == std::string::npos) continue;
     for (std::string group = line.substr(path); !group.empty(); group.resize(group.rfind('/'))) {
@@ -73,24 +76,53 @@ void for_each_within(hwloc_topology_t machine, hwloc_obj_type_t type, hwloc_cons
   }
 }
 
-Topology read_topology() {
-  const Machine machine = load_machine();
+/// Of a core whose own node has no memory, the first node of the smallest part that has some.
+int nearest_node(const hwloc_obj& thread) {
+  const hwloc_obj* part = &thread;
+  while (part->parent != nullptr && hwloc_bitmap_iszero(part->nodeset) != 0) part = part->parent;
+  return std::max(hwloc_bitmap_first(part->nodeset), 0);
+}
+
+/// The topology, with hwloc's own form of it for binding.
+struct Known {
+  Machine machine = load_machine();
+  Topology topology;
+  std::vector<CpuSet> cpus_of_slice;
+};
+
+void add_to_slice(Known& known, const hwloc_obj& thread, bool is_new_core) {
+  const char* setting = std::getenv("MOEMESH_NUMA");
+  std::vector<Topology::Slice>& slices = known.topology.slices;
+  const int node = known.topology.cores.back().numa_node;
+  const bool is_off = setting != nullptr && std::string_view(setting) == "off";
+  const size_t slice =
+      is_off ? 0 : std::ranges::find(slices, node, &Topology::Slice::numa_node) - slices.begin();
+  if (slice == slices.size()) {
+    slices.push_back({node, 0});
+    known.cpus_of_slice.emplace_back(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+  }
+  slices[slice].cores += is_new_core ? 1 : 0;
+  hwloc_bitmap_set(known.cpus_of_slice[slice].get(), thread.os_index);
+}
+
+Known read_topology() {
+  Known known;
+  const Machine& machine = known.machine;
   const CpuSet allowed(hwloc_bitmap_alloc(), hwloc_bitmap_free);
   // The thread's own, since the threads that it starts inherit that.
   if (hwloc_get_cpubind(machine.get(), allowed.get(), HWLOC_CPUBIND_THREAD) != 0) {
     hwloc_bitmap_fill(allowed.get());
   }
 
-  Topology found;
+  Topology& found = known.topology;
   for_each_within(machine.get(), HWLOC_OBJ_PU, allowed.get(), [&](hwloc_obj& thread) {
     const hwloc_obj* core = hwloc_get_ancestor_obj_by_type(machine.get(), HWLOC_OBJ_CORE, &thread);
     const int number = hwloc_bitmap_first((core != nullptr ? *core : thread).complete_cpuset);
     if (found.cores.empty() || found.cores.back().number != number) {
-      const int node = hwloc_bitmap_first(thread.nodeset);
-      const int any = hwloc_bitmap_first(hwloc_topology_get_topology_nodeset(machine.get()));
-      found.cores.push_back({number, 0, node >= 0 ? node : any});
+      const int node = nearest_node(thread);
+      found.cores.push_back({number, 0, node});
     }
-    ++found.cores.back().threads;
+    add_to_slice(known, thread, ++found.cores.back().threads == 1);
   });
   for_each_within(machine.get(), HWLOC_OBJ_L2CACHE, allowed.get(), [&](const hwloc_obj& cache) {
     const auto bytes = static_cast<int64_t>(cache.attr->cache.size);
@@ -101,7 +133,17 @@ Topology read_topology() {
   });
   const int64_t quota = cgroup_quota();
   found.quota = quota == kNoQuota ? 0 : static_cast<int>(quota);
-  return found;
+  if (found.slices.empty()) found.slices = {{0, 1}};
+  return known;
+}
+
+const Known& known_machine() {
+  static std::atomic<const Known*> read{nullptr};  // Outlives calls made during exit.
+  if (read != nullptr) return *read;
+  // A fork meanwhile would leave the child with hwloc's own lock held.
+  const auto lock = brief_lock();
+  if (read == nullptr) read = new Known(read_topology());
+  return *read;
 }
 
 }  // namespace
@@ -111,12 +153,33 @@ int Topology::usable_cores() const {
   return quota > 0 ? std::min(count, quota) : count;
 }
 
-const Topology& topology() {
-  static const Topology* read = nullptr;  // Outlives calls made during exit.
-  // A fork meanwhile would leave the child with hwloc's own lock held.
-  const auto lock = brief_lock();
-  if (read == nullptr) read = new Topology(read_topology());
-  return *read;
+const Topology& topology() { return known_machine().topology; }
+
+void run_on_slice(int slice, bool stays) {
+  thread_local int bound_to = -1;
+  const Known& known = known_machine();
+  hwloc_topology_t machine = known.machine.get();
+  thread_local bool is_refused =
+      known.cpus_of_slice.size() < 2 || hwloc_topology_is_thissystem(machine) == 0;
+  if (is_refused) return;
+  hwloc_const_cpuset_t cpus = known.cpus_of_slice.at(slice).get();
+  // llama.cpp's --numa may have moved a thread since it was bound.
+  const bool is_there = hwloc_bitmap_isset(cpus, sched_getcpu()) != 0;
+  if (is_there && (!stays || bound_to == slice)) return;
+  const CpuSet before(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+  is_refused = hwloc_get_cpubind(machine, before.get(), HWLOC_CPUBIND_THREAD) != 0 ||
+               hwloc_set_cpubind(machine, cpus, HWLOC_CPUBIND_THREAD) != 0;
+  bound_to = stays ? slice : -1;
+  if (!stays && !is_refused) hwloc_set_cpubind(machine, before.get(), HWLOC_CPUBIND_THREAD);
+}
+
+void prefer_slice(int slice, void* pages, int64_t bytes) {
+  const Known& known = known_machine();
+  if (known.topology.slices.size() < 2) return;
+  const CpuSet node(hwloc_bitmap_alloc(), hwloc_bitmap_free);
+  hwloc_bitmap_only(node.get(), known.topology.slices.at(slice).numa_node);
+  hwloc_set_area_membind(known.machine.get(), pages, bytes, node.get(), HWLOC_MEMBIND_BIND,
+                         HWLOC_MEMBIND_BYNODESET);
 }
 
 }  // namespace moemesh

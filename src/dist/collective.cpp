@@ -33,7 +33,6 @@ Collective::Collective(const Purpose& purpose, std::vector<int> group, const Sha
       counts_(counts.empty() ? Shape(group_.size()) : counts) {
   if (recorder() != nullptr) fail("{}: the ranks cannot meet while a program is recorded", op_);
   if (group_.size() < 2) return;
-  if (Unaccompanied::holds()) fail("these weights' placements need an exchange between the ranks");
   turn_.emplace(world_, op_);
   Header header{.kind = Header::Kind::Ready, .fingerprint = purpose.fingerprint};
   header.set_text(fmt::format("{}({})", op_, purpose.detail));

@@ -55,7 +55,6 @@ class Collective {
 
 /// A collective without data. If a member failed on its way here, all throw.
 inline void meet(const Purpose& purpose, const std::vector<int>& group) {
-  if (Unaccompanied::holds()) return;
   const Collective meeting(purpose, group);
 }
 

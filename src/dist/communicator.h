@@ -53,6 +53,9 @@ class Communicator {
   /// Adds up the counts of those on this host among the ranks just connected. They all call it.
   virtual void sum_on_host(std::vector<int>& counts) = 0;
 
+  /// The ranks have done all that this one has asked, so another process may lead them.
+  virtual void end_turn() {}
+
   /// Whether the transport is open, and is the library's to close and not its host program's.
   [[nodiscard]] virtual bool needs_closing() const = 0;
   virtual void close() = 0;
@@ -60,6 +63,6 @@ class Communicator {
 
 /// What a plug-in exports. The name changes whenever this header does.
 using OpenCommunicator = Communicator* (*)();
-inline constexpr const char* kOpenCommunicator = "moemesh_open_communicator_2";
+inline constexpr const char* kOpenCommunicator = "moemesh_open_communicator_3";
 
 }  // namespace moemesh::dist

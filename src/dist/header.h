@@ -8,7 +8,7 @@ namespace moemesh::dist {
 
 /// What one rank tells another as they meet, or in place of coming.
 struct Header {
-  enum class Kind : uint64_t { Ready, CallersMistake, Failed, Leaving, Order };
+  enum class Kind : uint64_t { Ready, CallersMistake, Failed, Leaving, Order, RollCall };
 
   Kind kind = Kind::Leaving;
   uint64_t fingerprint = 0;

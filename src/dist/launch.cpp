@@ -11,6 +11,7 @@
 #include "core/check.h"
 #include "core/context.h"
 #include "dist/plugins.h"
+#include "dist/relay.h"
 #include "dist/world.h"
 #include "moemesh/mesh.h"
 
@@ -20,6 +21,7 @@ namespace {
 
 thread_local World* thread_world = nullptr;
 std::atomic<double> chosen_timeout{0};
+std::atomic<int> relay_connection{-1};
 
 std::string environment_value(const char* name) {
   const char* value = std::getenv(name);
@@ -31,7 +33,8 @@ int announced_size() {
   for (const char* name : {"OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}) {
     if (const char* value = std::getenv(name)) return std::atoi(value);
   }
-  return std::getenv("PMIX_RANK") != nullptr ? 0 : 1;
+  const bool is_lone_task = environment_value("SLURM_STEP_NUM_TASKS") == "1";
+  return std::getenv("PMIX_RANK") != nullptr && !is_lone_task ? 0 : 1;
 }
 
 bool is_alone() {
@@ -50,7 +53,8 @@ struct Job {
       return;
     }
     try {
-      auto opened = open_communicator(announced_size());
+      auto opened = relay_connection >= 0 ? open_relayed(relay_connection)
+                                          : open_communicator(announced_size());
       communicator = opened.get();
       world = std::make_unique<World>(std::move(opened));
       // A host program that owns MPI may keep ranks to itself, so there each mesh connects its own.
@@ -95,9 +99,11 @@ struct Job {
   std::string failure;
 };
 
+std::atomic<const Job*> joined_job{nullptr};
+
 /// Not a static local, whose guard a fork could leave locked.
 const Job& job_of_process() {
-  static std::atomic<const Job*> job{nullptr};
+  std::atomic<const Job*>& job = joined_job;
   static std::atomic<pid_t> joiner{0};
   if (job == nullptr) {
     if (const pid_t earlier = joiner.exchange(getpid()); earlier != getpid()) {
@@ -118,6 +124,16 @@ World& world() {
   }
   return *job.world;
 }
+
+World* led_world() {
+  const Job* job = joined_job;
+  World* joined = thread_world != nullptr ? thread_world
+                  : job != nullptr        ? job->world.get()
+                                          : nullptr;
+  return joined != nullptr && joined->is_led() ? joined : nullptr;
+}
+
+void join_through(int connection) { relay_connection = connection; }
 
 void set_thread_world(World* world) { thread_world = world; }
 

@@ -1,63 +1,45 @@
 #include "dist/orders.h"
 
 #include <algorithm>
-#include <limits>
+#include <map>
+#include <thread>
 
 #include "core/check.h"
 #include "core/tracing.h"
-#include "core/views.h"
-#include "dist/pieces.h"
-#include "dist/state.h"
+#include "dist/relay.h"
 #include "dist/step.h"
+#include "moemesh/mesh.h"
 
 namespace moemesh::dist {
 namespace {
 
-/// How an order holds a tensor.
-enum class Operand : uint8_t { None, Values, Resident, ViewOfCopy };
-
-// A rank polls between two layers, a prompt's too, and in an idle server wakes 50 times a second.
-constexpr double kPollingSeconds = 0.2;
-constexpr double kLongestSleep = 20e-3;
+using SharedBytes = std::shared_ptr<std::vector<std::byte>>;
+using SharedHeader = std::shared_ptr<Header>;
 
 std::map<std::string_view, Task>& registered_tasks() {
   static auto* const tasks = new std::map<std::string_view, Task>();
   return *tasks;
 }
 
-Tensor run_task(const Tensor& order, Residents& residents) {
-  Instructions instructions(order, residents);
-  const auto name = instructions.read<std::string_view>();
+Answer run_task(Instructions instructions) {
+  const std::string_view name = instructions.read_text();
   const auto task = registered_tasks().find(name);
   if (task == registered_tasks().end()) fail<Error>("this moemesh has no task called {}", name);
-  const Unaccompanied alone;
   return task->second(instructions);
 }
 
-/// The contiguous bytes of a task's result.
-Tensor answer_of(const Tensor& result) {
-  if (!result.defined()) return Tensor::empty({0}, DType::UInt8);
-  const Tensor piece =
-      contiguous_on_host(result.is_distributed() ? state_of(result).local : result);
-  return Tensor::view(piece.bytes(), {piece.nbytes()}, DType::UInt8, {}, piece.owner());
+/// The first `count` bytes of `room`, which grows if it must.
+std::span<std::byte> take_room(SharedBytes& room, int64_t count) {
+  if (!room) room = std::make_shared<Answer>();
+  if (count > std::ssize(*room)) room->resize(count);
+  return std::span(*room).first(count);
 }
 
-/// The first `count` bytes of `room`, which grows if it must, and then keeps its first `kept`.
-Tensor take_room(Tensor& room, int64_t count, int64_t kept = 0) {
-  if (!room.defined() || count > room.numel()) {
-    // The slack spares large arrays a second copy when the small ones follow.
-    const Tensor larger = Tensor::empty({count + count / 8 + 1024}, DType::UInt8);
-    if (kept > 0) std::memcpy(larger.bytes(), room.bytes(), kept);
-    room = larger;
-  }
-  return room.slice(0, 0, count);
+Message bytes_message(int peer, const SharedBytes& bytes, int64_t count) {
+  return {peer, bytes->data(), count, bytes};
 }
 
-Message message_of(int peer, const Tensor& bytes) {
-  return {peer, bytes.bytes(), bytes.numel(), bytes.owner()};
-}
-
-Message message_of(int peer, const std::shared_ptr<Header>& header) {
+Message message_of(int peer, const SharedHeader& header) {
   return {peer, reinterpret_cast<std::byte*>(header.get()), sizeof(Header), header};
 }
 
@@ -70,18 +52,34 @@ void require_answer(std::string_view task, int rank, const Header& header) {
   }
 }
 
+/// The header that rank 0 sends to some ranks, and room for theirs.
+struct Round {
+  Round(const Header& opening, int first, int end) : answers(end) {
+    const auto shared = std::make_shared<Header>(opening);
+    for (int rank = first; rank < end; ++rank) {
+      openings.push_back(message_of(rank, shared));
+      closings.push_back(message_of(rank, answers[rank] = std::make_shared<Header>()));
+    }
+  }
+
+  std::vector<Message> openings, closings;
+  std::vector<SharedHeader> answers;
+};
+
 }  // namespace
 
 RegisterTask::RegisterTask(std::string_view name, Task task) { registered_tasks()[name] = task; }
 
-Instructions::Instructions(Tensor bytes, Residents& residents)
-    : bytes_(std::move(bytes)), residents_(residents) {}
-
 std::span<const std::byte> Instructions::take(int64_t count) {
-  if (count < 0 || count > bytes_.numel() - taken_) {
+  if (count < 0 || count > std::ssize(bytes_)) {
     fail<Error>("an order ends too soon; all ranks must run the same build of moemesh");
   }
-  return {bytes_.bytes() + std::exchange(taken_, taken_ + count), static_cast<size_t>(count)};
+  return std::exchange(bytes_, bytes_.subspan(count)).first(count);
+}
+
+std::string_view Instructions::read_text() {
+  const std::span<const std::byte> letters = take(read<int64_t>());
+  return {reinterpret_cast<const char*>(letters.data()), letters.size()};
 }
 
 Order& Order::operator<<(std::string_view text) {
@@ -90,188 +88,107 @@ Order& Order::operator<<(std::string_view text) {
   return *this;
 }
 
-Instructions& Instructions::operator>>(std::string_view& text) {
-  const std::span<const std::byte> letters = take(read<int64_t>());
-  text = {reinterpret_cast<const char*>(letters.data()), letters.size()};
-  return *this;
-}
-
-Order& Order::operator<<(const Dims& dims) {
-  *this << static_cast<uint8_t>(dims.size());
-  for (const int64_t size : dims) *this << size;
-  return *this;
-}
-
-Instructions& Instructions::operator>>(Dims& dims) {
-  dims = {};
-  for (auto left = read<uint8_t>(); left > 0; --left) dims.push_back(read<int64_t>());
-  return *this;
-}
-
-Order& Order::operator<<(const Tensor& tensor) {
-  if (!tensor.defined()) return *this << Operand::None;
-  if (tensor.is_distributed()) {
-    return *this << Operand::Resident << state_of(tensor).lineage.fingerprint;
-  }
-  if (!tensor.storage().is_plain() || tensor.is_list()) {
-    fail("{}: weights that lie on several ranks cannot be mixed with others; got {}", task_,
-         describe(tensor));
-  }
-  const auto& copy_at = residents().copy_at;
-  if (auto copy = copy_at.upper_bound(tensor.bytes()); copy != copy_at.begin()) {
-    const auto [first, number] = *--copy;
-    const int64_t offset = tensor.bytes() - first;
-    const auto [begin, end] = spanned_bytes(tensor);
-    if (offset + begin >= 0 && offset + end <= residents().tensors.at(number).numel()) {
-      return *this << Operand::ViewOfCopy << tensor.dtype() << tensor.shape() << number << offset
-                   << tensor.byte_strides();
-    }
-  }
-  *this << Operand::Values << tensor.dtype() << tensor.shape();
-  Tensor::view(append(tensor.nbytes()).data(), tensor.shape(), tensor.dtype()).copy_from(tensor);
-  return *this;
-}
-
-Instructions& Instructions::operator>>(Tensor& tensor) {
-  const auto operand = read<Operand>();
-  if (operand == Operand::None) return *this;
-  if (operand == Operand::Resident) {
-    tensor = residents_.tensors.at(read<uint64_t>());
-    return *this;
-  }
-  const auto dtype = read<DType>();
-  const auto dims = read<Dims>();
-  if (operand == Operand::Values) {
-    tensor = Tensor::view(take(Storage{dtype}.value_bytes(dims)).data(), dims, dtype);
-    return *this;
-  }
-  const std::byte* copy = residents_.tensors.at(read<uint64_t>()).bytes();
-  const auto offset = read<int64_t>();
-  tensor = Tensor::view(copy + offset, dims, dtype, read<Dims>());
-  return *this;
-}
-
 std::span<std::byte> Order::append(int64_t count) {
-  std::byte* end = take_room(residents().order, length_ + count, length_).bytes() + length_;
-  length_ += count;
-  return {end, static_cast<size_t>(count)};
+  return take_room(world_.link().order_, length_ += count).last(count);
 }
 
-Order::Order(std::string_view task) : task_(task), world_(world()), turn_(world_, task) {
+Order::Order(World& world, std::string_view task) : task_(task), world_(world), turn_(world, task) {
   if (world_.rank() != 0) fail("{}: only rank 0 leads; this is rank {}", task, world_.rank());
   if (world_.has_failed()) fail<CommunicationError>("{}: {}", task, world_.failure_);
   *this << task;
 }
 
-void Order::transfer(Channel channel, const std::vector<Message>& sends,
-                     const std::vector<Message>& receives) {
-  if (sends.empty() && receives.empty()) return;
-  Communicator& link = *world_.communicator_;
-  int alarmed_by = 0;
-  const auto lasts = [&] {
-    for (int rank = 1; rank < world_.size(); ++rank) {
-      if (link.has_arrived(Channel::Alarm, rank)) alarmed_by = rank;
-    }
-    return alarmed_by == 0;
-  };
-  const double seconds = timeout();
-  const std::vector<int> late = link.transfer(
-      channel, sends, receives,
-      {.seconds = seconds, .lasts = std::ref(lasts), .polling_seconds = kPollingSeconds});
-  if (alarmed_by != 0) throw CommunicationError(world_.read_alarm(alarmed_by));
-  if (late.empty()) return;
-  fail<CommunicationError>(
-      "rank {} is lost: it has not answered for {} s, which MOEMESH_TIMEOUT changes", late.front(),
-      seconds);
+Order::~Order() {
+  if (world_.communicator_) world_.communicator_->end_turn();
 }
 
-std::vector<Tensor> Order::exchange(int first, int end) {
-  const Tensor order = take_room(residents().order, length_);
-  const auto opening =
-      std::make_shared<Header>(Header{.kind = Header::Kind::Order, .count = order.numel()});
-  std::vector<std::shared_ptr<Header>> headers(end);
-  std::vector<Message> openings, orders, closings, payloads;
-  for (int rank = std::max(first, 1); rank < end; ++rank) {
-    openings.push_back(message_of(rank, opening));
-    orders.push_back(message_of(rank, order));
-    closings.push_back(message_of(rank, headers[rank] = std::make_shared<Header>()));
-  }
-  std::vector<Tensor> answers(end);
+std::vector<Answer> Order::exchange(int first, int end, const std::function<void()>& own) {
+  Link& link = world_.link();
+  const auto leader = static_cast<uint64_t>(getpid());
+  const Round round({.kind = Header::Kind::Order, .fingerprint = leader, .count = length_}, first,
+                    end);
+  std::vector<Message> orders, payloads;
+  for (const Message& opening : round.openings)
+    orders.push_back(bytes_message(opening.peer, link.order_, length_));
+  std::vector<Answer> answers(end);
   std::exception_ptr own_error;
   try {
-    transfer(Channel::Header, openings, {});
-    transfer(Channel::Payload, orders, {});
+    link.transfer(Channel::Header, round.openings, {});
+    link.transfer(Channel::Payload, orders, {});
     try {
-      if (first == 0) answers[0] = run_task(order, residents());
+      if (own) own();
     } catch (...) {
+      if (world_.has_failed()) throw;
       own_error = std::current_exception();  // The answers must still be read.
     }
-    transfer(Channel::Header, {}, closings);
-    for (int rank = std::max(first, 1); rank < end; ++rank) {
-      world_.peers_[rank].has_left = headers[rank]->kind == Header::Kind::Leaving;
-      if (world_.peers_[rank].has_left) fail<CommunicationError>("rank {} has exited", rank);
-      answers[rank] = take_room(residents().answers[rank], headers[rank]->count);
-      if (headers[rank]->count > 0) payloads.push_back(message_of(rank, answers[rank]));
+    link.transfer(Channel::Header, {}, round.closings);
+    std::vector<SharedBytes> bytes(end);
+    for (const Message& closing : round.closings) {
+      const Header& header = *round.answers[closing.peer];
+      world_.peers_[closing.peer].has_left = header.kind == Header::Kind::Leaving;
+      if (header.kind == Header::Kind::Leaving)
+        fail<CommunicationError>("rank {} has exited", closing.peer);
+      take_room(bytes[closing.peer], header.count);
+      if (header.count > 0)
+        payloads.push_back(bytes_message(closing.peer, bytes[closing.peer], header.count));
     }
-    transfer(Channel::Payload, {}, payloads);
+    link.transfer(Channel::Payload, {}, payloads);
+    for (const Message& payload : payloads) answers[payload.peer] = std::move(*bytes[payload.peer]);
   } catch (const std::exception& error) {
     world_.fail_for_good(error.what());
     world_.sound_alarm();
     fail<CommunicationError>("{}: {}", task_, error.what());
   }
-  if (TraceEvent* event = tracing::current_event()) {
-    event->collectives.push_back({"order", order.numel() * std::ssize(orders)});
+  if (TraceEvent* event = tracing::current_event(); event != nullptr && !orders.empty()) {
+    event->collectives.push_back({"order", length_ * std::ssize(orders)});
   }
   if (own_error) std::rethrow_exception(own_error);
-  for (int rank = std::max(first, 1); rank < end; ++rank)
-    require_answer(task_, rank, *headers[rank]);
+  for (const Message& closing : round.closings)
+    require_answer(task_, closing.peer, *round.answers[closing.peer]);
   return answers;
 }
 
-std::vector<Tensor> Order::run() {
-  std::vector<Tensor> answers = exchange(0, world_.size());
-  for (Tensor& answer : answers) answer = answer_of(answer).clone();
-  return answers;
+void Order::watch(World& world, std::function<void(const std::string&)> on_stall) {
+  {
+    const World::Turn turn(world, "watch");
+    world.link().on_stall = std::move(on_stall);
+  }
+  for (;; std::this_thread::sleep_for(std::chrono::duration<double>(std::min(timeout(), 1.0)))) {
+    const World::Turn turn(world);
+    if (turn && world.peers_[0].has_left) return;
+    if (turn) call_roll(world, 0);
+  }
 }
 
-Tensor Order::run_on(int rank) { return answer_of(exchange(rank, rank + 1).back()).clone(); }
+void Order::relay(World& world, int connection) {
+  Relay client(connection, world.size());
+  while (client.awaits_turn()) {
+    const World::Turn turn(world, "relay");
+    try {
+      if (world.has_failed()) throw CommunicationError(world.failure_);
+      client.pass_turn(world.link());
+    } catch (const std::exception& error) {
+      world.fail_for_good(error.what());
+      world.sound_alarm();
+      throw;
+    }
+  }
+  const World::Turn turn(world, "relay");
+  if (!world.peers_[0].has_left) call_roll(world, client.process());
+}
 
-void Order::run_into(const Tensor& out) {
-  const tracing::Scope trace("all_ranks");
-  std::vector<Tensor> pieces = exchange(0, world_.size());
-  const Tensor own = pieces[0];
-  const State& state = state_of(own);
-  if (out.shape() != own.shape() || out.storage() != own.storage() || overlaps_itself(out)) {
-    fail("{}: out must be {} and not overlap itself; got {}", task_,
-         describe(Tensor::view(nullptr, own.shape(), own.dtype())), describe(out));
+void Order::call_roll(World& world, pid_t gone) {
+  if (world.has_failed()) throw CommunicationError(world.failure_);
+  const Round round({.kind = Header::Kind::RollCall, .fingerprint = static_cast<uint64_t>(gone)}, 1,
+                    world.size());
+  world.link().transfer(Channel::Header, round.openings, round.closings);
+  if (world.communicator_) world.communicator_->end_turn();
+  for (const Message& closing : round.closings) {
+    if (round.answers[closing.peer]->kind == Header::Kind::Ready) continue;
+    world.peers_[closing.peer].has_left = true;
+    world.fail_for_good(fmt::format("rank {} has exited", closing.peer));
   }
-  pieces[0] = answer_of(own);
-  const Shape& mesh = state.mesh.shape();
-  std::vector<std::pair<int, spmd::Box>> first_terms;
-  for (int rank = 0; rank < world_.size(); ++rank) {
-    Shape at = spmd::coordinate_at(mesh, rank);
-    spmd::Box box = spmd::box_at(own.shape(), mesh, state.placements, at);
-    const Tensor bytes = pieces[rank];
-    pieces[rank] =
-        Tensor::view(bytes.bytes(), spmd::box_shape(box), state.local.dtype(), {}, bytes.owner());
-    if (pieces[rank].nbytes() != bytes.numel()) {
-      fail<CommunicationError>("{}: rank {} answered with {} bytes for {}", task_, rank,
-                               bytes.numel(), describe(pieces[rank]));
-    }
-    for (size_t dim = 0; dim < at.size(); ++dim) {
-      if (state.placements[dim].is_partial()) at[dim] = 0;
-    }
-    // Terms are added in the order of the ranks, as a reshard adds them.
-    if (const int64_t first = spmd::position_of(mesh, at); first != rank) {
-      add_into(pieces[first], pieces[rank]);
-    } else {
-      first_terms.emplace_back(rank, std::move(box));
-    }
-  }
-  for (const auto& [rank, box] : first_terms) {
-    view_box(out, spmd::whole_box(own.shape()), box).copy_from(pieces[rank]);
-  }
-  trace.commit();
+  if (world.has_failed()) throw CommunicationError(world.failure_);
 }
 
 void Order::follow() {
@@ -289,40 +206,38 @@ void Order::follow() {
 }
 
 void Order::answer_orders(World& joined) {
-  Communicator& link = *joined.communicator_;
-  // Rank 0 may be idle for days. If it dies, the launcher ends the job.
-  const Patience endless{.seconds = std::numeric_limits<double>::infinity(),
-                         .polling_seconds = kPollingSeconds,
-                         .longest_sleep = kLongestSleep};
-  // If it has lost a rank, it takes no more answers, but its program goes on.
-  Patience until_alarm = endless;
-  until_alarm.lasts = [&] { return !link.has_arrived(Channel::Alarm, 0); };
+  Link& link = joined.link();
+  // Through a relay, several processes on rank 0's host may lead in turns.
+  std::map<uint64_t, std::unique_ptr<Resource>> held_for;
+  bool was_busy = true;
+  bool expects_roll_calls = false;
   for (const auto header = std::make_shared<Header>();;) {
-    link.transfer(Channel::Header, {}, {message_of(0, header)}, endless);
+    link.await_order(message_of(0, header), was_busy, expects_roll_calls);
     joined.peers_[0].has_left = header->kind == Header::Kind::Leaving;
     if (joined.peers_[0].has_left) return;
-    if (header->kind != Header::Kind::Order) {
+    was_busy = header->kind == Header::Kind::Order;
+    const auto answer = std::make_shared<Answer>();
+    if (was_busy) {
+      const std::span<std::byte> order = take_room(link.order_, header->count);
+      link.transfer(Channel::Payload, {}, {bytes_message(0, link.order_, header->count)});
+      try {
+        *answer = run_task({order, link, held_for[header->fingerprint]});
+        *header = {.kind = Header::Kind::Ready, .count = std::ssize(*answer)};
+      } catch (const std::exception&) {
+        if (joined.has_failed()) throw;
+        *header = header_of_current_exception({});
+      }
+    } else if (header->kind == Header::Kind::RollCall) {
+      expects_roll_calls = true;
+      held_for.erase(header->fingerprint);
+      *header = {.kind = Header::Kind::Ready};
+    } else {
       fail<CommunicationError>("follow: rank 0 does not lead; it calls {}", header->text.data());
     }
-    const Tensor order = take_room(joined.residents_.order, header->count);
-    if (!link.transfer(Channel::Payload, {}, {message_of(0, order)}, until_alarm).empty()) continue;
-    Tensor answer;
-    try {
-      answer = answer_of(run_task(order, joined.residents_));
-      *header = {.kind = Header::Kind::Ready, .count = answer.numel()};
-    } catch (const std::exception&) {
-      *header = header_of_current_exception({});
-    }
-    link.transfer(Channel::Header, {message_of(0, header)}, {}, endless);
-    if (header->count > 0)
-      link.transfer(Channel::Payload, {message_of(0, answer)}, {}, until_alarm);
+    link.transfer(Channel::Header, {message_of(0, header)}, {});
+    if (!answer->empty())
+      link.transfer(Channel::Payload, {bytes_message(0, answer, header->count)}, {});
   }
-}
-
-void make_resident(Residents& residents, uint64_t number, const Tensor& piece,
-                   const ProcessMesh& mesh, const Placements& placements, const Dims& shape) {
-  State state{mesh, placements, mesh.coordinate(rank()), piece, {"spread", number}};
-  residents.tensors[number] = make_tensor(shape, piece.dtype(), std::move(state));
 }
 
 }  // namespace moemesh::dist

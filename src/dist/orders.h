@@ -1,18 +1,15 @@
-// Ranks that are led. Rank 0 alone runs a program. Each of its calls goes to the others as an
-// order, all ranks run the order's task on their own pieces, and the answers come back to rank 0.
-//
-// An order and its answer are one header each way, with a payload behind it. So a call takes one
-// round trip, and an error on any rank leaves all in step. Within a task the ranks do not meet.
+// Ranks that are led. Rank 0 alone runs a program, and gives orders. The others run an order's
+// task, and their answers come back to rank 0, so an error on any rank leaves all in step.
 #pragma once
 
 #include <cstring>
+#include <functional>
 #include <span>
 #include <string_view>
 #include <type_traits>
 #include <vector>
 
-#include "dist/world.h"
-#include "moemesh/dist_tensor.h"
+#include "dist/link.h"
 
 namespace moemesh::dist {
 
@@ -23,34 +20,34 @@ concept SentAsBytes =
 /// An order as a task reads it, in the sequence in which it was written.
 class Instructions {
  public:
-  Instructions(Tensor bytes, Residents& residents);
+  Instructions(std::span<const std::byte> bytes, Link& link, std::unique_ptr<Resource>& held)
+      : bytes_(bytes), link_(link), held_(held) {}
 
   template <SentAsBytes Value>
-  Instructions& operator>>(Value& value) {
-    std::memcpy(&value, take(sizeof value).data(), sizeof value);
-    return *this;
-  }
-  Instructions& operator>>(std::string_view& text);
-  Instructions& operator>>(Dims& dims);
-  Instructions& operator>>(Tensor& tensor);
-  template <class Value>
   Value read() {
-    Value value{};
-    *this >> value;
+    Value value;
+    std::memcpy(&value, take(sizeof value).data(), sizeof value);
     return value;
   }
+  std::string_view read_text();
   std::span<const std::byte> take(int64_t count);
 
-  [[nodiscard]] Residents& residents() const { return residents_; }
+  [[nodiscard]] Link& link() const { return link_; }
+  /// What this rank holds for the leader, from one order to the next.
+  template <class Held>
+  [[nodiscard]] Held& held() const {
+    if (!held_) held_ = std::make_unique<Held>();
+    return static_cast<Held&>(*held_);
+  }
 
  private:
-  Tensor bytes_;
-  int64_t taken_ = 0;
-  Residents& residents_;
+  std::span<const std::byte> bytes_;
+  Link& link_;
+  std::unique_ptr<Resource>& held_;
 };
 
-/// Returns this rank's answer: nothing, a contiguous array, or a DistTensor.
-using Task = Tensor (*)(Instructions&);
+using Answer = std::vector<std::byte>;
+using Task = Answer (*)(Instructions&);
 
 struct RegisterTask {
   RegisterTask(std::string_view name, Task task);
@@ -60,7 +57,10 @@ struct RegisterTask {
 class Order {
  public:
   /// `task` is a literal, and the name of a registered one.
-  explicit Order(std::string_view task);
+  Order(World& world, std::string_view task);
+  Order(const Order&) = delete;
+  Order& operator=(const Order&) = delete;
+  ~Order();
 
   template <SentAsBytes Value>
   Order& operator<<(const Value& value) {
@@ -68,37 +68,34 @@ class Order {
     return *this;
   }
   Order& operator<<(std::string_view text);
-  Order& operator<<(const Dims& dims);
-  /// Of a resident, or a view of bytes that are kept, only the name is sent.
-  Order& operator<<(const Tensor& tensor);
   /// Room for the caller's own bytes, until more is written.
   std::span<std::byte> append(int64_t count);
 
-  [[nodiscard]] Residents& residents() const { return world_.residents_; }
-
-  /// The bytes of each rank's answer. If the task throws on any, so does this.
-  std::vector<Tensor> run();
-  Tensor run_on(int rank);
-  /// For a task that returns a DistTensor. Its whole value goes into `out`.
-  void run_into(const Tensor& out);
+  /// Each rank's answer, with none for rank 0. If the task throws on any, so does this.
+  std::vector<Answer> run() { return exchange(1, world_.size(), {}); }
+  Answer run_on(int rank) { return std::move(exchange(rank, rank + 1, {}).back()); }
+  /// The same, while rank 0 does its `own` part.
+  void run_beside(const std::function<void()>& own) { exchange(1, world_.size(), own); }
 
   /// What a rank other than 0 does, until rank 0 exits.
   static void follow();
 
+  /// Calls the roll between orders until this rank leaves, and throws when one is lost. From the
+  /// first call on, the others give up on a rank 0 that stays silent.
+  static void watch(World& world, std::function<void(const std::string&)> on_stall);
+  /// Passes on the orders of another process, whose communicator is a relayed one (relay.h).
+  static void relay(World& world, int connection);
+
  private:
+  /// With the turn. The ranks drop what they hold for the process `gone`.
+  static void call_roll(World& world, pid_t gone);
   static void answer_orders(World& joined);
-  std::vector<Tensor> exchange(int first, int end);
-  void transfer(Channel channel, const std::vector<Message>& sends,
-                const std::vector<Message>& receives);
+  std::vector<Answer> exchange(int first, int end, const std::function<void()>& own);
 
   std::string_view task_;
   World& world_;
   World::Turn turn_;
   int64_t length_ = 0;
 };
-
-/// `piece` as this rank's part of a tensor that all ranks know by `number`.
-void make_resident(Residents& residents, uint64_t number, const Tensor& piece,
-                   const ProcessMesh& mesh, const Placements& placements, const Dims& shape);
 
 }  // namespace moemesh::dist

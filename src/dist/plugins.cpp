@@ -1,6 +1,8 @@
 #include "dist/plugins.h"
 
 #include <dlfcn.h>
+#include <fmt/format.h>
+#include <fmt/ranges.h>
 #include <unistd.h>
 
 #include <cstdlib>
@@ -43,8 +45,30 @@ std::vector<fs::path> folders_of_ancestors() {
   return folders;
 }
 
+/// MPI's ports ask for no password, and ranks on one host need none of them.
+void keep_to_this_host() {
+  const auto are_equal = [](const char* one, const char* other) {
+    const char* count = std::getenv(one);
+    const char* all = std::getenv(other);
+    return count != nullptr && all != nullptr && std::string_view(count) == all;
+  };
+  const auto suggest = [](const char* name, const char* value) {
+    setenv(name, value, /*replace=*/0);
+  };
+  if (are_equal("OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_SIZE")) {
+    suggest("OMPI_MCA_pml", "ob1");
+    suggest("OMPI_MCA_btl", "self,vader");
+  } else if (are_equal("MPI_LOCALNRANKS", "PMI_SIZE")) {
+    suggest("UCX_TLS", "self,sm");
+    for (const char* name :
+         {"FI_TCP_IFACE", "FI_SOCKETS_IFACE", "MPIR_CVAR_NEMESIS_TCP_NETWORK_IFACE"})
+      suggest(name, "lo");
+  }
+}
+
 void load_mpi() {
   if (dlsym(RTLD_DEFAULT, "MPI_Init") != nullptr) return;
+  keep_to_this_host();
   const std::vector<const char*> names = names_of_launchers_mpi();
   for (const char* name : names) {
     if (dlopen(name, kGlobally | RTLD_NOLOAD) != nullptr) return;

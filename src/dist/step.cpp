@@ -10,18 +10,9 @@
 #include "dist/world.h"
 
 namespace moemesh::dist {
-namespace {
-
-thread_local bool is_unaccompanied = false;
-
-}  // namespace
-
-Unaccompanied::Unaccompanied() { is_unaccompanied = true; }
-Unaccompanied::~Unaccompanied() { is_unaccompanied = false; }
-bool Unaccompanied::holds() { return is_unaccompanied; }
 
 Step::Step(const std::vector<int>& ranks, std::string_view op) : ranks_(ranks), op_(op) {
-  if (ranks.size() < 2 || is_unaccompanied || recorder() != nullptr) return;
+  if (ranks.size() < 2 || recorder() != nullptr) return;
   World& joined = world();
   if (joined.is_led()) fail("{}: rank 0 leads the others, so they make no call of their own", op);
   if (std::ranges::find(ranks, joined.rank()) == ranks.end()) return;

@@ -28,18 +28,6 @@ class Step {
   World* world_ = nullptr;
 };
 
-/// While it lives, this thread's calls neither count as steps nor meet the other ranks. The order
-/// that they belong to (orders.h) carries their errors.
-class Unaccompanied {
- public:
-  Unaccompanied();
-  ~Unaccompanied();
-  Unaccompanied(const Unaccompanied&) = delete;
-  Unaccompanied& operator=(const Unaccompanied&) = delete;
-
-  static bool holds();
-};
-
 /// What tells other ranks of the exception that is being handled in `op`.
 Header header_of_current_exception(std::string_view op);
 

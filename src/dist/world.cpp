@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <optional>
 #include <set>
 #include <utility>
 
@@ -124,13 +125,19 @@ void World::start_being_led() {
   std::vector<int> ranks(size());
   std::iota(ranks.begin(), ranks.end(), 0);
   if (size() > 1) connect("lead", ranks);
+  static_cast<void>(link());
   is_led_ = true;
 }
 
 bool World::leave(double seconds) {
-  const Turn turn(*this);
-  if (!turn) return false;
+  // Another thread may be calling the roll.
+  std::optional<Turn> turn;
+  for (int tries = is_led() ? 500 : 0; !turn.emplace(*this); --tries) {
+    if (tries == 0) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
   fail_for_good("this rank has left the job");
+  peers_[rank()].has_left = true;
   const auto headers = std::make_shared<std::vector<Header>>(size());
   std::vector<Message> sends;
   for (int peer = 0; peer < size(); ++peer) {

@@ -15,11 +15,13 @@
 #include <thread>
 #include <vector>
 
+#include "core/context.h"
 #include "dist/communicator.h"
 #include "dist/header.h"
-#include "dist/residents.h"
 
 namespace moemesh::dist {
+
+class Link;
 
 class World {
  public:
@@ -38,6 +40,9 @@ class World {
   /// From now on rank 0 gives orders (orders.h), and the ranks make no other call together.
   void start_being_led();
   [[nodiscard]] bool is_led() const { return is_led_; }
+  [[nodiscard]] Link& link();
+  /// What rank 0 knows of those that it leads.
+  [[nodiscard]] std::shared_ptr<Resource>& job() { return job_; }
 
   /// Tells the others that this rank is done, so that one that still needs it throws at once.
   /// Returns whether they all said the same within `seconds`.
@@ -45,6 +50,7 @@ class World {
 
  private:
   friend class Collective;
+  friend class Link;
   friend class Order;
   friend class Step;
 
@@ -110,7 +116,8 @@ class World {
   std::atomic<std::thread::id> turn_holder_;
   std::atomic<bool> has_failed_{false};
   std::atomic<bool> is_led_{false};
-  Residents residents_;  // Needs the turn.
+  std::shared_ptr<Link> link_;
+  std::shared_ptr<Resource> job_;
   std::string failure_;  // Written once, before has_failed_.
   // Calls without the turn touch meshes_, and a peer's calls and knows_error, under brief_lock().
   std::vector<std::vector<int>> meshes_;  // the rank lists that connect() has seen
@@ -121,6 +128,12 @@ class World {
 
 /// The world of the calling thread: its in-process one, else the process's, joined on first use.
 World& world();
+
+/// The same if it is led, and otherwise null. This joins nothing.
+World* led_world();
+
+/// If the process has not joined yet, it will do so through this socket (relay.h).
+void join_through(int connection);
 
 /// Makes `world` the calling thread's; null restores the process's.
 void set_thread_world(World* world);

@@ -51,26 +51,24 @@ Estimate traffic_cost(double bytes, double messages, double hops, const Machine&
           .latency = messages * kSecondsPerMessage + hops * machine.latency};
 }
 
-Estimate experts_cost(const ExpertWeights& experts, int64_t top_k, int64_t tokens,
-                      const Shape& mesh, const Roles& roles, const Machine& machine) {
+Estimate share_cost(const ExpertWeights& experts, int64_t top_k, double tokens, int64_t count,
+                    int64_t width, const Machine& machine) {
   // A slot's float32 result is allocated in the cache, written back and read again, and every rank
   // of a tensor-parallel group has all of it.
   constexpr double kSlotBytesPerValue = 12;
-  if (experts.up.numel() == 0 || tokens == 0 || top_k < 1) return {};
-  const Shape share = spmd::box_shape(spmd::box_at(
-      experts.up.shape(), mesh, ffn_placements(experts, roles).first, Shape(mesh.size(), 0)));
+  if (count == 0 || width == 0 || tokens == 0 || top_k < 1) return {};
   const auto all = static_cast<double>(experts.up.size(0));
-  const auto own = static_cast<double>(share[0]);
+  const auto own = static_cast<double>(count);
   const double chosen = std::min(static_cast<double>(top_k), all);
-  const double rows = static_cast<double>(tokens) / ranks_in(Role::Data, roles, mesh);
 
   // A token's experts differ from each other, which evens the counts out.
-  const double mean = rows * chosen * own / all;
+  const double mean = tokens * chosen * own / all;
   const double excess = own == all ? 0 : expected_maximum(mean, all / own) - mean;
   const double slots =
       std::clamp(mean + excess * std::sqrt((all - chosen) / std::max(all - 1, 1.0)),
-                 std::min(rows, 1.0), rows * std::min(chosen, own));
-  const double touched = std::min(own, own * (1 - std::pow(1 - chosen / all, rows)) * slots / mean);
+                 std::min(tokens, 1.0), tokens * std::min(chosen, own));
+  const double touched =
+      std::min(own, own * (1 - std::pow(1 - chosen / all, tokens)) * slots / mean);
 
   double values = 0;
   double bytes = 0;
@@ -79,12 +77,19 @@ Estimate experts_cost(const ExpertWeights& experts, int64_t top_k, int64_t token
     values += static_cast<double>(stack->numel());
     bytes += static_cast<double>(stack->nbytes());
   }
-  const double columns = all * static_cast<double>(experts.up.size(1));
-  const auto width = static_cast<double>(share[1]);
-  Estimate time =
-      work_cost(2 * slots * width * values / columns, touched * width * bytes / columns, machine);
+  const double part = static_cast<double>(width) / (all * static_cast<double>(experts.up.size(1)));
+  Estimate time = work_cost(2 * slots * part * values, touched * part * bytes, machine);
   const auto hidden = static_cast<double>(experts.up.size(2));
   return time += work_cost(0, slots * hidden * kSlotBytesPerValue, machine);
+}
+
+Estimate experts_cost(const ExpertWeights& experts, int64_t top_k, int64_t tokens,
+                      const Shape& mesh, const Roles& roles, const Machine& machine) {
+  if (experts.up.numel() == 0) return {};
+  const Shape share = spmd::box_shape(spmd::box_at(
+      experts.up.shape(), mesh, ffn_placements(experts, roles).first, Shape(mesh.size(), 0)));
+  const double own_tokens = static_cast<double>(tokens) / ranks_in(Role::Data, roles, mesh);
+  return share_cost(experts, top_k, own_tokens, share[0], share[1], machine);
 }
 
 }  // namespace layer

@@ -1,17 +1,20 @@
 #pragma once
 
-#include "layer/plan.h"
+#include <string_view>
+
+#include "lead/cuts.h"
 #include "moemesh/model_plan.h"
 
 namespace moemesh::layer {
 
-/// Of the two dims of ModelPlan::mesh.
-inline Roles serving_roles() { return {Role::Experts, Role::Width}; }
+/// Throws for a name that is no plan.
+bool has_whole_experts(std::string_view plan);
 
-/// The most bytes of weights that travel at once as a model loads.
-inline constexpr int64_t kLoadingBytes = 4 << 20;
+/// The slices' shares of one of a layer's stacks.
+std::vector<lead::Share> cut_stack(const ExpertWeights& experts, Tensor ExpertWeights::*stack,
+                                   bool whole_experts, std::span<const double> portions);
 
-/// plan_model without its warnings about other plans and other numbers of ranks.
-ModelPlan best_plan(const ModelOutline& model, const ModelPlanOptions& options);
+/// The memory of plan_model, without its speeds.
+ModelPlan plan_shares(const ModelOutline& model, const ModelPlanOptions& options);
 
 }  // namespace moemesh::layer

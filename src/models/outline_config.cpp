@@ -79,6 +79,11 @@ class ConfigOutliner {
     if (rows > 0) add_weights(outline_.others, matrix(kind, {rows, columns}));
   }
 
+  void add_repeated(int64_t rows, int64_t columns, MatrixKind kind = MatrixKind::Other) {
+    add(rows, columns, kind);
+    if (rows > 0) add_weights(outline_.repeated, matrix(kind, {rows, columns}));
+  }
+
   void add_network(int64_t width) {
     if (width == 0) return;
     add(family_.gated ? 2 * width : width, hidden_, MatrixKind::Gate);
@@ -119,8 +124,8 @@ class ConfigOutliner {
     const Tensor up = matrix(MatrixKind::Gate, {experts, width, inner});
     outline_.experts.push_back(
         {family_.gated ? up : Tensor(), up, matrix(MatrixKind::Down, {experts, inner, width})});
-    add(experts, hidden_, MatrixKind::Router);
-    add(2 * latent, hidden_);
+    add_repeated(experts, hidden_, MatrixKind::Router);
+    add_repeated(2 * latent, hidden_);
     const int64_t shared =
         size_or({"n_shared_experts", "moe_num_shared_experts", "num_shared_experts"},
                 family_.shared_expert == Presence::Required ? 1 : 0);
@@ -172,7 +177,7 @@ class ConfigOutliner {
     const int64_t value = size({"v_head_dim"});
     const int64_t query_rank = size_or({"q_lora_rank"}, 0);
     const int64_t index = size_or({"index_head_dim"}, 0);
-    add(query_rank + latent + rotary + index, hidden_);
+    add_repeated(query_rank + latent + rotary + index, hidden_);
     add(heads * (key + rotary) + size_or({"index_n_heads"}, 0) * index,
         query_rank > 0 ? query_rank : hidden_);
     add(heads * (key + value), latent);

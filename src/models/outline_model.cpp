@@ -95,7 +95,9 @@ class GgufOutliner {
       const gguf::Name name = gguf::Name::read(info->name);
       const gguf::FfnStems* network = name.stacked_network();
       if (info->shape.size() != 3 || !name.is_of_experts()) {
-        add_weights(outline_.others, outline(*info, kind_of(name)));
+        const Tensor weights = outline(*info, kind_of(name));
+        add_weights(outline_.others, weights);
+        if (name.role() == MOEMESH_ROLE_AS_NEEDED) add_weights(outline_.repeated, weights);
       } else if (network == nullptr) {
         outline_.experts.push_back({.up = outline(*info, kind_of(name))});
       } else if (name.stem == network->down) {
@@ -145,6 +147,7 @@ ModelOutline outline_of_safetensors(const ModelFiles& model) {
     outline.others.bytes -= gate.nbytes() + up.nbytes() + down.nbytes();
   }
   outline.others.bytes = std::max<int64_t>(outline.others.bytes, 0);
+  outline.repeated.bytes = std::min(outline.repeated.bytes, outline.others.bytes);
   return outline;
 }
 

@@ -9,7 +9,10 @@
 namespace moemesh::program {
 namespace {
 
-constexpr int kArenaSpace = -2;
+int slice_of(const Node& node) { return std::max(node.slice, 0); }
+
+/// Beside the numbers of buffers.
+int arena_space(int slice) { return -2 - slice; }
 
 /// Hands out the lowest offset that fits.
 class Blocks {
@@ -96,27 +99,32 @@ Arena::Arena(const Program& program, std::vector<int64_t> node_bytes)
   }
   for_each_result(program, use(kForEver));
 
-  Blocks blocks;
+  int slices = 1;
+  for (const Node& node : program.nodes) slices = std::max(slices, node.slice + 1);
+  for (const Buffer& buffer : program.buffers) slices = std::max(slices, buffer.slice + 1);
+  std::vector<Blocks> all(slices);
   for (int number = 0; number < std::ssize(program.nodes); ++number) {
     const Node& node = program.nodes[number];
-    blocks.start(number);
+    for (Blocks& each : all) each.start(number);
+    Blocks& blocks = all[slice_of(node)];
     for_each_view_of(node.outputs, [&](const Value& view) {
       const Buffer& buffer = program.buffers[view.buffer];
       if (buffer.kind != Buffer::Kind::Made || last_use[view.buffer] == kForEver) return;
       if (buffer_offsets[view.buffer] == kOutside)
-        buffer_offsets[view.buffer] = blocks.take(buffer.end);
+        buffer_offsets[view.buffer] = all[buffer.slice].take(buffer.end);
     });
     workspace_offsets[number] = blocks.take(workspace_bytes[number]);
     blocks.give_back(workspace_offsets[number], workspace_bytes[number], number);
     const auto release = [&](const Value& view) {
       if (last_use[view.buffer] != number || buffer_offsets[view.buffer] == kOutside) return;
       last_use[view.buffer] = kNone;
-      blocks.give_back(buffer_offsets[view.buffer], program.buffers[view.buffer].end, number);
+      const Buffer& buffer = program.buffers[view.buffer];
+      all[buffer.slice].give_back(buffer_offsets[view.buffer], buffer.end, number);
     };
     for_each_view_of(node.inputs, release);
     for_each_view_of(node.outputs, release);
   }
-  bytes = blocks.peak();
+  for (const Blocks& each : all) bytes.push_back(each.peak());
 }
 
 std::vector<int> Order::needs_of(int node) {
@@ -128,14 +136,16 @@ std::vector<int> Order::needs_of(int node) {
       const int64_t offset = arena_.buffer_offsets[view.buffer];
       extents.push_back(offset == Arena::kOutside
                             ? own
-                            : Extent{kArenaSpace, offset + own.begin, offset + own.end});
+                            : Extent{arena_space(program_.buffers[view.buffer].slice),
+                                     offset + own.begin, offset + own.end});
     });
     return extents;
   };
   const std::vector<Extent> reads = extents_of(program_.nodes[node].inputs);
   std::vector<Extent> writes = extents_of(program_.nodes[node].outputs);
   const int64_t workspace = arena_.workspace_offsets[node];
-  writes.push_back({kArenaSpace, workspace, workspace + arena_.workspace_bytes[node]});
+  writes.push_back({arena_space(slice_of(program_.nodes[node])), workspace,
+                    workspace + arena_.workspace_bytes[node]});
 
   std::vector<int> needs;
   const auto wait_for = [&](const std::vector<Access>& earlier, const Extent& extent) {

@@ -50,7 +50,8 @@ class Sharing {
   std::span<const Alias> aliases_;
 };
 
-/// One block of memory holds the staged nodes' workspaces and the buffers that only those use.
+/// For each slice, one block of memory holds the staged nodes' workspaces and the buffers that only
+/// those use.
 struct Arena {
   static constexpr int64_t kOutside = -1;
 
@@ -58,7 +59,7 @@ struct Arena {
   /// Memory is used again once its last reader has ended.
   Arena(const Program& program, std::vector<int64_t> node_bytes);
 
-  int64_t bytes = 0;
+  std::vector<int64_t> bytes;
   std::vector<int64_t> buffer_offsets;
   std::vector<int64_t> workspace_offsets;  ///< for each node
   std::vector<int64_t> workspace_bytes;

@@ -34,6 +34,7 @@ struct Buffer {
   int64_t end = 0;
   int may_view = kNone;              ///< What a received one may turn out to be a part of.
   std::string_view written_as = {};  ///< The `out` as which a node writes in place to a given one.
+  int slice = 0;                     ///< The one of this process in whose memory it is made.
 };
 
 /// A view of a buffer, a list of such views, or nothing. Views cost nothing when a program runs.
@@ -109,9 +110,38 @@ struct Reshard {
   bool dequantizes = false;
 };
 
+// The next four are for a program that has been cut into slices.
+
+/// Copies runs of bytes, counted from the first of its input and of its output.
+struct Move {
+  struct Run {
+    int64_t from;
+    int64_t to;
+    int64_t count;
+  };
+  std::vector<Run> runs;
+};
+
+/// Adds up contiguous floats in the order of the inputs. With none it gives zeros.
+struct Sum {};
+
+/// Counts ids among a range of the experts. The others become -1.
+struct Renumber {
+  int64_t experts;
+  int64_t begin;
+  int64_t end;
+};
+
+/// Sends each input's bytes to a rank, and receives the first outputs. All of a program's exchanges
+/// write one more output, which keeps them in order.
+struct Exchange {
+  std::vector<int> to;
+  std::vector<int> from;
+};
+
 struct Node {  // NOLINT(bugprone-exception-escape): a move copies Dims, and is not noexcept.
   std::string_view name;  ///< A literal: the op that it is, or serves.
-  std::variant<Compute, Copy, Settle, Choose, Join, Reshard> work;
+  std::variant<Compute, Copy, Settle, Choose, Join, Reshard, Move, Sum, Renumber, Exchange> work;
   std::vector<Value> inputs;
   std::vector<Value> outputs;
   /// Whether it runs as stages of a parallel region. The others run whole on the calling thread.
@@ -121,6 +151,7 @@ struct Node {  // NOLINT(bugprone-exception-escape): a move copies Dims, and is 
   /// The inputs whose strides may change a bit of the result, as a mask.
   uint32_t stride_bound_inputs = 0;
   Value same_as = {};  ///< A view of an input that has the values of the one output.
+  int slice = kNone;   ///< The one of this process whose workers run it, if not any.
 };
 
 struct Result {

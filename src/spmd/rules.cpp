@@ -121,6 +121,12 @@ Signature add(const Tensor& x, const Tensor& y) {
   return signature;
 }
 
+Signature multiply(const Tensor& x, const Tensor& y) {
+  Signature signature = binary(x, y);
+  signature.factors = {0, 1};
+  return signature;
+}
+
 Signature swiglu(const Tensor& gate, const Tensor& up) { return binary(gate, up); }
 
 Signature softmax(const Tensor& x, int64_t axis) { return along_axis(x, axis, 1); }
@@ -242,7 +248,9 @@ Signature causal_conv() { return {.inputs = {"..c", "c", ".c"}, .outputs = {"..c
 /// The rows of a state are independent, so ranks may split them where they cannot split heads.
 Signature gated_delta_net(const Tensor& q, const Tensor& v, bool tiled) {
   if (tiled && q.size(2) != 1 && q.size(2) != v.size(2)) {
-    return {.inputs = {"", "", "...v", "", "", "..v"}, .outputs = {"...v", "..v"}};
+    return {.inputs = {"..h", "..h", "..hv", "..h", "..h", ".hv"},
+            .outputs = {"..hv", ".hv"},
+            .tiles = {'h', q.size(2), {0, 1}}};
   }
   return in_groups(
       {.inputs = {"..h", "..h", "..hv", "..h", "..h", ".hv"}, .outputs = {"..hv", ".hv"}},

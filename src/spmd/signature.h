@@ -27,6 +27,10 @@ struct Signature {
   /// round each term to 16 or 8 bits.
   std::vector<std::vector<int>> linear{};
 
+  /// Inputs in each of which the op is linear while the others are finite. A DistTensor must be
+  /// right for any values, but a model whose gate is infinite has failed anyway.
+  std::vector<int> factors{};
+
   /// Inputs that only give a gradient its shape. They stay as they come, whatever their letters.
   std::vector<int> unread{};
 
@@ -63,6 +67,15 @@ struct Signature {
     }
   };
   Group group{kWhole, 1, {}};
+
+  /// Along this letter, the listed inputs repeat after `period` indices, as Qwen3.5's heads of keys
+  /// do. No Shard can follow that, so only slices cut it.
+  struct Tiles {
+    char letter;
+    int64_t period;
+    std::vector<int> inputs;
+  };
+  Tiles tiles{kWhole, 1, {}};
 
   /// A letter that leads a run of dims which a reshape regroups, with the values that one of its
   /// indices spans before and after: in the last input, and in the output.

@@ -155,6 +155,10 @@ TieBreak cost_tie_break() {
 Layouts infer_layouts(const Problem& problem, TieBreak tie_break) {
   Problem resolved = problem;
   resolved.signature = resolved_signature(problem);
+  for (auto* tensors : {&resolved.signature.inputs, &resolved.signature.outputs}) {
+    for (std::string& letters : *tensors)
+      std::ranges::replace(letters, problem.signature.tiles.letter, kWhole);
+  }
   Layouts layouts = read_layouts(resolved, choose_strategies(resolved, tie_break));
   if (problem.signature.chooses) {
     layouts.choice_dims = dims_with_copies(problem.mesh, layouts.outputs.front());

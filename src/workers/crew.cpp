@@ -12,27 +12,36 @@
 
 namespace moemesh::workers {
 
-std::byte* Crew::arena(int64_t bytes) {
+const Arenas& Crew::arenas(std::span<const int64_t> bytes) {
   // Untouched pages cost nothing, and the slack serves a few more tokens too.
   constexpr int64_t kStepBytes = 1 << 20;
-  if (bytes > arena_bytes_) {
-    // The old one goes first, so that the two are never held together.
-    arena_ = nullptr;
-    arena_bytes_ = -1;
-    arena_ = allocate_host(round_up(bytes + 1, kStepBytes), "scratch memory");
-    arena_bytes_ = round_up(bytes + 1, kStepBytes);
+  if (arenas_.size() < bytes.size()) {
+    arenas_.clear();
+    arenas_.resize(bytes.size());
   }
+  for (int slice = 0; slice < std::ssize(bytes); ++slice) {
+    Arena& arena = arenas_[slice];
+    if (bytes[slice] > arena.bytes) {
+      // The old one goes first, so that the two are never held together.
+      arena = {};
+      const int64_t room = round_up(bytes[slice] + 1, kStepBytes);
+      arena = {arenas_.size() > 1 ? map_pages_for(slice, room, "scratch memory")
+                                  : allocate_host(room, "scratch memory"),
+               room};
+    }
 #ifdef __SANITIZE_ADDRESS__
-  ASAN_UNPOISON_MEMORY_REGION(arena_.get(), bytes);
-  ASAN_POISON_MEMORY_REGION(arena_.get() + bytes, std::min<int64_t>(arena_bytes_ - bytes, 4096));
+    ASAN_UNPOISON_MEMORY_REGION(arena.memory.get(), bytes[slice]);
+    ASAN_POISON_MEMORY_REGION(arena.memory.get() + bytes[slice],
+                              std::min<int64_t>(arena.bytes - bytes[slice], 4096));
 #endif
-  return arena_.get();
+  }
+  return arenas_;
 }
 
 void Crew::trim() noexcept {
-  if (arena_bytes_ <= kMostKeptBytes) return;
-  arena_ = nullptr;
-  arena_bytes_ = -1;
+  for (Arena& arena : arenas_) {
+    if (arena.bytes > kMostKeptBytes) arena = {};
+  }
 }
 
 void Crew::open(int threads) {

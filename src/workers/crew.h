@@ -3,6 +3,7 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "core/context.h"
@@ -10,11 +11,18 @@
 
 namespace moemesh::workers {
 
-/// The memory that a context keeps for its runs: one arena, and a seat for each worker.
+struct Arena {
+  std::shared_ptr<std::byte> memory;
+  int64_t bytes = -1;
+};
+using Arenas = std::vector<Arena>;
+
+/// The memory that a context keeps for its runs: an arena for each slice, and a seat for each
+/// worker.
 class Crew : public Resource {
  public:
   /// At least this large, with nothing kept from earlier runs.
-  std::byte* arena(int64_t bytes);
+  const Arenas& arenas(std::span<const int64_t> bytes);
 
   /// Starts a run. All seats are free until it ends.
   void open(int threads);
@@ -34,8 +42,7 @@ class Crew : public Resource {
     Scratch scratch;
   };
 
-  std::shared_ptr<std::byte> arena_;
-  int64_t arena_bytes_ = -1;
+  Arenas arenas_;
   std::vector<Seat> seats_;
   bool has_new_seats_ = false;
 };

@@ -6,6 +6,8 @@
 #include <thread>
 
 #include "core/check.h"
+#include "core/topology.h"
+#include "workers/seats.h"
 #include "workers/thread_pool.h"
 
 namespace moemesh::workers {
@@ -46,17 +48,21 @@ void Worker::wait_until_zero(const std::atomic<int>& unfinished) const {
 }
 
 /// The worker that meets a stage's last need lists it as ready, or runs it alone if it is brief.
-/// All workers go down that list, and take tasks until a stage has no more.
+/// The workers of its slice go down that list, and take tasks until a stage has no more.
 class Region::SharedRun final : public SharedWork {
  public:
-  SharedRun(Region& region, Crew& crew) : region_(region), crew_(crew) {
+  SharedRun(Region& region, Crew& crew, int threads)
+      : region_(region), crew_(crew), threads_(threads) {
     std::fegetenv(&float_mode_);
     int last_stages = 0;
     for (int stage = 0; stage < region.size(); ++stage) {
       const Links& links = region.links_[stage];
       region.progress_[stage].unmet_needs.store(links.needs, std::memory_order_relaxed);
-      region.ready_[stage].store(kNoStage, std::memory_order_relaxed);
       last_stages += links.needed_by.empty() ? 1 : 0;
+    }
+    for (Lane& lane : region.lanes_) {
+      for (std::atomic<int>& place : lane.ready) place.store(kNoStage, std::memory_order_relaxed);
+      lane.listed.store(0, std::memory_order_relaxed);
     }
     unfinished_last_stages_.store(last_stages, std::memory_order_relaxed);
   }
@@ -67,6 +73,12 @@ class Region::SharedRun final : public SharedWork {
     if (seat < 0) return false;
     const FloatMode mode(is_caller ? nullptr : &float_mode_);
     Visit visit{Worker(seat, crew_.scratch(seat), is_caller ? check_ : nullptr, &has_failed_)};
+    if (region_.lanes_.size() > 1) {
+      const int slice = slice_of_seat(seat, threads_);
+      run_on_slice(slice, /*stays=*/!is_caller);
+      if (slice + 1 < std::ssize(region_.lanes_)) visit.lane = slice + 1;
+    }
+    if (visit.lane > 0) ++region_.lanes_[visit.lane].workers;
     try {
       take_tasks(visit, most_tasks);
     } catch (...) {
@@ -75,6 +87,7 @@ class Region::SharedRun final : public SharedWork {
         failed_op_ = visit.op;
       }
     }
+    if (visit.lane > 0) --region_.lanes_[visit.lane].workers;
     crew_.leave_seat(seat);
     return !is_over();
   }
@@ -90,6 +103,9 @@ class Region::SharedRun final : public SharedWork {
     Worker worker;
     std::string_view op = {};
     int first_kept = kNoStage;
+    int lane = 0;
+    bool has_taken_over = false;
+    SmallVector<int, 9> places = {};  // how far it has come in each lane
   };
 
   [[nodiscard]] bool is_over() const { return has_failed_ || unfinished_last_stages_ == 0; }
@@ -100,9 +116,10 @@ class Region::SharedRun final : public SharedWork {
         if (region_.links_[stage].needs == 0) start(visit, stage);
       }
     }
-    for (int place = 0; most_tasks > 0; ++place) {
+    for (size_t lane = 0; lane < region_.lanes_.size(); ++lane) visit.places.push_back(0);
+    while (most_tasks > 0) {
       run_kept(visit);
-      const int stage = wait_for_ready(visit.worker, place);
+      const int stage = wait_for_ready(visit);
       if (stage == kNoStage) return;
       Progress& progress = region_.progress_[stage];
       visit.op = region_.stages_[stage].op;
@@ -121,10 +138,28 @@ class Region::SharedRun final : public SharedWork {
   }
 
   /// None once the run is over.
-  [[nodiscard]] int wait_for_ready(const Worker& worker, int place) const {
-    for (unsigned round = 0; place < region_.size() && !is_over(); ++round) {
-      if (const int stage = region_.ready_[place]; stage != kNoStage) return stage;
-      worker.poll();
+  [[nodiscard]] int wait_for_ready(Visit& visit) const {
+    // A slice's own workers are usually a moment away, and its memory is slow for others.
+    constexpr unsigned kRoundsBeforeTakingOver = 256;
+    const auto next_in = [&](int lane) {
+      const Lane& list = region_.lanes_[lane];
+      const int stage =
+          visit.places[lane] < list.stages ? list.ready[visit.places[lane]].load() : kNoStage;
+      if (stage != kNoStage) ++visit.places[lane];
+      return stage;
+    };
+    const int lanes = static_cast<int>(region_.lanes_.size());
+    for (unsigned round = 0; !is_over(); ++round) {
+      if (const int stage = next_in(visit.lane); stage != kNoStage) return stage;
+      const bool takes_over = visit.has_taken_over || round >= kRoundsBeforeTakingOver;
+      for (int lane = 0; lane < (takes_over ? lanes : 1); ++lane) {
+        const int stage =
+            lane == visit.lane || region_.lanes_[lane].workers > 0 ? kNoStage : next_in(lane);
+        if (stage == kNoStage) continue;
+        visit.has_taken_over |= lane > 0;
+        return stage;
+      }
+      visit.worker.poll();
       relax(round);
     }
     return kNoStage;
@@ -134,13 +169,15 @@ class Region::SharedRun final : public SharedWork {
     const Tasks& tasks = region_.stages_[stage].tasks;
     Progress& progress = region_.progress_[stage];
     progress.tasks = count_of(tasks);
-    if (tasks.are_brief || progress.tasks == 0) {
+    const int lane = region_.stages_[stage].slice + 1;
+    if (progress.tasks == 0 || (tasks.are_brief && (lane == 0 || lane == visit.lane))) {
       progress.next_kept = std::exchange(visit.first_kept, stage);
       return;
     }
     progress.next_task.store(0, std::memory_order_relaxed);
     progress.unfinished_tasks.store(progress.tasks, std::memory_order_relaxed);
-    region_.ready_[listed_++].store(stage, std::memory_order_release);
+    Lane& list = region_.lanes_[lane];
+    list.ready[list.listed++].store(stage, std::memory_order_release);
   }
 
   void finish(Visit& visit, int stage) {
@@ -168,6 +205,7 @@ class Region::SharedRun final : public SharedWork {
 
   Region& region_;
   Crew& crew_;
+  int threads_;
   const std::function<void()>* check_ = interrupt_check();
   std::thread::id caller_ = std::this_thread::get_id();
   std::fenv_t float_mode_{};
@@ -176,11 +214,14 @@ class Region::SharedRun final : public SharedWork {
   std::atomic<bool> has_failed_{false};
   std::atomic<int> unfinished_last_stages_{0};
   alignas(64) std::atomic<bool> has_started_{false};
-  std::atomic<int> listed_{0};
 };
 
 int Region::add(Stage stage, const std::vector<int>& needs) {
   if (!stage.tasks.are_brief) width_ = std::max(width_, stage.tasks.most);
+  while (stage.slice + 1 >= std::ssize(lanes_)) lanes_.emplace_back();
+  ++lanes_[stage.slice + 1].stages;
+  // A seat's number says which slice it serves, so all must be taken.
+  if (stage.slice > 0) width_ = kMostThreads;
   for (const int earlier : needs) links_[earlier].needed_by.push_back(size());
   links_.push_back({static_cast<int>(needs.size()), {}});
   stages_.push_back(std::move(stage));
@@ -192,7 +233,7 @@ void Region::run_alone(Crew& crew) const {
   size_t number = 0;
   try {
     for (; number < stages_.size(); ++number) {
-      const auto& [tasks, run, op] = stages_[number];
+      const auto& [tasks, run, op, slice] = stages_[number];
       if (number % kBriefStagesBetweenPolls == 0) worker.poll();
       for (int64_t task = 0, count = count_of(tasks); task < count; ++task) {
         if (!tasks.are_brief) worker.poll();
@@ -212,12 +253,12 @@ void Region::run(Crew& crew, const Settings& settings) {
     return crew.even_out(1);
   }
   if (progress_.size() != stages_.size()) {
-    ready_ = std::vector<std::atomic<int>>(stages_.size());
+    for (Lane& lane : lanes_) lane.ready = std::vector<std::atomic<int>>(lane.stages);
     progress_ = std::vector<Progress>(stages_.size());
   }
   // The others may do all the tasks before the caller gets to ask.
   Worker(0, crew.scratch(0), interrupt_check(), nullptr).poll();
-  SharedRun shared(*this, crew);
+  SharedRun shared(*this, crew, settings.threads);
   share_out(shared, workers, settings);
   shared.work(SharedWork::kAll);
   crew.even_out(settings.threads);

@@ -3,6 +3,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <string_view>
@@ -28,6 +29,8 @@ struct Stage {
   /// Tasks start in order, and a worker ends one before it starts another.
   std::function<void(int64_t task, Worker& worker)> run;
   std::string_view op = {};  ///< A literal, for errors.
+  /// The slice whose workers run it, unless it has none. Negative for any worker.
+  int slice = -1;
 };
 
 /// Stages that run in one visit of the threads. Each starts when the stages that it needs have
@@ -56,13 +59,21 @@ class Region {
     int next_kept;  // in the list of the worker that runs it alone
   };
 
+  /// The shared stages of one slice, in the order of becoming ready.
+  struct Lane {
+    int stages = 0;
+    std::vector<std::atomic<int>> ready;
+    alignas(64) std::atomic<int> listed{0};
+    alignas(64) std::atomic<int> workers{0};
+  };
+
   void run_alone(Crew& crew) const;
 
   std::vector<Stage> stages_;
   std::vector<Links> links_;
   int64_t width_ = 1;  // the most tasks that a stage shares out
   std::vector<Progress> progress_;
-  std::vector<std::atomic<int>> ready_;  // the shared stages, in the order of becoming ready
+  std::deque<Lane> lanes_ = std::deque<Lane>(1);  // for any worker, and then for each slice
 };
 
 /// Runs one stage now, for work on weights that is no part of a program.

@@ -14,6 +14,8 @@ namespace moemesh::llama::ggml {
   F(Context*, init, InitParams)                                                               \
   F(void, free, Context*)                                                                     \
   F(size_t, tensor_overhead)                                                                  \
+  F(Tensor*, get_first_tensor, Context*)                                                      \
+  F(Tensor*, get_next_tensor, Context*, Tensor*)                                              \
   F(size_t, nbytes, const Tensor*)                                                            \
   F(size_t, row_size, int32_t, int64_t)                                                       \
   F(bool, is_contiguous, const Tensor*)                                                       \
@@ -38,6 +40,7 @@ namespace moemesh::llama::ggml {
   F(size_t, backend_dev_count)                                                                \
   F(Device*, backend_dev_get, size_t)                                                         \
   F(int, backend_dev_type, Device*)                                                           \
+  F(void, backend_dev_memory, Device*, size_t*, size_t*)                                      \
   F(Registry*, backend_dev_backend_reg, Device*)                                              \
   F(Backend*, backend_dev_init, Device*, const char*)                                         \
   F(BufferType*, backend_dev_buffer_type, Device*)                                            \

@@ -102,6 +102,7 @@ DeviceSlots probe_device_slots() {
   const Tensor* tensor = new_tensor_2d(context.get(), kFloat32, 1, 1);
   Graph* graph = new_graph_custom(context.get(), 1, false);
   const char* text = "";
+  std::array<size_t, 2> memory{};
   probed.answer = 0;
   return {
       {word_of("graph_compute", backend_graph_compute_async, backend, graph)},
@@ -110,6 +111,7 @@ DeviceSlots probe_device_slots() {
       {word_of("supports_op", backend_dev_supports_op, device, tensor)},
       {word_of("supports_buft", backend_dev_supports_buft, device, backend_cpu_buffer_type())},
       {word_of("offload_op", backend_dev_offload_op, device, tensor)},
+      {word_of("get_memory", backend_dev_memory, device, memory.data(), &memory[1])},
       {word_of("get_proc_address", backend_reg_get_proc_address,
                reinterpret_cast<Registry*>(fake.data()), text)},
       {word_of("alloc_buffer", backend_buft_alloc_buffer,

@@ -28,6 +28,7 @@ struct DeviceSlots {
   Slot<Device, bool (*)(Device*, const Tensor*)> supports_op;
   Slot<Device, bool (*)(Device*, BufferType*)> supports_buft;
   Slot<Device, bool (*)(Device*, const Tensor*)> offload_op;
+  Slot<Device, void (*)(Device*, size_t*, size_t*)> get_memory;
   Slot<Registry, void* (*)(Registry*, const char*)> get_proc_address;
   Slot<BufferType, Buffer* (*)(BufferType*, size_t)> alloc_buffer;
   Slot<Buffer, void (*)(Buffer*)> free_buffer;

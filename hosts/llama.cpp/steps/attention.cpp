@@ -91,7 +91,7 @@ class RopeNode {
     const Calls::Array rates = calls.constant(frequencies, {pairs()});
     Calls::Array divided = rates;
     if (const Tensor* divisors = node_.src[2]) {
-      divided = calls.constant(frequencies, {pairs()});
+      divided = calls.scratch({pairs()});
       calls.call(MOEMESH_PLAIN_OP(divide), divided, rates,
                  calls.array(*divisors, array_at(*divisors, 0, {pairs()})));
     }

@@ -20,16 +20,13 @@ bool clamps(const Tensor* node, float lowest, float highest) {
   return is(node, Op::Clamp) && node->real(0) == lowest && node->real(1) == highest;
 }
 
-/// One call needs all of its weights here, or all cut alike over the ranks.
-bool lie_together(const ExpertLayer& layer) {
-  const Packed* down = weight_store().state_of(*layer.down.weights).packed;
+/// A fused gate and up that were loaded onto the ranks are two stacks there.
+bool can_take_rows(const ExpertLayer& layer) {
   return std::ranges::all_of(
-      std::array{&layer.gate, &layer.up, &layer.down}, [&](const Projection* part) {
-        if (part->weights == nullptr) return true;
-        const Packed* packed = weight_store().state_of(*part->weights).packed;
-        if (packed == nullptr || !packed->is_spread()) return down == nullptr || !down->is_spread();
-        return packed->network() == layer.down.weights &&
-               packed->has_halves() == (part->rows != part->weights->ne[1]);
+      std::array{&layer.gate, &layer.up, &layer.down}, [](const Projection* part) {
+        const Packed* packed =
+            part->weights == nullptr ? nullptr : weight_store().state_of(*part->weights).packed;
+        return packed == nullptr || !packed->has_halves() || part->rows != part->weights->ne[1];
       });
 }
 
@@ -44,7 +41,7 @@ class Matcher {
     Tensor* node = last != nullptr ? projection(last, layer_.down) : nullptr;
     if (node != nullptr) node = activation(node);
     if (node != nullptr && weighting == Weighting::Input) node = weighted_input(node);
-    if (node == nullptr || node->ne[1] != 1 || !lie_together(layer_)) return std::nullopt;
+    if (node == nullptr || node->ne[1] != 1 || !can_take_rows(layer_)) return std::nullopt;
     layer_.x = node;
     return with_taken(step_of_layer(layer_, result));
   }

@@ -1,6 +1,7 @@
 // Arithmetic, norms and copies.
 #include <algorithm>
 
+#include "../caches.h"
 #include "matchers.h"
 
 namespace moemesh::llama {
@@ -151,12 +152,10 @@ std::optional<Step> match_get_rows(const Tensor& node) {
 }
 
 std::optional<Step> match_set_rows(const Tensor& node) {
-  // Our other encoders search for the best scale, which takes too long here.
-  constexpr std::array kTypes = {ggml::kFloat32, ggml::kFloat16, ggml::kBFloat16, ggml::kQ8_0};
   // Without flash attention, values are stored one by one.
   constexpr int64_t kLeastRow = 32;
-  if (std::ranges::count(kTypes, node.type) == 0 || !is_float(node.src[0]) ||
-      node.ne[0] < kLeastRow || !is_list_of_rows(node, *node.src[1])) {
+  if (!can_set_rows(node.type) || !is_float(node.src[0]) || node.ne[0] < kLeastRow ||
+      !is_list_of_rows(node, *node.src[1])) {
     return std::nullopt;
   }
   return Step{{&node}, [&node](Calls& calls) {

@@ -1,18 +1,9 @@
 // The calls that multiply by weights.
-#include "../buffers.h"
 #include "../weight_store.h"
 #include "experts.h"
 
 namespace moemesh::llama {
 namespace {
-
-/// Spares the other ranks a copy of a model's bias at each call.
-void keep_on_ranks(const Tensor& bias, const Tensor& weights) {
-  const Packed* stack = weight_store().state_of(weights).packed;
-  if (stack == nullptr || !stack->is_spread() || bias.op != 0 || !is_model_weight(bias)) return;
-  check(
-      moemesh_weights_keep(stack->weights(), bias.data, static_cast<int64_t>(ggml::nbytes(&bias))));
-}
 
 /// One projection's operands, each of which is null if the model has none.
 struct ProjectionOperands {
@@ -21,7 +12,6 @@ struct ProjectionOperands {
     weights = calls.weights(*projection.weights, projection.first_row, projection.rows);
     if (projection.scale != nullptr) scale = calls.array(*projection.scale, {1});
     if (projection.bias == nullptr) return;
-    keep_on_ranks(*projection.bias, *projection.weights);
     moemesh_array part = array_of(*projection.bias, {1, 0});
     part.data = static_cast<char*>(part.data) + projection.first_row * part.strides[1];
     part.shape[1] = projection.rows;

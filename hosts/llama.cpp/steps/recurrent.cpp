@@ -188,9 +188,7 @@ std::optional<Step> match_convolution(const Tensor& node) {
                 const int64_t kept = node.src[1]->ne[0] - 1;
                 moemesh_array part = array_of(both, {2, 1, 0});
                 part.shape[2] = kept;
-                const Calls::Array state =
-                    calls.constant(std::vector<float>(node.ne[2] * node.ne[0] * kept),
-                                   {node.ne[2], node.ne[0], kept});
+                const Calls::Array state = calls.scratch({node.ne[2], node.ne[0], kept});
                 calls.call(MOEMESH_PLAIN_OP(copy), state, calls.array(both, part));
                 part = array_of(both, {2, 0, 1});
                 part.data = static_cast<char*>(part.data) + kept * both.nb[0];

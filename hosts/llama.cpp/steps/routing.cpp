@@ -32,7 +32,7 @@ class Router {
       return std::nullopt;
     }
     const Tensor* scores = take(node);
-    if (scores == nullptr || ranked_scores(whole_of(ranking->src[0]), scores) != scores)
+    if (scores == nullptr || ranked_scores(best_groups(*ranking->src[0], top_k), scores) != scores)
       return std::nullopt;
     const Tensor* product = logits_of(scores, has_late_softmax);
     if (product == nullptr || !is_floats(product, ranking->ne[0], tokens, 1)) return std::nullopt;
@@ -48,9 +48,13 @@ class Router {
  private:
   static bool is_softmax(const Tensor* node) { return is(node, Op::Softmax) && node->real(0) == 1; }
 
-  static bool has_only_its_best_read(const Tensor& ranking, const Tensor& ids, const Uses& uses) {
+  static bool views_the_best(const Tensor& ranking, const Tensor& ids) {
     constexpr int32_t kDescending = 1;
-    return ranking.params[0] == kDescending && ids.view_offs == 0 && ids.nb[1] == ranking.nb[1] &&
+    return ranking.params[0] == kDescending && ids.view_offs == 0 && ids.nb == ranking.nb;
+  }
+
+  static bool has_only_its_best_read(const Tensor& ranking, const Tensor& ids, const Uses& uses) {
+    return views_the_best(ranking, ids) &&
            std::ranges::all_of(uses.of(ranking),
                                [&](const Uses::Use& use) { return use.source == &ids; });
   }
@@ -64,6 +68,45 @@ class Router {
     return whole_of(node->src[0]);
   }
 
+  /// The first places of a descending ARGSORT. Returns what that ranks.
+  const Tensor* best_of(const Tensor* ids) {
+    const Tensor* ranking = ids->view_src;
+    if (!is(ranking, Op::Argsort) || !views_the_best(*ranking, *ids)) return nullptr;
+    taken_.push_back(ranking);
+    return ranking->src[0];
+  }
+
+  /// DeepSeek-V3 keeps the groups whose two best scores have the largest sums. The scores of the
+  /// others are minus infinity.
+  const Tensor* best_groups(const Tensor& ranked, int64_t top_k) {
+    const Tensor* fill = whole_of(&ranked);
+    if (!is(fill, Op::Fill)) return fill;
+    const Tensor* masked = ranked.src[0];
+    if (!is(masked, Op::SetRows) || fill->real(0) != -INFINITY || !is(masked->src[0], Op::GetRows))
+      return nullptr;
+    const Tensor* groups = take(fill) != nullptr ? fill->src[0] : nullptr;
+    const Tensor* kept = masked->src[1];
+    const auto [size, count, tokens, ones] = fill->ne;
+    taken_.insert(taken_.end(), {masked, masked->src[0]});
+    if (groups == nullptr || masked->src[0]->src[0] != groups || masked->src[0]->src[1] != kept ||
+        size * count != ranked.ne[0] || kept->ne[0] * size < top_k) {
+      return nullptr;
+    }
+    const Tensor* sums = best_of(kept);
+    if (sums == nullptr || !is_floats(sums, count, tokens, 1) || !is(whole_of(sums), Op::SumRows))
+      return nullptr;
+    const Tensor* pairs = take(whole_of(sums));
+    if (!is(pairs, Op::GetRows) || pairs->ne != std::array<int64_t, 4>{1, 2, count, tokens} ||
+        whole_of(sums)->src[0]->ne[0] != 2 || pairs->src[0]->ne[1] != size ||
+        take(pairs) != whole_of(groups) || best_of(pairs->src[1]) != groups) {
+      return nullptr;
+    }
+    options_.groups = count;
+    options_.top_groups = kept->ne[0];
+    options_.group_score = MOEMESH_GROUP_SCORE_TOP2;
+    return whole_of(groups);
+  }
+
   const Tensor* ranked_scores(const Tensor* ranked, const Tensor* scores) {
     if (ranked == scores || !adds_bias(ranked)) return ranked;
     select_bias_ = ranked->src[1];
@@ -72,7 +115,8 @@ class Router {
 
   /// Returns their product.
   const Tensor* logits_of(const Tensor* node, bool are_logits) {
-    if (are_logits ? select_bias_ != nullptr : !is_softmax(node) && !is(node, Op::Sigmoid))
+    if (are_logits ? select_bias_ != nullptr || options_.groups > 1
+                   : !is_softmax(node) && !is(node, Op::Sigmoid))
       return nullptr;
     const auto shape = node->ne;
     if (!are_logits) {
@@ -92,7 +136,8 @@ class Router {
   bool is_plain_sum(const Tensor& divisor, const Tensor& chosen, const Tensor& ranking) {
     const double least_sum = static_cast<double>(chosen.ne[1]) / static_cast<double>(ranking.ne[0]);
     if (!is(&divisor, Op::Clamp) || options_.score != MOEMESH_SCORE_SOFTMAX ||
-        select_bias_ != nullptr || !(divisor.real(0) < least_sum / 2 && divisor.real(1) > 2)) {
+        select_bias_ != nullptr || options_.groups > 1 ||
+        !(divisor.real(0) < least_sum / 2 && divisor.real(1) > 2)) {
       return false;
     }
     const Tensor* sum = take(&divisor);

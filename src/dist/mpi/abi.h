@@ -46,7 +46,6 @@ MOEMESH_HANDLE(MPI_SUM, 0x58000003, ompi_mpi_op_sum)
 
 inline constexpr int MPI_SUCCESS = 0;
 inline constexpr int MPI_THREAD_SERIALIZED = 2;
-inline constexpr int MPI_THREAD_MULTIPLE = 3;
 inline constexpr int MPI_MAX_ERROR_STRING = 1024;  // at least either's
 
 using MPI_Comm = MPI_Handle;

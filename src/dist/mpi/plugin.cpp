@@ -90,7 +90,11 @@ class MpiCommunicator final : public Communicator {
     check(MPI_Initialized(&initialized));
     owns_mpi_ = initialized == 0;
     int provided = 0;
-    if (owns_mpi_) check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &provided));
+    // Our calls take turns. Asking for more would rule out a UCX that is built without threads.
+    if (owns_mpi_) check(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_SERIALIZED, &provided));
+    if (owns_mpi_ && provided < MPI_THREAD_SERIALIZED) {
+      throw std::runtime_error("this MPI takes calls from only one thread");
+    }
     check(MPI_Comm_rank(MPI_COMM_WORLD, &rank_));
     check(MPI_Comm_size(MPI_COMM_WORLD, &size_));
     routes_.resize(size_);
@@ -330,6 +334,6 @@ class MpiCommunicator final : public Communicator {
 }  // namespace moemesh::dist
 
 extern "C" __attribute__((visibility("default"))) moemesh::dist::Communicator*
-moemesh_open_communicator_2() {
+moemesh_open_communicator_3() {
   return new moemesh::dist::MpiCommunicator();
 }
