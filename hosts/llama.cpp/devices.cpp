@@ -101,6 +101,7 @@ bool cpu_accepts_weights(Device* cpu, const Tensor& node, const Tensor& weights)
 bool cpu_supports(Device* cpu, const Tensor& node) {
   if (const Tensor* weights = weights_on_trial(node))
     return cpu_accepts_weights(cpu, node, *weights);
+  if (ranks_type() != nullptr) note_heads(node);
   // Older versions refuse any source outside the host's memory.
   Tensor plain = node;
   std::array<std::optional<Tensor>, std::tuple_size_v<decltype(node.src)>> copies;

@@ -1,12 +1,13 @@
 #include "fit.h"
 
 #include <algorithm>
-#include <span>
-#include <vector>
+#include <map>
+#include <string>
 
 #include "caches.h"
 #include "expert_buffer.h"
 #include "moemesh/gguf_names.h"
+#include "node_kinds.h"
 #include "ranks.h"
 
 namespace moemesh::llama {
@@ -18,6 +19,7 @@ struct Asked {
 };
 
 thread_local Asked asked;
+thread_local std::map<std::string, int64_t, std::less<>> heads_of_caches;
 
 moemesh_slices describe_slices() {
   take_ranks();
@@ -27,8 +29,7 @@ moemesh_slices describe_slices() {
 }
 
 /// Into how many parts a tensor can surely be cut.
-int64_t parts_of(const Tensor& tensor, bool has_values) {
-  constexpr int64_t kLargestHead = 256;
+int64_t parts_of(const Tensor& tensor) {
   const std::string_view name = tensor.name.data();
   if (!is_state(tensor)) {
     const gguf::Name weights = gguf::Name::read(name);
@@ -36,28 +37,27 @@ int64_t parts_of(const Tensor& tensor, bool has_values) {
         weights.role() == MOEMESH_ROLE_AS_NEEDED || weights.stem == gguf::kEmbedding;
     return is_whole ? 1 : tensor.count();
   }
-  // A cache without values is latent, and every head reads all of it.
-  const bool is_cut = can_set_rows(tensor.type) && (has_values || name.starts_with("cache_s_"));
-  return is_cut ? std::max<int64_t>(tensor.ne[0] / kLargestHead, 1) : 1;
+  if (name.starts_with("cache_s_")) return tensor.ne[0];
+  const auto heads = heads_of_caches.find(name);
+  return heads != heads_of_caches.end() && can_set_rows(tensor.type) ? heads->second : 1;
 }
 
 }  // namespace
 
+void note_heads(const Tensor& node) {
+  if (op_of(node) != Op::Attention) return;
+  for (const Tensor* cache : {node.src[1], node.src[2]})
+    heads_of_caches[cache->root().name.data()] = cache->ne[2];
+}
+
 size_t share_of_buffer(ggml::Context* tensors, ggml::BufferType* type, size_t bytes) {
   if (ranks_type() == nullptr || (type != ranks_type() && type != ggml::backend_cpu_buffer_type()))
     return bytes;
-  std::vector<const Tensor*> own;
-  for (Tensor* next = ggml::get_first_tensor(tensors); next != nullptr;
-       next = ggml::get_next_tensor(tensors, next)) {
-    if (next->view_src == nullptr && next->count() > 0) own.push_back(next);
-  }
-  const bool has_values = std::ranges::any_of(own, [](const Tensor* tensor) {
-    return is_state(*tensor) &&
-           std::string_view(tensor->name.data()).find("v_l") != std::string_view::npos;
-  });
   const int64_t ranks = describe_slices().ranks;
-  for (const Tensor* tensor : own) {
-    const int64_t parts = parts_of(*tensor, has_values);
+  for (Tensor* tensor = ggml::get_first_tensor(tensors); tensor != nullptr;
+       tensor = ggml::get_next_tensor(tensors, tensor)) {
+    if (tensor->view_src != nullptr || tensor->count() == 0) continue;
+    const int64_t parts = parts_of(*tensor);
     const int64_t elsewhere = parts - (parts + ranks - 1) / ranks;
     bytes -= static_cast<size_t>(static_cast<double>(ggml::nbytes(tensor)) *
                                  static_cast<double>(elsewhere) / static_cast<double>(parts));

@@ -6,6 +6,9 @@
 
 namespace moemesh::llama {
 
+/// The nodes that the scheduler asks about tell how many heads each cache has.
+void note_heads(const Tensor& node);
+
 /// Of the `bytes` that a context's tensors would take in such a buffer.
 size_t share_of_buffer(ggml::Context* tensors, ggml::BufferType* type, size_t bytes);
 

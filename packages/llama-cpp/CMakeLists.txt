@@ -51,4 +51,4 @@ include(Licences.cmake)
 
 # What moemesh's tests run beside the bundle's own programs.
 add_custom_target(test_programs DEPENDS bundle ggml-rpc ggml-rpc-server llama-fit-params
-                  llama-gguf-split llama-imatrix test-backend-ops test-llama-archs)
+                  llama-export-lora llama-gguf-split llama-imatrix test-backend-ops test-llama-archs)

@@ -43,6 +43,23 @@ void keep_threads(llama_context* context, int threads) {
   ggml_threadpool_params options = ggml_threadpool_params_default(threads);
   llama_attach_threadpool(context, make(&options), nullptr);
 }
+
+/// Those of the settings such as rpc=127.0.0.1:50052. Returns whether there are any.
+bool add_rpc_servers(const Settings& settings) {
+  bool has_any = false;
+  for (const std::string& setting : settings) {
+    if (!setting.starts_with("rpc=")) continue;
+    ggml_backend_reg_t rpc = ggml_backend_reg_by_name("RPC");
+    require(rpc != nullptr, "this llama.cpp has no RPC back end");
+    auto* add = reinterpret_cast<ggml_backend_reg_t (*)(const char*)>(
+        ggml_backend_reg_get_proc_address(rpc, "ggml_backend_rpc_add_server"));
+    ggml_backend_reg_t server = add(setting.substr(4).c_str());
+    require(server != nullptr, "cannot reach " + setting);
+    ggml_backend_register(server);
+    has_any = true;
+  }
+  return has_any;
+}
 #endif
 
 llama_context* load(const char* path, int threads, int tokens, const Settings& settings) {
@@ -63,6 +80,7 @@ llama_context* load(const char* path, int threads, int tokens, const Settings& s
 #else
   ggml_backend_load_all();
   loading.use_extra_bufts = settings.contains("repack");
+  if (add_rpc_servers(settings)) loading.split_mode = LLAMA_SPLIT_MODE_TENSOR;
   options.flash_attn_type =
       settings.contains("flash") ? LLAMA_FLASH_ATTN_TYPE_ENABLED : LLAMA_FLASH_ATTN_TYPE_DISABLED;
   options.swa_full = false;

@@ -163,9 +163,14 @@ Estimate batch_cost(const ModelOutline& model, const ModelPlanOptions& options, 
   time += product(dense_share(model, ranks), tokens);
   time += product({model.head.values / ranks, model.head.bytes / ranks}, conversations);
   time += context_cost(model, work, ranks, machine);
+  int64_t seen = 0;
   for_each_kind(model, [&](const ExpertWeights& experts, int64_t count) {
-    time += routed_cost(model, experts, tokens, options) * static_cast<double>(count);
+    const bool has_last = (seen += count) == std::ssize(model.experts);
+    time += routed_cost(model, experts, tokens, options) *
+            static_cast<double>(has_last ? count - 1 : count);
   });
+  // The last layer's experts serve only the tokens whose logits are wanted.
+  if (seen > 0) time += routed_cost(model, model.experts.back(), conversations, options);
   if (ranks == 1) return time;
   const auto others = static_cast<double>(ranks - 1);
   time += reduction_cost(batch, others + 1, machine) * (2 * layers);

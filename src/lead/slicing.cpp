@@ -41,6 +41,7 @@ class Writer {
         of_slices(results, space)[0] = assignment.results[space];
     }
     parts_.provide(inputs);
+    parts_.gathers = 0;  // The inputs are nobody's results.
     for (size_t number = 0; number < operations.size(); ++number)
       write_node(operations[number], assignment.work[number]);
     parts_.provide(results);

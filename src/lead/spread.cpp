@@ -200,6 +200,8 @@ void Spread::write_to(const Piece& piece, int64_t offset, std::span<const std::b
     const auto gather = [&](std::byte* place) {
       for (const Range run : part.runs) place = std::ranges::copy(run_of(run), place).out;
     };
+    if (rank == 0 && part.runs.size() == 1)
+      return write_piece(piece.tensor, part.offset, run_of(part.runs[0]));
     if (rank == 0) {
       gathered.resize(part.count);
       gather(gathered.data());

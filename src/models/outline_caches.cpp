@@ -33,6 +33,11 @@ class LayerCaches {
   LayerCaches(const ModelFiles& model, int layer)
       : model_(model), layer_(layer), config_(model.text_config().at_layer(layer)) {}
 
+  /// Metis runs its layers several times, and keeps a cache for each.
+  [[nodiscard]] int64_t passes() const {
+    return std::clamp<int64_t>(number("metis.pass_count"), 1, 64);
+  }
+
   void add_to(ModelOutline& outline) const {
     const bool is_recurrent =
         has("ssm_") || has("shortconv.") || number("attention.recurrent_layers") != 0;
@@ -155,7 +160,8 @@ class LayerCaches {
 }  // namespace
 
 void outline_gguf_caches(const ModelFiles& model, int layer, ModelOutline& outline) {
-  LayerCaches(model, layer).add_to(outline);
+  const LayerCaches caches(model, layer);
+  for (int64_t pass = 0; pass < caches.passes(); ++pass) caches.add_to(outline);
 }
 
 }  // namespace moemesh::io

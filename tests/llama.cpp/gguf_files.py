@@ -49,7 +49,7 @@ def finish(writer):
     writer.close()
 
 
-def write_model(path, expert_type=Q4_0, experts=EXPERTS, layers=LAYERS):
+def write_model(path, expert_type=Q4_0, experts=EXPERTS, layers=LAYERS, key_heads=4):
     """A Qwen3-MoE that chooses among its experts, as llama.cpp's own test models do not, and that
     has a tokenizer. Its words are the bytes, of which it only ever says letters."""
     rng = np.random.default_rng(0)
@@ -62,7 +62,7 @@ def write_model(path, expert_type=Q4_0, experts=EXPERTS, layers=LAYERS):
     writer.add_expert_count(experts)
     writer.add_expert_used_count(TOP_K)
     writer.add_head_count(4)
-    writer.add_head_count_kv(4)
+    writer.add_head_count_kv(key_heads)
     writer.add_layer_norm_rms_eps(1e-6)
     words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
     writer.add_tokenizer_model("llama")
@@ -100,7 +100,7 @@ def write_model(path, expert_type=Q4_0, experts=EXPERTS, layers=LAYERS):
         for name, size in (("attn", HIDDEN), ("ffn", HIDDEN), ("attn_q", 64), ("attn_k", 64)):
             writer.add_tensor(f"{block}.{name}_norm.weight", np.ones(size, np.float32))
         for name in ("q", "k", "v"):
-            add(f"{block}.attn_{name}", matrix(HIDDEN, HIDDEN))
+            add(f"{block}.attn_{name}", matrix(HIDDEN if name == "q" else 64 * key_heads, HIDDEN))
         add(f"{block}.attn_output", matrix(HIDDEN, HIDDEN) * ~is_routed_by[:, None])
         router = np.pad(matrix(experts, ROUTED_BY), ((0, 0), (0, HIDDEN - ROUTED_BY)))
         writer.add_tensor(f"{block}.ffn_gate_inp.weight", router)

@@ -35,6 +35,15 @@ def on_ranks(count, *options, each=()):
     return (*MPIRUN, "-n", count, *each, *LAUNCH, *options)
 
 
+def numa_nodes(count):
+    """A command that starts another on a made-up machine."""
+    return ("env", f"HWLOC_SYNTHETIC=pack:{count} node:1 core:1 pu:1")
+
+
+def on_nodes(count, *options):
+    return (*numa_nodes(count), *LAUNCH, *options)
+
+
 def compile_program(name, folder, source=SOURCE, libraries=BIN):
     """Also makes NAME.so, whose main() an interpreter can call."""
     flags = ["-std=c++20", "-Wall", "-Wextra", "-Werror", "-fPIC", "-c", "-o", folder / f"{name}.o"]
@@ -61,12 +70,25 @@ def left_to_ggml(stderr):
     return {op: int(count) for count, op in re.findall(r"(\d+) (\w+)", line)}
 
 
+def slices(stderr):
+    """The last report's counts, such as {"slices": 2, "reduction": 4, "busiest": 0.5}."""
+    line = re.findall(r"^moemesh: slices: (.*)$", stderr, re.M)[-1]
+    counts = {
+        noun: int(count)
+        for count, noun in re.findall(r"(\d+) ([a-z ]+?)s?[,;]", line.partition(" takes ")[2])
+    }
+    return counts | {
+        "slices": int(line.split()[0]),
+        "busiest": float(re.findall(r"reads (\S+)", line)[0]),
+    }
+
+
 def weights(stderr):
     """The last report's MiB, such as {"packed": 7.3}."""
     line = re.findall(r"^moemesh: weights: (.*)$", stderr, re.M)[-1]
     return {
         state: float(size)
-        for size, state in re.findall(r"(\S+) MiB (packed|in place|on the ranks)", line)
+        for size, state in re.findall(r"(\S+) MiB (packed|in place|in slices)", line)
     }
 
 

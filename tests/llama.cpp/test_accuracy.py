@@ -33,7 +33,8 @@ SIGNATURES = {
 
 @pytest.fixture(scope="module")
 def ggml():
-    library = ctypes.CDLL(BIN / "libggml-cpu.so")
+    (variant,) = BIN.glob("libggml-cpu*.so")
+    library = ctypes.CDLL(variant)
     for name, (result, *arguments) in SIGNATURES.items():
         function = getattr(library, name)
         function.restype, function.argtypes = result, arguments

@@ -7,7 +7,18 @@ import numpy as np
 import pytest
 
 from gguf_files import rewrite
-from hosted import BIN, LAUNCH, error, left_to_ggml, on_ranks, taken_over, token_errors, weights
+from hosted import (
+    BIN,
+    LAUNCH,
+    error,
+    left_to_ggml,
+    on_nodes,
+    on_ranks,
+    slices,
+    taken_over,
+    token_errors,
+    weights,
+)
 from installed import run
 
 FUSED, PARTLY_FUSED, PRODUCTS = "fused expert layer", "partly fused expert layer", "expert product"
@@ -99,7 +110,7 @@ def test_quantised(driver, models, variants, mix, tmp_path):
         ((*LAUNCH, "--pack", "compact"), "mmap", "packed"),
         ((*LAUNCH, "--pack", "compact"), "none", "packed"),
         ((*LAUNCH, "--pack", "off"), "mmap", "in place"),
-        (on_ranks_for(MIXES.index(mix) + 3), "mmap", "on the ranks"),
+        (on_ranks_for(MIXES.index(mix) + 3), "mmap", "in slices"),
     ):
         result = driver(launcher, *files, mode=mode)
         for index, name in enumerate(names):
@@ -122,12 +133,14 @@ def test_float32(driver, models, variants, group):
     files, swapped_files = zip(*pairs, strict=True)
     expected = driver((), *files, tokens=4).logits
     swapped = driver((), *swapped_files, tokens=4).logits
-    for launcher in (LAUNCH, on_ranks_for(group)):
-        result = driver(launcher, *files, tokens=4)
+    plan = ("--plan", ("tp", "ep")[group % 2])
+    for launcher in (LAUNCH, on_ranks(2), on_ranks(3, *plan), on_nodes(2, *plan), on_nodes(3)):
+        result = driver(launcher, *files, tokens=4, threads=2 if launcher[0] == "env" else 1)
         for index, name in enumerate(names):
             limit = min(2e-3, error(swapped[index], expected[index]) / 20)
             assert error(result.logits[index], expected[index]) < limit, (name, launcher)
             assert_took_over(name, result.stderr_until(index))
+            assert launcher == LAUNCH or slices(result.stderr_until(index))["busiest"] < 1, name
 
 
 # Those of the benchmark.
@@ -138,12 +151,15 @@ SLOTS = {"slots": 1, "tokens": 37, "threads": 2}
 @pytest.mark.parametrize("options", [{}, {"unified": 1}, {"snapshots": 3}, {"flash": 0}], ids=str)
 def test_slots_sessions_drafts_and_shifts(driver, models, variants, options):
     files = [variants(models[name], with_scales)[0] for name in WHOLE]
-    theirs, ours = (driver(launcher, *files, **SLOTS, **options) for launcher in ((), LAUNCH))
-    assert ours.stdout == theirs.stdout and "went back 1, shifted 1" in ours.stdout
-    for index, name in enumerate(WHOLE):
-        assert error(ours.logits[index], theirs.logits[index]) < 3e-3, name
-        if options.keys() <= {"unified"}:
-            assert left_to_ggml(ours.stderr_until(index)) == {}, name
+    theirs = driver((), *files, **SLOTS, **options)
+    for launcher in (LAUNCH, on_nodes(2), on_ranks(3)):
+        threads = {"threads": 1} if "-n" in launcher else {}
+        ours = driver(launcher, *files, **SLOTS | threads, **options)
+        assert ours.stdout == theirs.stdout and "went back 1, shifted 1" in ours.stdout
+        for index, name in enumerate(WHOLE):
+            assert error(ours.logits[index], theirs.logits[index]) < 3e-3, (name, launcher)
+            if options.keys() <= {"unified"}:
+                assert left_to_ggml(ours.stderr_until(index)) == {}, name
 
 
 @pytest.mark.parametrize(("cache", "left"), [("Q8_0", set()), ("Q4_0", {"SET_ROWS"})])
@@ -151,8 +167,11 @@ def test_a_quantised_cache_costs_no_more_than_in_llama_cpp(driver, models, varia
     files = [variants(models[name], with_scales)[0] for name in WHOLE]
     expected = driver((), *files, **SLOTS).logits
     options = SLOTS | {"unified": 1, "cache": int(gguf.GGMLQuantizationType[cache])}
-    theirs, ours = (driver(launcher, *files, **options) for launcher in ((), LAUNCH))
-    for index, name in enumerate(WHOLE):
-        costs = [token_errors(run.logits[index], expected[index]).mean() for run in (ours, theirs)]
-        assert costs[0] < 1.05 * costs[1], name
-        assert left_to_ggml(ours.stderr_until(index)).keys() == left, name
+    theirs = driver((), *files, **options)
+    for ours in (driver(launcher, *files, **options) for launcher in (LAUNCH, on_nodes(2))):
+        for index, name in enumerate(WHOLE):
+            costs = [
+                token_errors(run.logits[index], expected[index]).mean() for run in (ours, theirs)
+            ]
+            assert costs[0] < 1.05 * costs[1], name
+            assert left_to_ggml(ours.stderr_until(index)).keys() == left, name

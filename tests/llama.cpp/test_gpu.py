@@ -49,4 +49,4 @@ def test_experts_on_ranks_keep_even_the_large_batches(driver, model, rpc):
     ours = driver(on_ranks(2), model, **options)
     assert error(ours.logits[0], driver((), model, tokens=LARGE_BATCH).logits[0]) < TOLERANCE
     assert expert_devices(ours.stderr) == {"CPU"}
-    assert list(weights(ours.stderr)) == ["on the ranks"]
+    assert list(weights(ours.stderr)) == ["in slices"]

@@ -75,6 +75,7 @@ def test_the_library_needs_only_libc_and_exports_only_its_hooks(library):
     needed = re.findall(r"NEEDED.*\[(.*)\]", run("readelf", "-d", library).stdout)
     assert [name for name in needed if not re.match(r"ld-linux|lib(c|m|dl|pthread)\.", name)] == []
     assert run("nm", "-D", "--defined-only", "-j", library).stdout.split() == [
+        "ggml_backend_alloc_ctx_tensors_from_buft_size",
         "ggml_backend_dev_count",
         "ggml_backend_sched_alloc_graph",
         "ggml_backend_sched_set_eval_callback",

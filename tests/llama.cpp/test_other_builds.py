@@ -40,7 +40,7 @@ def test_the_same_library_gives_the_hosts_own_odds(folder, model, tmp_path):
     for launcher, options, states in (
         (LAUNCH, (), ["packed"]),
         (LAUNCH, ("--load-mode", "none") if has_modes else ("--no-mmap",), ["packed"]),
-        (on_ranks(2), (), ["on the ranks", "packed"]),
+        (on_ranks(2), (), ["in slices"]),
     ):
         odds = odds_of_letters(launcher, folder, model, tmp_path / "log", *flash, *options)
         assert 0 < abs(odds - expected).max() < 0.15

@@ -1,4 +1,4 @@
-"""One program on rank 0, with its experts on all the ranks of mpirun."""
+"""The ranks of mpirun, which rank 0 leads: their memory, their faults and their end."""
 
 import json
 import os
@@ -7,72 +7,17 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 
-from chatting import ask, chat, first_word_odds, process_of_rank, server
-from gguf_files import LAYERS, write_lora, write_model
-from hosted import BIN, LAUNCH, TOLERANCE, descendants, error, on_ranks, taken_over, weights
-from installed import COMMAND, require, require_program, run
-
-# The ranks add in another order, and a later rounding to 8 bits may then go the other way.
-SAME_KERNELS = 0.01
-
-
-@pytest.fixture(scope="module")
-def alone(driver, model):
-    return driver(LAUNCH, model).logits[0]
-
-
-@pytest.mark.parametrize(
-    ("ranks", "plan", "chosen", "mode"),
-    [
-        (2, "ep", "ep", "mmap"),
-        (2, "auto", "tp", "none"),
-        (3, "ep", "ep", "dio"),
-        (3, "tp", "tp", "mmap"),
-        (4, "auto", "tp", "mmap"),
-    ],
-)
-def test_logits(driver, model, expected, alone, ranks, plan, chosen, mode):
-    result = driver(on_ranks(ranks, "--plan", plan), model, mode=mode, contexts=2)
-    first, second = result.logits[0]
-    np.testing.assert_array_equal(first, second)
-    assert error(first[None], expected) < TOLERANCE
-    assert error(first[None], alone) < SAME_KERNELS
-    assert f"experts on {ranks} ranks as {chosen}," in result.stderr
-    assert taken_over(result.stderr)["fused expert layer"] == LAYERS
-    assert list(weights(result.stderr)) == ["on the ranks", "packed"]
-
-
-@pytest.mark.parametrize(("ranks", "plan", "chosen"), [(3, "tp", "tp"), (4, "auto", "ep=2,tp=2")])
-def test_tp_cuts_only_between_blocks(driver, tmp_path, ranks, plan, chosen):
-    kinds = [gguf.GGMLQuantizationType[name] for name in ("Q4_K", "IQ2_XS")]
-    models = [write_model(tmp_path / f"{kind.name}.gguf", kind) for kind in kinds]
-    result = driver(on_ranks(ranks, "--plan", plan), *models)
-    for ours, theirs in zip(result.logits, driver((), *models).logits, strict=True):
-        assert error(ours, theirs) < TOLERANCE
-    assert result.stderr.count(f"ranks as {chosen},") == 2
-    assert ("tp=3 leaves 1 rank empty" in result.stderr) == (plan == "tp")
-
-
-def test_an_adapter_and_a_callback_run_node_by_node(driver, model, tmp_path):
-    lora = write_lora(tmp_path / "lora.gguf")
-    result = driver(on_ranks(3, "--plan", "tp"), model, lora=lora, watch="ffn_moe_down")
-    assert error(result.logits[0], driver((), model, lora=lora).logits[0]) < TOLERANCE
-    assert "fused expert layer" not in taken_over(result.stderr)
-
-
-def test_a_token_takes_one_order_for_each_layer(driver, model, tmp_path):
-    driver(on_ranks(2, "--trace", tmp_path / "trace.json"), model, tokens=1)
-    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
-    orders = [event for event in events if "collectives" in event["args"]]
-    assert len(orders) == 2 * LAYERS  # The driver runs its token twice.
-    counts = [event["args"]["expert_tokens"] for event in events if event["name"] == "moe_experts"]
-    assert [sum(each) for each in counts] == [3] * len(orders)
+from chatting import ask, first_word_odds, process_of_rank, server
+from gguf_files import LAYERS
+from hosted import BIN, LAUNCH, TOLERANCE, descendants, error, on_ranks, serving, wait_until
+from installed import COMMAND, MPICH_RUN, require, require_program, run
 
 
 def peaks_of_ranks(driver, model, folder, ranks, **options):
@@ -81,14 +26,34 @@ def peaks_of_ranks(driver, model, folder, ranks, **options):
     return 1024 * np.array([int((folder / str(rank)).read_text()) for rank in range(ranks)])
 
 
-def test_each_rank_holds_its_share_and_frees_it(driver, model, large_model, alone, tmp_path):
+def test_each_rank_holds_its_share_and_frees_it(driver, model, large_model, tmp_path):
     grown = peaks_of_ranks(driver, large_model, tmp_path, 3, loads=2, tokens=2)
     grown -= peaks_of_ranks(driver, model, tmp_path, 3, loads=2, tokens=2)
     share = (large_model.stat().st_size - model.stat().st_size) / 3
     assert (0.9 * share < grown).all() and (grown < share + 12e6).all()
 
 
-def test_a_model_that_one_rank_cannot_hold_runs_on_three(driver, large_model, alone):
+def test_each_rank_holds_its_share_of_the_cache(driver, model, tmp_path):
+    tokens = 1 << 17
+    grown = peaks_of_ranks(driver, model, tmp_path, 2, second_context=tokens, tokens=2)
+    grown -= peaks_of_ranks(driver, model, tmp_path, 2, second_context=256, tokens=2)
+    share = tokens * LAYERS * 2 * 256 * 2 / 2
+    assert (0.9 * share < grown).all() and (grown < 1.3 * share).all()
+
+
+def test_fit_counts_the_share_of_a_rank(large_model):
+    total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") >> 20
+    room = (large_model.stat().st_size >> 20) + 200
+
+    def context(launcher):
+        fit = ("--fit-target", total - room, "--override-kv", "qwen3moe.context_length=int:1000000")
+        words = run(*launcher, BIN / "llama-fit-params", "-m", large_model, *fit).stdout.split()
+        return int(words[words.index("-c") + 1])
+
+    assert 2 * context(LAUNCH) < context(on_ranks(2)) < 1000000
+
+
+def test_a_model_that_one_rank_cannot_hold_runs_on_three(driver, large_model):
     cap = ("prlimit", f"--data={large_model.stat().st_size * 9 // 10}")
     failed = run(*cap, *LAUNCH, driver.program, "mode=none", "logits", large_model, status=1)
     assert "unable to allocate CPU buffer" in failed.stderr
@@ -96,11 +61,11 @@ def test_a_model_that_one_rank_cannot_hold_runs_on_three(driver, large_model, al
     assert error(result.logits[0], driver((), large_model).logits[0]) < TOLERANCE
 
 
-def test_a_rank_without_room_is_named(driver, large_model, alone):
+def test_a_rank_without_room_is_named(driver, large_model):
     cap = f"prlimit --data={large_model.stat().st_size * 4 // 10}"
     each = ("sh", "-c", f'[ $OMPI_COMM_WORLD_RANK = 0 ] || set -- {cap} "$@"; exec "$@"', "sh")
     failed = run(*on_ranks(2, each=each), driver.program, "logits", large_model, status=1)
-    assert re.search("rank 1 failed: out of memory", failed.stderr)
+    assert re.search("out of memory.*rank 1", failed.stderr)
 
 
 def test_the_job_ends_with_the_programs_status(driver, model, tmp_path):
@@ -113,10 +78,9 @@ def test_the_job_ends_with_the_programs_status(driver, model, tmp_path):
     assert result.stderr.count("another process has the ranks") == 1
 
 
-def test_without_repacking_the_experts_stay_on_rank_0(driver, model, alone):
-    result = driver(on_ranks(2), model, repack=0)
-    np.testing.assert_array_equal(result.logits[0], alone)
-    assert "the other ranks get none while llama.cpp's repacking is off" in result.stderr
+def test_tasks_of_srun_that_have_no_mpi_are_refused():
+    env = os.environ | {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
+    assert "--mpi=pmix" in run(*LAUNCH, BIN / "llama-bench", "--help", env=env, status=1).stderr
 
 
 def cpu_seconds(process):
@@ -124,26 +88,23 @@ def cpu_seconds(process):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
 
 
-def test_a_server_idles_loses_a_rank_and_stops(model, tmp_path, monkeypatch):
-    timeout = 3
-    monkeypatch.setenv("MOEMESH_TIMEOUT", str(timeout))
+def test_a_server_idles_waits_for_a_rank_and_stops(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOEMESH_TIMEOUT", "2")
     log = tmp_path / "log"
-    with server(on_ranks(3), model, log, threads=1) as (job, port):
+    with server(on_ranks(3), model, log, threads=1) as (job, port), ThreadPoolExecutor() as client:
         first, _, last = (process_of_rank(job, rank) for rank in range(3))
         odds = first_word_odds(port, "a b")
         os.kill(last, signal.SIGINT)
         time.sleep(0.5)
         busy = cpu_seconds(last)
-        time.sleep(timeout)
+        time.sleep(2)
         assert cpu_seconds(last) - busy < 0.2
-        assert first_word_odds(port, "a b") == odds
 
         os.kill(last, signal.SIGSTOP)
-        for _ in range(2):
-            assert ask(port, "/v1/chat/completions", chat("c", max_tokens=4))[0] == 500
-        assert log.read_text().count("rank 2 is lost") >= 2
+        later = client.submit(first_word_odds, port, "a b")
+        wait_until(lambda: "has not answered for 2 s" in log.read_text())
         os.kill(last, signal.SIGCONT)
-        assert ask(port, "/v1/chat/completions", chat("c", max_tokens=4))[0] == 500
+        assert later.result() == odds
 
         ranks = descendants(job.pid)
         os.kill(first, signal.SIGINT)
@@ -151,7 +112,68 @@ def test_a_server_idles_loses_a_rank_and_stops(model, tmp_path, monkeypatch):
         assert not any(Path(f"/proc/{process}").exists() for process in ranks)
 
 
-def test_two_hosts_and_a_cut_link(model, alone, tmp_path):
+@pytest.mark.parametrize("stopped", [0, 1])
+def test_a_lost_rank_ends_even_an_idle_job(model, tmp_path, monkeypatch, stopped):
+    monkeypatch.setenv("MOEMESH_TIMEOUT", "0.3")
+    with server(on_ranks(2), model, tmp_path / "log", threads=1) as (job, _):
+        time.sleep(0.5)
+        os.kill(process_of_rank(job, stopped), signal.SIGSTOP)
+        assert job.wait(timeout=300) != 0
+    assert f"rank {stopped} is lost" in (tmp_path / "log").read_text()
+
+
+def resident_bytes(process):
+    return int(Path(f"/proc/{process}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+
+def test_each_model_of_a_router_gets_the_ranks_and_frees_them(model, large_model, tmp_path):
+    (tmp_path / "small.gguf").symlink_to(model)
+    (tmp_path / "large.gguf").symlink_to(large_model)
+    log, share = tmp_path / "log", large_model.stat().st_size / 2
+    options = ("--models-dir", tmp_path, "-c", 256, "-t", 1)
+    with serving(*on_ranks(2), BIN / "llama-server", *options, log=log) as (job, port):
+
+        def complete(name):
+            status, reply = ask(
+                port,
+                "/completion",
+                {"model": name, "prompt": "a b", "n_predict": 4, "temperature": 0},
+            )
+            assert status == 200, log.read_text()
+            return reply["content"]
+
+        first = {name: complete(name) for name in ("large", "small")}
+        follower = process_of_rank(job, 1)
+        assert resident_bytes(follower) > share
+        ask(port, "/models/unload", {"model": "large"})
+        wait_until(lambda: resident_bytes(follower) < share / 2)
+        wait_until(
+            lambda: any(
+                each["status"]["value"] == "unloaded" for each in ask(port, "/models")[1]["data"]
+            )
+        )
+        with ThreadPoolExecutor() as clients:
+            assert list(clients.map(complete, first)) == list(first.values())
+        assert log.read_text().count("slices: 2 on 2 ranks") == 3
+        os.kill(process_of_rank(job, 0), signal.SIGINT)
+        assert job.wait(timeout=300) == 0
+
+
+@pytest.mark.parametrize(
+    "launcher", [on_ranks(2), (*MPICH_RUN, "-n", 2, *LAUNCH)], ids=["openmpi", "mpich"]
+)
+def test_ranks_on_one_host_listen_only_on_loopback(model, tmp_path, monkeypatch, launcher):
+    monkeypatch.delenv("OMPI_MCA_btl")
+    with server(launcher, model, tmp_path / "log", threads=1) as (job, port):
+        ranks = [f"pid={process_of_rank(job, rank)}," for rank in range(2)]
+        # MPICH's launcher lets the ranks inherit its own port.
+        lines = [line for line in run("ss", "-Hltnp").stdout.splitlines() if "mpirun" not in line]
+        assert [line.split()[3] for line in lines if any(rank in line for rank in ranks)] == [
+            f"127.0.0.1:{port}"
+        ]
+
+
+def test_two_hosts_and_a_cut_link(model, tmp_path):
     require_program("ip")
     apart = ["unshare", "--map-root-user", "--mount", "--net", "--pid", "--fork", "--mount-proc"]
     require(subprocess.run([*apart, "true"]).returncode == 0, "namespaces")
@@ -167,4 +189,5 @@ def test_plan_knows_from_the_header_what_the_ranks_hold(driver, large_model, tmp
     plan = json.loads(run(COMMAND, "plan", tmp_path / "head.gguf", "--ranks", 3, "--json").stdout)
     shares = np.array(plan["expert_bytes_per_rank"]) / 2**20
     assert f"as {plan['plan']}, each with {shares.min():.1f} to {shares.max():.1f} MiB" in stderr
-    assert shares.sum() == pytest.approx(weights(stderr)["on the ranks"], abs=0.1)
+    stacks = (tensor for tensor in gguf.GGUFReader(large_model).tensors if "_exps" in tensor.name)
+    assert sum(plan["expert_bytes_per_rank"]) == sum(tensor.n_bytes for tensor in stacks)

@@ -3,13 +3,12 @@ and it makes the second. test_ranks.py runs it as: two_hosts.py MODEL FOLDER"""
 
 import os
 import shutil
-import signal
 import subprocess
 import sys
 from pathlib import Path
 
-from chatting import ask, chat, first_word_odds, process_of_rank, server
-from hosted import LAUNCH
+from chatting import first_word_odds, server
+from hosted import LAUNCH, wait_until
 from installed import MPIRUN, run
 
 FIRST, SECOND = "10.99.0.1", "10.99.0.2"
@@ -48,7 +47,7 @@ def main(original, folder):
     with server(LAUNCH, model, folder / "alone.log", threads=1) as (_, port):
         expected = first_word_odds(port, "a b c")
 
-    os.environ["MOEMESH_TIMEOUT"] = "3"
+    os.environ["MOEMESH_TIMEOUT"] = "0.6"
     shell = write_remote_shell(folder / "rsh", folder / "models")
     log = folder / "log"
     hosts = ("--host", f"{FIRST},{SECOND}", "--mca", "plm_rsh_agent", shell, "--bind-to", "none")
@@ -59,11 +58,9 @@ def main(original, folder):
         assert "experts on 2 ranks" in log.read_text()
 
         run(*ON_SECOND, "ip", "link", "set", "wire", "down")
-        assert ask(port, "/v1/chat/completions", chat("c", max_tokens=4))[0] == 500
-        assert "rank 1 is lost" in log.read_text()
+        wait_until(lambda: "rank 1 is lost" in log.read_text())
         run(*ON_SECOND, "ip", "link", "set", "wire", "up")
-        os.kill(process_of_rank(job, 0), signal.SIGINT)
-        job.wait(timeout=300)
+        assert job.wait(timeout=300) != 0
 
 
 if __name__ == "__main__":

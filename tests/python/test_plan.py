@@ -93,35 +93,29 @@ def test_a_folder_gives_the_bytes_of_its_files(tmp_path):
 
 def test_shares_and_ranks_left_empty(qwen):
     experts = 48 * 128 * 3 * 768 * 2048 * 144 // 256
-    result = plan(qwen, "--format", "q4_k", "--ranks", 4, "--plan", "tp", *MACHINE)
-    assert result["expert_bytes_per_rank"] == [experts // 3] * 3 + [0]
-    assert "tp=4 leaves 1 rank empty: I = 768 in q4_k" in result["warnings"][0]
-    assert plan(qwen, "--format", "q4_k", "--ranks", 3, *MACHINE)["plan"] == "tp"
-    assert plan(qwen, "--format", "q4_k", "--ranks", 2, *MACHINE)["plan"] == "ep"
-    assert plan(qwen, "--format", "q8_0", "--ranks", 4, *MACHINE)["plan"] == "tp"
+    # I = 768 has only three blocks.
+    result = plan(qwen, "--format", "q4_k", "--ranks", 4, *MACHINE)
+    assert (result["plan"], result["expert_bytes_per_rank"]) == ("tp", [experts // 4] * 4)
+    result = plan(qwen, "--format", "q4_k", "--ranks", 130, "--plan", "ep", *MACHINE)
+    assert "ep leaves 2 ranks without experts" in result["warnings"][0]
 
 
-def test_a_plan_that_fits_beats_a_faster_one(qwen):
+def test_it_fits_if_the_fullest_rank_does(qwen):
     options = ("--format", "q4_k", "--ranks", 6, "--flops", "1T", "--bandwidth", "200G")
-    fastest = plan(qwen, *options, "--memory", "1T", "--context", 0)
-    assert fastest["plan"] == "ep=2,tp=3"
-    for memory, fits in ((0, True), (-(10**8), False)):
-        limit = max(fastest["bytes_per_rank"]) + memory
-        assert plan(qwen, *options, "--memory", limit, "--context", 0)["fits"] == fits
-
-    options = ("--format", "q8_0", "--ranks", 16, "--flops", "1T", "--bandwidth", "200G")
-    fastest = plan(qwen, *options, "--memory", "1T", "--plan", "tp")
-    tight = plan(qwen, *options, "--memory", max(fastest["bytes_per_rank"]) - 10**8)
-    assert tight["fits"] and tight["plan"] != "tp"
-
-
-def test_the_cache_counts_on_rank_0(qwen):
-    short, long = (plan(qwen, "--ranks", 2, "--context", n, *MACHINE) for n in (0, 1024))
-    cache_and_mask = 1024 * (48 * 2 * 4 * 128 + 512) * 2
-    assert long["bytes_per_rank"] == [
-        short["bytes_per_rank"][0] + cache_and_mask,
-        short["bytes_per_rank"][1],
+    fullest = max(plan(qwen, *options, "--memory", "1T")["bytes_per_rank"])
+    assert [plan(qwen, *options, "--memory", fullest - less)["fits"] for less in (0, 1)] == [
+        True,
+        False,
     ]
+
+
+@pytest.mark.parametrize(("ranks", "heads"), [(2, 2), (3, 2), (4, 1), (8, 1)])
+def test_a_rank_holds_whole_heads_of_the_cache(qwen, ranks, heads):
+    short, long = (
+        plan(qwen, "--ranks", ranks, "--context", n, *MACHINE)["bytes_per_rank"] for n in (0, 1024)
+    )
+    cache_and_mask = 1024 * (48 * 2 * heads * 128 + 512) * 2
+    assert long == [each + cache_and_mask for each in short]
 
 
 @pytest.mark.parametrize(
@@ -183,7 +177,7 @@ def test_what_bounds_the_speed(qwen):
     one, near, far = on(1), on(2), on(2, "--latency", "1ms", "--link", "125M")
     assert near["tokens_per_second"] > one["tokens_per_second"] > far["tokens_per_second"]
     assert (one["bound"], one["prompt_bound"], far["bound"]) == ("memory", "compute", "latency")
-    assert far["seconds_per_token"]["latency"] == pytest.approx(48 * 2e-3, rel=0.01)
+    assert far["seconds_per_token"]["latency"] == pytest.approx((2 * 48 + 2) * 1e-3, rel=0.01)
     assert not near["warnings"] and "more ranks are slower" in far["warnings"][0]
     largest = on(1024, "--link", "1.25G")
     assert largest["bound"] == "link" and len(largest["bytes_per_rank"]) == 1024

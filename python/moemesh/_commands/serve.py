@@ -37,7 +37,8 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, str, list[str]]:
         f"Serve a model with llama-server's OpenAI API, on 127.0.0.1:8080.\n\nMODEL: {MODEL_HELP}",
         "Other options go to llama-server, such as --port 9000, -c 32768 or --api-key KEY.\n\n"
         "Examples:\n  moemesh serve model.gguf\n"
-        "  moemesh serve owner/name:Q4_K_M --port 9000\n  mpirun -n 4 moemesh serve model.gguf",
+        "  moemesh serve owner/name:Q4_K_M --port 9000\n"
+        "  mpirun -n 4 --bind-to none moemesh serve model.gguf",
     )
     add = parser.add_argument
     add("--llama", metavar="PATH", help="Your own llama-server, or its folder, instead of ours")
@@ -48,7 +49,12 @@ def _parse(words: Sequence[str]) -> tuple[argparse.Namespace, str, list[str]]:
         choices=packs,
         help="The weights' layout; off reads them from the file",
     )
-    add("--plan", type=str.lower, choices=("auto", "ep", "tp"), help="How ranks share the experts")
+    add(
+        "--plan",
+        type=str.lower,
+        choices=("auto", "ep", "tp"),
+        help="How sockets and ranks share the experts",
+    )
     options, others = parser.parse_known_args(["--help"] if "-h" in words else words)
     if not others or not others[0] or others[0].startswith("-"):
         parser.error("name the MODEL first, and then llama-server's options")
@@ -76,12 +82,26 @@ def _memory_settings(model: Model) -> dict[tuple[str, ...], object]:
     }
 
 
+def _own_cores() -> int:
+    """Ranks that a launcher has not bound would each take all the cores of their host."""
+    names = ("OMPI_COMM_WORLD_LOCAL_SIZE", "MPI_LOCALNRANKS")
+    neighbours = next((int(os.environ[name]) for name in names if name in os.environ), 1)
+    cpus, on_host = len(os.sched_getaffinity(0)), os.cpu_count() or 1
+    if (
+        num_threads() == 1
+        and "OMPI_MCA_orte_bound_at_launch" in os.environ
+        and cpus * neighbours < on_host
+    ):
+        say("mpirun has bound each rank to one core. To use them all, give it --bind-to none")
+    return max(min(num_threads(), num_threads() * on_host // (cpus * neighbours)), 1)
+
+
 def _environment(model: Model, others: Sequence[str], is_alone_on_cpu: bool) -> dict[str, str]:
     """Our defaults. As variables, they do no harm to a llama.cpp that does not know them."""
     settings: dict[tuple[str, ...], object] = {
         ("HOST", "--host"): "127.0.0.1",
         ("PORT", "--port"): 8080,
-        ("THREADS", "-t", "--threads"): num_threads(),
+        ("THREADS", "-t", "--threads"): _own_cores(),
         ("ALIAS", "-a", "--alias"): model.title,
         # Otherwise any web page that the user opens could use the server.
         ("CORS_ORIGINS", "--cors-origins"): "localhost",

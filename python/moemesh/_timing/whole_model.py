@@ -1,6 +1,7 @@
 """Races whole models behind llama.h, each contender in its best setting."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -26,7 +27,8 @@ class Entrant:
     contender: str
     setting: str  # the timer's words, such as "repack flash"
     timer: Path
-    launcher: tuple[str, ...] = ()
+    launcher: tuple[str, ...] = ()  # ends in `moemesh llama`, for ours
+    threads: int | None = None  # if not the field's
 
     def __str__(self) -> str:
         return f"{self.contender} ({self.setting})"
@@ -47,6 +49,7 @@ class Field(AbstractContextManager["Field"]):
     folder: Path  # for logs and filled contexts
     announce: Callable[[str], None]
     cache: str = "f16"
+    seconds_between_turns: float = 0  # for processes that are not stopped, and spin for a while
 
     def __post_init__(self) -> None:
         self._loaded: dict[Entrant, Frozen] = {}
@@ -63,6 +66,9 @@ class Field(AbstractContextManager["Field"]):
     def _log(self, entrant: Entrant) -> Path:
         return self.folder / f"{entrant}.log"
 
+    def said_by(self, entrant: Entrant) -> str:
+        return self._log(entrant).read_text(errors="replace")
+
     def _load(self, entrant: Entrant) -> None:
         # Repacking takes a copy beside the file's pages, and the context needs room too.
         if (
@@ -71,14 +77,15 @@ class Field(AbstractContextManager["Field"]):
         ):
             self._unload()
         self.announce(f"loading {entrant}")
-        words = [entrant.timer, self.model, self.threads, self.deepest + TURN_TOKENS, self.cache]
+        threads = entrant.threads or self.threads
+        words = [entrant.timer, self.model, threads, self.deepest + TURN_TOKENS, self.cache]
         command = [*entrant.launcher, *map(str, words), *entrant.setting.split()]
         with self._log(entrant).open("w") as log:
             timer = Frozen(str(entrant), command, os.environ | PEER_ENVIRONMENT, log)
         self._loaded[entrant] = timer
         self.facts[entrant] = timer.facts("facts")
-        is_ours = "moemesh: took over" in self._log(entrant).read_text(errors="replace")
-        if is_ours != bool(entrant.launcher):
+        is_ours = "moemesh: took over" in self.said_by(entrant)
+        if is_ours != ("llama" in entrant.launcher):
             raise BenchError(f"{entrant} must {'not ' if is_ours else ''}run on moemesh")
 
     def ask(self, entrant: Entrant, activity: str, *words: object) -> list[str]:
@@ -90,7 +97,7 @@ class Field(AbstractContextManager["Field"]):
         except BenchError as error:
             if entrant in self._loaded:
                 self._loaded.pop(entrant).close()
-            last_words = self._log(entrant).read_text(errors="replace").splitlines()[-8:]
+            last_words = self.said_by(entrant).splitlines()[-8:]
             raise BenchError("\n".join([str(error), *last_words])) from None
 
     def turn(self, entrant: Entrant, depth: int, _round: int = 0) -> Turn:
@@ -99,6 +106,7 @@ class Field(AbstractContextManager["Field"]):
         state = self.folder / "-".join(map(str, form))
         activity = "timing" if depth == 0 or state.exists() else "filling the context of"
         times = self.ask(entrant, f"depth {depth}: {activity}", "time", depth, state)
+        time.sleep(self.seconds_between_turns)
         peak = int(self._loaded[entrant].facts("facts")["peak_mib"])
         self.peak_mib[entrant] = max(peak, self.peak_mib.get(entrant, 0))
         return [float(ms) for ms in times]

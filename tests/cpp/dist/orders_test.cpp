@@ -117,11 +117,12 @@ TEST(Orders, KeptBytesAreNotSentAgain) {
   leading(2, [] {
     const SpreadLayer layer(DType::Float32, "ep");
     const auto bytes_of_call = [&] {
+      EXPECT_EQ(layer.call(1), MOEMESH_OK);  // The first also sends the program.
       const Trace trace;
       EXPECT_EQ(layer.call(1), MOEMESH_OK);
       return trace.bytes_sent();
     };
-    EXPECT_GT(bytes_of_call(), layer.biases.nbytes());
+    EXPECT_GT(bytes_of_call(), 2 * layer.biases.nbytes() / 5);
     EXPECT_EQ(moemesh_weights_keep(layer.spread.up, layer.biases.bytes(), layer.biases.nbytes()),
               MOEMESH_OK);
     EXPECT_LT(bytes_of_call(), layer.biases.nbytes() / 3);
@@ -138,7 +139,8 @@ TEST(Orders, AMistakeIsNamedAndLeavesTheRanksInStep) {
                                      CArray(x)),
               MOEMESH_INVALID_ARGUMENT);
     EXPECT_THAT(moemesh_last_error(), HasSubstr("out must be float32 [3, 2, 96]"));
-    EXPECT_EQ(moemesh_matmul(nullptr, CArray(x), layer.spread.up, nullptr, CArray(x)),
+    moemesh_weights* packed = nullptr;
+    EXPECT_EQ(moemesh_weights_pack(nullptr, layer.spread.up, nullptr, &packed),
               MOEMESH_INVALID_ARGUMENT);
     EXPECT_THAT(moemesh_last_error(), HasSubstr("must not be spread"));
     EXPECT_EQ(moemesh_weights_write(nullptr, layer.spread.up, 1 << 20, x.bytes(), 4),

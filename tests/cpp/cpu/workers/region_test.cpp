@@ -45,8 +45,11 @@ TEST(RegionThreads, RandomStagesRunEachTaskOnceAfterTheirNeedsOnDistinctWorkers)
         for (const int need : needs) EXPECT_EQ(runs[need], std::vector(runs[need].size(), round));
         is_busy[worker.number()] = false;
       };
-      region.add({{8, random() % 3 == 0, [&, stage] { return std::ssize(runs[stage]); }}, run},
-                 needs);
+      // No worker belongs to slices 1 and 2, so others must take them over.
+      const int slice = static_cast<int>(random() % 4) - 1;
+      region.add(
+          {{8, random() % 3 == 0, [&, stage] { return std::ssize(runs[stage]); }}, run, {}, slice},
+          needs);
     }
     for (int round = 0; round < 3; ++round) run_on(region, threads);
     for (const std::vector<int>& tasks : runs) EXPECT_EQ(tasks, std::vector(tasks.size(), 3));
