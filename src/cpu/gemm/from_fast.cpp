@@ -50,11 +50,12 @@ class FastBlock {
 };
 
 /// Where each entry stands in a codebook.
-template <const auto& Codebook>
+template <const auto& Book>
 uint32_t place_of(const FastBlock& block, int entry, int values) {
   static const auto& places = *[] {
     auto* table = new std::array<uint16_t, 1 << 16>();  // Outlives calls made during exit.
-    for (size_t place = 0; place < std::size(Codebook); ++place) table->at(Codebook[place]) = place;
+    for (size_t place = 0; place < std::size(Book.halves); ++place)
+      table->at(Book.halves[place]) = place;
     return table;
   }();
   constexpr std::array kNibbleAt = {0, 8, 4, 12};

@@ -7,11 +7,18 @@
 // have the low two bits of theirs.
 namespace moemesh::cpu {
 
-extern const uint16_t kIq3SCodebook[512];
-extern const uint16_t kIq3XxsCodebook[256];
-extern const uint16_t kIq2SCodebook[1024];
-extern const uint16_t kIq2XsCodebook[512];
-extern const uint16_t kIq2XxsCodebook[256];
-extern const uint16_t kIq1Codebook[2048];
+template <int Entries>
+struct alignas(64) Codebook {
+  static constexpr int kEntries = Entries;
+  uint16_t halves[Entries];
+  uint32_t words[Entries];  ///< the same, with the nibble of value i at the bottom of byte i % 4
+};
+
+extern const Codebook<512> kIq3SCodebook;
+extern const Codebook<256> kIq3XxsCodebook;
+extern const Codebook<1024> kIq2SCodebook;
+extern const Codebook<512> kIq2XsCodebook;
+extern const Codebook<256> kIq2XxsCodebook;
+extern const Codebook<2048> kIq1Codebook;
 
 }  // namespace moemesh::cpu

@@ -5,7 +5,7 @@
 // Formats of integer codes. A block is made of units of 32 values, and a unit of 8 quads.
 //   codes(columns, unit, quad)       four neighbouring codes in the bytes of each lane
 //   scales(columns, scale, offset)   one scale, and perhaps an offset, for each kGroup values
-// A decoder whose quads share work gives unit_codes(columns, unit, codes) for all eight instead.
+// A decoder whose quads share work has a Reader, which is like UnitReader, instead of codes().
 // A value is scale * (code - kZero), or scale * code + offset. In the second case kZero only
 // centres the codes, so that their sums fit int16.
 namespace moemesh::cpu {
@@ -413,15 +413,21 @@ struct WidenedDecoder {
   }
 };
 
+/// Gives a block's units, in their order.
 template <class S, class Decoder>
-MOEMESH_INLINE void decode_unit(Columns<S> columns, int unit, typename S::Words (&codes)[8]) {
-  if constexpr (requires { Decoder::unit_codes(columns, unit, codes); }) {
-    Decoder::unit_codes(columns, unit, codes);
-  } else {
+struct UnitReader {
+  Columns<S> columns;
+
+  MOEMESH_INLINE void read(int unit, typename S::Words (&codes)[8]) const {
     MOEMESH_UNROLL
     for (int quad = 0; quad < 8; ++quad) codes[quad] = Decoder::codes(columns, unit, quad);
   }
-}
+};
+template <class S, class Decoder>
+requires requires { typename Decoder::Reader; }
+struct UnitReader<S, Decoder> : Decoder::Reader {
+  MOEMESH_INLINE explicit UnitReader(Columns<S> columns) : Decoder::Reader(columns) {}
+};
 
 /// The column of the code at `place` of a block.
 template <class Decoder>

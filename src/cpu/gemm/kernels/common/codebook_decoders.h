@@ -23,70 +23,86 @@ MOEMESH_INLINE typename S::Shorts permute_tree(const uint16_t* table, typename S
   }
 }
 
-/// Replaces each half of each lane by that entry.
-template <class S, int Entries, int Count>
-MOEMESH_INLINE void look_up(const uint16_t (&table)[Entries], typename S::Words (&pairs)[Count]) {
-  if constexpr (Entries <= S::kMostPermutedEntries) {
-    MOEMESH_UNROLL
-    for (auto& pair : pairs) {
-      pair = as<typename S::Words>(permute_tree<S, Entries>(table, as<typename S::Shorts>(pair)));
-    }
-  } else if constexpr (requires { S::gather_words(table, pairs[0]); }) {
-    // A word holds an even entry and the next one.
-    MOEMESH_UNROLL
-    for (auto& pair : pairs) {
-      const auto low = S::gather_words(table, (pair >> 1) & 0x7fffU) >> ((pair << 4) & 16U);
-      const auto high = S::gather_words(table, pair >> 17) << (~(pair >> 12) & 16U);
-      pair = (low & 0xffffU) | (high & 0xffff0000U);
-    }
-  } else {
-    // On most processors plain loads beat the gather instructions. Volatile, or the compiler moves
-    // each index through the vector units, which is slower.
-    alignas(64) uint16_t halves[2 * S::kLanes * Count];
-    store(halves, pairs);
-    volatile uint16_t* const each = halves;
-    MOEMESH_UNROLL
-    for (int index = 0; index < 2 * S::kLanes * Count; ++index) each[index] = table[each[index]];
-    __builtin_memcpy(pairs, halves, sizeof halves);
-  }
+/// Lane i is table[places[2 * i]]. On most processors plain loads beat the gather instructions.
+/// Volatile, or the compiler moves each place through the vector units, which is slower.
+template <class S, int... Lane>
+MOEMESH_INLINE typename S::Words load_lanes(const uint32_t* table, const volatile uint16_t* places,
+                                            std::integer_sequence<int, Lane...>) {
+  return typename S::Words{table[places[2 * Lane]]...};
 }
 
-template <class Self, class S, DType Type, class Levels, const auto& Codebook, DType Twin = Type>
+template <class Self, class S, DType Type, class Levels, const auto& Book, DType Twin = Type>
 struct CodebookDecoder : LevelDecoder<S, Type, Layout::Packed, Levels> {
   using Words = typename S::Words;
   using Fast = FastDecoder<S, Twin, Levels>;   // formats with the same levels share its kernels
   static constexpr int kMostDirectTokens = 0;  // beside the look-ups, widening costs nothing
   static constexpr int kQuadsPerEntry = Levels::kIndexBits == 4 ? 1 : 2;
   static constexpr int kPairs = 4 / kQuadsPerEntry;
-  static constexpr int kEntries = sizeof Codebook / sizeof Codebook[0];
+  static constexpr int kEntries = Book.kEntries;
 
-  MOEMESH_INLINE static void unit_indices(Columns<S> columns, int unit, Words (&quads)[8]) {
-    Words pairs[kPairs];
-    MOEMESH_UNROLL
-    for (int pair = 0; pair < kPairs; ++pair) pairs[pair] = Self::entry_pair(columns, unit, pair);
-    look_up<S>(Codebook, pairs);
-    const Words signs = Self::signs(columns, unit);
-    MOEMESH_UNROLL
-    for (int pair = 0; pair < kPairs; ++pair) {
-      // The first entry goes to the low nibbles of the four bytes, and the second to the high ones.
-      const Words swapped = ((pairs[pair] >> 12) ^ pairs[pair]) & 0xf0f0U;
-      const Words both = pairs[pair] ^ swapped ^ (swapped << 12);
+  /// Finds the places of a whole block first, so that the look-ups wait for nothing.
+  class Reader {
+   public:
+    MOEMESH_INLINE explicit Reader(Columns<S> columns) : columns_(columns) {
       MOEMESH_UNROLL
-      for (int part = 0; part < 2 * kQuadsPerEntry; ++part) {
-        const int entry = pair / 2 * 4 + pair % 2 + part / kQuadsPerEntry * 2;
-        const int quad = entry * kQuadsPerEntry + part % kQuadsPerEntry;
-        constexpr uint8_t kSign = kQuadsPerEntry == 1 ? 8 : 4;
-        quads[quad] = ((both >> (4 / kQuadsPerEntry * part)) & (0x01010101U * (kSign - 1))) |
-                      Self::spread_bits(signs, quad, kSign);
+      for (int unit = 0; kUsesLoads && unit < 8; ++unit) {
+        MOEMESH_UNROLL
+        for (int pair = 0; pair < kPairs; ++pair) {
+          store(places_[unit][pair], Self::entry_pair(columns, unit, pair));
+        }
       }
     }
-  }
 
-  MOEMESH_INLINE static void unit_codes(Columns<S> columns, int unit, Words (&codes)[8]) {
-    unit_indices(columns, unit, codes);
-    MOEMESH_UNROLL
-    for (Words& quad : codes) quad = Self::code_of(quad);
-  }
+    MOEMESH_INLINE void indices(int unit, Words (&quads)[8]) const {
+      const Words signs = Self::signs(columns_, unit);
+      MOEMESH_UNROLL
+      for (int index = 0; index < 2 * kPairs; ++index) {
+        const int pair = index / 2;
+        const int entry = pair / 2 * 4 + pair % 2 + index % 2 * 2;
+        const Words words = look_up(unit, pair, index % 2);
+        if constexpr (kQuadsPerEntry == 1) {
+          quads[entry] = words | Self::spread_bits(signs, entry, 8);
+        } else {
+          quads[2 * entry] = (words & 0x03030303U) | Self::spread_bits(signs, 2 * entry, 4);
+          quads[2 * entry + 1] =
+              ((words >> 2) & 0x03030303U) | Self::spread_bits(signs, 2 * entry + 1, 4);
+        }
+      }
+    }
+
+    MOEMESH_INLINE void read(int unit, Words (&codes)[8]) const {
+      indices(unit, codes);
+      MOEMESH_UNROLL
+      for (Words& quad : codes) quad = Self::code_of(quad);
+    }
+
+   private:
+    static constexpr bool kPermutes = kEntries <= S::kMostPermutedEntries;
+    static constexpr bool kUsesLoads = !kPermutes && !requires {
+      S::gather_words(Book.words, Words{});
+    };
+
+    /// As Codebook::words has them. Entries of eight values may have other bits in the high
+    /// nibbles.
+    [[nodiscard]] MOEMESH_INLINE Words look_up(int unit, int pair, int half) const {
+      if constexpr (kUsesLoads) {
+        return load_lanes<S>(Book.words, places_[unit][pair] + half,
+                             std::make_integer_sequence<int, S::kLanes>{});
+      } else if constexpr (kPermutes) {
+        const auto places = as<typename S::Shorts>(Self::entry_pair(columns_, unit, pair));
+        const auto entries = as<Words>(permute_tree<S, kEntries>(Book.halves, places));
+        const Words swapped = ((entries >> 12) ^ entries) & 0xf0f0U;
+        const Words words = (entries ^ swapped ^ (swapped << 12)) >> (4 * half);
+        return kQuadsPerEntry == 1 ? words & 0x07070707U : words;
+      } else {
+        const Words places = Self::entry_pair(columns_, unit, pair);
+        return S::gather_words(Book.words, half == 0 ? places & 0xffffU : places >> 16);
+      }
+    }
+
+    Columns<S> columns_;
+    alignas(64) uint16_t places_[8][kPairs][2 * S::kLanes];
+  };
 
   MOEMESH_INLINE static Words factor_bits(Columns<S> columns) {
     return S::load_halves(columns.template at<2>(0));

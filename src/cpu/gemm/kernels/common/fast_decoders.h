@@ -157,12 +157,13 @@ void compact_to_fast(const PanelPiece& piece, std::byte* panel, PrefetchShare pr
       for (int word = 0; word < Fast::kScaleWords; ++word) {
         store(out + (2 + 4 * word) * kPanelRows, Compact::small_scales(columns, word));
       }
+      const typename Compact::Reader reader(columns);
       Words signs{};
       MOEMESH_NO_UNROLL
       for (int unit = 0; unit < 8; ++unit) {
         Words quads[8];
         Words words[Fast::kBits];
-        Compact::unit_indices(columns, unit, quads);
+        reader.indices(unit, quads);
         signs |= Fast::join(quads, words) << (4 * unit);
         MOEMESH_UNROLL
         for (int word = 0; word < Fast::kBits; ++word) {

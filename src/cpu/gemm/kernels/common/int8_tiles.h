@@ -280,10 +280,11 @@ void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare pref
       }
       BlockScales<S, Decoder> scales;
       scales.read_centred(columns);
+      const UnitReader<S, Decoder> reader{columns};
       for_each_unit<Decoder>([&](int unit) MOEMESH_INLINE_LAMBDA {
         if constexpr (!kDecodesAcrossUnits<Decoder>) {
           typename S::Words codes[8];
-          decode_unit<S, Decoder>(columns, unit, codes);
+          reader.read(unit, codes);
           MOEMESH_UNROLL
           for (int quad = 0; quad < 8; ++quad) write(unit, quad, codes[quad]);
         }
@@ -316,10 +317,11 @@ void codes_to_float(const PanelPiece& piece, std::byte* widened, PrefetchShare p
       BlockScales<S, Decoder> scales;
       Decoder::scales(columns, scales.scale, scales.offset);
       std::byte* out = widened + 4 * (block * Decoder::kValues * kPanelRows + row);
+      const UnitReader<S, Decoder> reader{columns};
       typename S::Words unit[8] = {};
       for (int first = 0; first < Decoder::kValues; first += 4) {
         prefetcher.step();
-        if (first % kDepthUnit == 0) decode_unit<S, Decoder>(columns, first / kDepthUnit, unit);
+        if (first % kDepthUnit == 0) reader.read(first / kDepthUnit, unit);
         const auto codes = unit[first % kDepthUnit / 4];
         const int group = first / Decoder::kGroup;
         MOEMESH_UNROLL

@@ -48,6 +48,7 @@ void widen_to_row_pairs(const PanelPiece& piece, std::byte* widened, PrefetchSha
       const auto columns = columns_of<S, Decoder>(source, block, row);
       BlockScales<S, Decoder> scales;
       scales.read_centred(columns);
+      const UnitReader<S, Decoder> reader{columns};
       for_each_unit<Decoder>([&](int unit) MOEMESH_INLINE_LAMBDA {
         std::byte* out =
             widened + (block * kUnits + unit) * Pair::kUnitBytes + row / 2 * Pair::kBytes;
@@ -59,7 +60,7 @@ void widen_to_row_pairs(const PanelPiece& piece, std::byte* widened, PrefetchSha
           write(offset, join_halves(rows, rows, 0), join_halves(rows, rows, 1));
         };
         typename S::Words codes[8];
-        decode_unit<S, Decoder>(columns, unit, codes);
+        reader.read(unit, codes);
         MOEMESH_UNROLL
         for (auto& quad : codes) quad = S::template centred<Decoder::kZero>(quad);
         MOEMESH_UNROLL
