@@ -1,11 +1,14 @@
 #include "cpu/gemm/isa.h"
 
 #include <array>
+#include <cstdint>
 #include <cstdlib>
 #include <string>
 
 #ifdef __x86_64__
 #include <cpuid.h>
+#include <sys/syscall.h>
+#include <unistd.h>
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
@@ -41,6 +44,20 @@ bool is_sapphire_rapids() {
   return has_avx512_bf16() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
          (edx & kAvx512Fp16) != 0;
 }
+// From Linux 5.16, whose headers the builder may lack.
+constexpr int kGetSupportedStates = 0x1021;
+constexpr int kRequestState = 0x1023;
+constexpr int kTileData = 18;
+bool has_amx() {
+  constexpr unsigned kBFloat16TileAndInt8 = 1U << 22 | 1U << 24 | 1U << 25;
+  unsigned eax = 0, ebx = 0, ecx = 0, edx = 0;
+  uint64_t states = 0;
+  return has_avx512_bf16() && __get_cpuid_count(7, 0, &eax, &ebx, &ecx, &edx) != 0 &&
+         (edx & kBFloat16TileAndInt8) == kBFloat16TileAndInt8 &&
+         syscall(SYS_arch_prctl, kGetSupportedStates, &states) == 0 &&
+         (states >> kTileData & 1) != 0;
+}
+bool ask_for_amx() { return syscall(SYS_arch_prctl, kRequestState, kTileData) == 0; }
 #elif defined(__aarch64__) && defined(__linux__)
 bool has_neon_dot() { return (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0; }
 bool has_neon_i8mm() { return has_neon_dot() && (getauxval(AT_HWCAP2) & HWCAP2_I8MM) != 0; }
@@ -58,6 +75,7 @@ constexpr std::array kInstructionSets = {
     InstructionSet{"avx512_vnni", has_avx512_vnni},
     InstructionSet{"avx512_bf16", has_avx512_bf16},
     InstructionSet{"avx512_gather", is_sapphire_rapids},
+    InstructionSet{"amx", has_amx, ask_for_amx},
 #elif defined(__aarch64__)
     InstructionSet{"neon_base", [] { return true; }},
     InstructionSet{"neon_dot", has_neon_dot},
@@ -82,8 +100,8 @@ std::span<const InstructionSet> allowed_sets() {
   const char* variable = std::getenv("MOEMESH_ISA");
   const std::string cap = variable != nullptr ? variable : "";
   std::span<const InstructionSet> sets = instruction_sets();
-  if (cap.empty()) return sets;
   const auto is_named = [&](const InstructionSet& set) {
+    if (cap.empty()) return set.switch_on == nullptr;
     return set.name == cap || ((cap == "avx512" || cap == "neon") && set.name.starts_with(cap));
   };
   while (!sets.empty() && !is_named(sets.back())) sets = sets.first(sets.size() - 1);

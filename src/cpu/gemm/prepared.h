@@ -15,9 +15,6 @@ inline int64_t tokens_per_round(int64_t tokens, int64_t bytes_per_token) {
   return tokens <= most ? tokens : ceil_div(tokens, ceil_div(tokens, most));
 }
 
-/// An odd number of cache lines, so that neighbouring rows do not compete for one cache set.
-constexpr int64_t spread_row_bytes(int64_t bytes) { return ((bytes + 63) / 64 | 1) * 64; }
-
 /// The floats from one row of outputs to the next.
 constexpr int64_t output_stride(int64_t count) { return spread_row_bytes(4 * padded(count)) / 4; }
 

@@ -8,6 +8,7 @@
 #include "cpu/gemm/float_rows.h"
 #include "cpu/gemm/isa.h"
 #include "cpu/gemm/selection.h"
+#include "cpu/gemm/token_tiles.h"
 #include "cpu/gemm/turned_product.h"
 
 namespace moemesh::cpu {
@@ -60,6 +61,8 @@ class ProductRun {
         tiles_(route == Route::Direct    ? product.kernel.direct
                : route == Route::Widened ? product.kernel.widened
                                          : product.kernel.rowwise),
+        token_tiles_(product,
+                     route != Route::Rowwise && suits_matrix_unit(product) ? nullptr : &tiles_),
         decode_cost_(route == Route::Widened && tokens_ > kMostTokensForWideningToPrefetch
                          ? 0
                          : kDecodeCost),
@@ -74,6 +77,7 @@ class ProductRun {
     band_depth_ = piece_depth_ = depth_;
     if (depth_ > block) cut_depth(block, block_bytes);
     if (route == Route::Widened) widened_ = frame_.take(piece_depth_ / block * block_bytes);
+    token_tiles_.reserve(frame_, band_depth_);
   }
 
   void run() {
@@ -131,6 +135,7 @@ class ProductRun {
     if (product_.rows.size() > kPanelRows || depth_ > kDepthUnit) fetch_first_stretch();
     for (int64_t first = 0; first < depth_; first += band_depth_) {
       const Range band = band_at(first);
+      token_tiles_.enter(band);
       if (weights_.is_column_major()) {
         aim(rows, band_at(band.end), band.size() * (rows.size() / kPanelRows));
       }
@@ -203,7 +208,7 @@ class ProductRun {
     Tile tile{.weights = route_ == Route::Rowwise
                              ? weights_.stored_rows(row, depth)
                              : weights_.piece(frame, row, depth, share(depth.size(), kRepackCost)),
-              .tokens = product_.tokens.data(),
+              .tokens = nullptr,
               .token_offset = prepared_bytes(product_.kernel.input, depth.begin),
               .out = out,
               .out_stride = product_.out.stride,
@@ -214,16 +219,13 @@ class ProductRun {
                             share(depth.size(), static_cast<float>(decode_cost_)));
       tile.weights.blocks = widened_;
     }
-    for (int64_t done = 0; done < tokens_;) {
-      const int64_t count = next_tile_tokens(tiles_, tokens_ - done);
-      tile.tokens = product_.tokens.data() + done;
-      tile.out = out + done * tile.out_stride;
-      tile.prefetch = share(depth.size(), tile_cost_ * static_cast<float>(count));
+    for (Range some = token_tiles_.from(0); some.size() > 0; some = token_tiles_.from(some.end)) {
+      tile.out = out + some.begin * tile.out_stride;
+      tile.prefetch = share(depth.size(), tile_cost_ * static_cast<float>(some.size()));
       if (depth.begin == 0 && row + strip_rows_ < product_.rows.end) {
-        prefetch_next_sums(tile, count);
+        prefetch_next_sums(tile, some.size());
       }
-      tiles_.by_tokens[count - 1](tile);
-      done += count;
+      token_tiles_.run(tile, some);
     }
   }
 
@@ -245,6 +247,7 @@ class ProductRun {
   int64_t strip_rows_;
   bool repacks_;
   const TileSet& tiles_;
+  TokenTiles token_tiles_;
   int64_t decode_cost_;
   int64_t cost_;
   float tile_cost_;  // for each token; tiles that decode share that cost
@@ -268,7 +271,8 @@ bool suits_rowwise(const Product& product) {
 void run_routes(Scratch& scratch, const Product& product) {
   if (product.weights.turned) return run_turned(scratch, product);
   const bool widens = product.kernel.widen != nullptr &&
-                      std::ssize(product.tokens) > product.kernel.most_direct_tokens;
+                      (std::ssize(product.tokens) > product.kernel.most_direct_tokens ||
+                       suits_matrix_unit(product));
   const Route by_panels = widens ? Route::Widened : Route::Direct;
   if (!suits_rowwise(product)) {
     return ProductRun(scratch, product, by_panels).run();

@@ -47,6 +47,9 @@ constexpr int64_t next_tile_tokens(const TileSet& tiles, int64_t left) {
                              tiles.most_tokens);
 }
 
+/// An odd number of cache lines, so that neighbouring rows do not compete for one cache set.
+constexpr int64_t spread_row_bytes(int64_t bytes) { return ((bytes + 63) / 64 | 1) * 64; }
+
 /// The bytes that `count` activations take in `form`.
 constexpr int64_t prepared_bytes(const ActivationForm& form, int64_t count) {
   // The usual unit is a constant, whose division is a shift.

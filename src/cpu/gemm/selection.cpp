@@ -2,11 +2,15 @@
 
 #include <algorithm>
 #include <array>
+#include <cstdio>
+#include <memory>
 #include <set>
 
+#include "core/check.h"
 #include "core/topology.h"
 #include "cpu/gemm/isa.h"
 #include "cpu/gemm/kernels/sets.h"
+#include "cpu/gemm/matrix_unit_check.h"
 #include "moemesh/runtime.h"
 
 namespace moemesh::cpu {
@@ -26,6 +30,7 @@ constexpr std::array kKernelSets = {
     NamedKernels{"avx512_vnni", {&kAvx512VnniKernels, &kAvx512VnniSequence}},
     NamedKernels{"avx512_bf16", {&kAvx512Bf16Kernels}},
     NamedKernels{"avx512_gather", {&kAvx512GatherKernels}},
+    NamedKernels{"amx", {&kAmxKernels, &kAmxSequence}},
 #elif defined(__aarch64__)
     NamedKernels{"neon_base", {&kNeonKernels, &kNeonSequence}},
     NamedKernels{"neon_dot", {&kNeonDotKernels}},
@@ -33,33 +38,44 @@ constexpr std::array kKernelSets = {
 #endif
 };
 
-/// Returns whether anything was offered.
-bool take_over(const FormatKernels& offered, FormatKernels& chosen) {
-  const auto has = [](const GemmKernel& kernel) { return kernel.input.prepare != nullptr; };
-  if (has(offered.exact)) chosen = offered;
-  if (has(offered.int8)) chosen.int8 = offered.int8;
-  if (has(offered.bfloat16)) chosen.bfloat16 = offered.bfloat16;
-  return has(offered.exact) || has(offered.int8) || has(offered.bfloat16);
+bool take_over(const GemmKernel& offered, GemmKernel& chosen) {
+  if (offered.input.prepare != nullptr) {
+    chosen = offered;
+  } else if (offered.matrix.run != nullptr) {
+    chosen.matrix = offered.matrix;
+    chosen.spin = offered.spin;
+  } else {
+    return false;
+  }
+  return true;
 }
 
 struct Selection {
-  KernelSet kernels;
-  SequenceKernels sequence{};
+  AllKernels all;
   std::string_view best;
   std::array<std::string_view, kFormats.size()> serving;
 
   Selection() {
     for (const InstructionSet& set : allowed_sets()) {
-      if (!set.supported()) continue;
+      if (!set.supported() || (set.switch_on != nullptr && !passes_its_check(set))) continue;
       best = set.name;
-      const KernelSet& offers = *kernels_of_set(set.name).kernels;
-      take_over(kernels_of_set(set.name).sequence, sequence);
-      if (offers.rows != nullptr) kernels.rows = offers.rows;
+      const auto served = all.take_over(kernels_of_set(set.name));
       for (size_t index = 0; index < kFormats.size(); ++index) {
-        take_over(offers.fast[index], kernels.fast[index]);
-        if (take_over(offers.formats[index], kernels.formats[index])) serving.at(index) = set.name;
+        if (served[index]) serving.at(index) = set.name;
       }
     }
+  }
+
+  [[nodiscard]] bool passes_its_check(const InstructionSet& set) const {
+    const auto with_it = std::make_unique<AllKernels>(all);
+    with_it->take_over(kernels_of_set(set.name));
+    const bool is_on = set.switch_on();
+    if (is_on && matrix_unit_agrees(*with_it, all)) return true;
+    std::fputs(fmt::format("moemesh: {} stays unused, since {}\n", set.name,
+                           is_on ? "its results differ" : "the system has refused it")
+                   .c_str(),
+               stderr);
+    return false;
   }
 };
 
@@ -76,16 +92,32 @@ Offers kernels_of_set(std::string_view name) {
       .offers;
 }
 
-void take_over(const SequenceKernels* offered, SequenceKernels& chosen) {
-  if (offered == nullptr) return;
-  if (offered->measure != nullptr) chosen = *offered;
-  chosen.narrow = offered->narrow;
-  chosen.wide = offered->wide;
+std::bitset<kFormats.size()> AllKernels::take_over(Offers offers) {
+  if (const SequenceKernels* offered = offers.sequence) {
+    if (offered->measure != nullptr) sequence = *offered;
+    sequence.narrow = offered->narrow;
+    sequence.wide = offered->wide;
+    if (offered->round_keys != nullptr) sequence.round_keys = offered->round_keys;
+    if (offered->round_values != nullptr) sequence.round_values = offered->round_values;
+  }
+  const auto take_format = [](const FormatKernels& offered, FormatKernels& chosen) {
+    const bool is_whole = offered.exact.input.prepare != nullptr;
+    if (is_whole) chosen = offered;
+    const bool has_int8 = cpu::take_over(offered.int8, chosen.int8);
+    return cpu::take_over(offered.bfloat16, chosen.bfloat16) || has_int8 || is_whole;
+  };
+  if (offers.kernels->rows != nullptr) products.rows = offers.kernels->rows;
+  std::bitset<kFormats.size()> served;
+  for (size_t index = 0; index < kFormats.size(); ++index) {
+    take_format(offers.kernels->fast[index], products.fast[index]);
+    served[index] = take_format(offers.kernels->formats[index], products.formats[index]);
+  }
+  return served;
 }
 
-const KernelSet& active_kernels() { return selection().kernels; }
+const KernelSet& active_kernels() { return selection().all.products; }
 
-const SequenceKernels& sequence_kernels() { return selection().sequence; }
+const SequenceKernels& sequence_kernels() { return selection().all.sequence; }
 
 const GemmKernel& select_gemm(const Storage& weights, DType x_dtype, Arithmetic arithmetic) {
   const FormatKernels& kernels = kernels_for(weights.dtype, weights.layout);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <string_view>
 
 #include "cpu/gemm/kernels/contract.h"
@@ -16,8 +17,15 @@ struct Offers {
 };
 Offers kernels_of_set(std::string_view name);
 
-/// A set may offer nothing, or only tiles, which then go with the set below it.
-void take_over(const SequenceKernels* offered, SequenceKernels& chosen);
+/// The kernels of some sets together.
+struct AllKernels {
+  KernelSet products;
+  SequenceKernels sequence{};
+
+  /// A set may offer only tiles, which then go with the sets below it. Returns which formats it
+  /// has offered anything for.
+  std::bitset<kFormats.size()> take_over(Offers offers);
+};
 
 /// The best kernels among the supported sets that MOEMESH_ISA allows.
 const KernelSet& active_kernels();

@@ -2,6 +2,7 @@
 
 #include "cpu/gemm/float_rows.h"
 #include "cpu/gemm/selection.h"
+#include "cpu/gemm/token_tiles.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -27,13 +28,17 @@ class TurnedRun {
         value_bytes_(product.kernel.input.unit_bytes / kDepthUnit),
         patch_rows_(even_part(depth_, kTurnedRowBytes / value_bytes_, kPanelRows)),
         decoded_(frame_.take(4 * kPatchColumns * kPanelRows)),
-        panels_(frame_.take(kPatchColumns * kTurnedRowBytes)) {}
+        panels_(frame_.take(kPatchColumns * kTurnedRowBytes)),
+        tiles_(product, suits_matrix_unit(product) ? nullptr : &product.kernel.direct) {
+    tiles_.reserve(frame_, patch_rows_);
+  }
 
   void run() {
     for (Patch patch = patch_at(0, product_.rows.begin); patch.rows.size() > 0;) {
       const Patch next = patch.cols.end < product_.rows.end
                              ? patch_at(patch.rows.begin, patch.cols.end)
                              : patch_at(patch.rows.end, product_.rows.begin);
+      if (patch.cols.begin == product_.rows.begin) tiles_.enter(patch.rows);
       turn(patch);
       run_tiles(patch, next);
       patch = next;
@@ -72,7 +77,6 @@ class TurnedRun {
   }
 
   void run_tiles(const Patch& patch, const Patch& next) {
-    const TileSet& tiles = product_.kernel.direct;
     const int64_t tokens = std::ssize(product_.tokens);
     PrefetchCursor cursor;
     const int64_t share = ceil_div(stored_.locate(next.rows, next.cols, cursor).bytes,
@@ -82,19 +86,16 @@ class TurnedRun {
     }
     for (int64_t col = 0; col < patch.cols.size(); col += kPanelRows) {
       const Sums out = product_.out.from_column(patch.cols.begin - product_.rows.begin + col);
-      for (int64_t done = 0; done < tokens;) {
-        const int64_t count = next_tile_tokens(tiles, tokens - done);
-        tiles.by_tokens[count - 1](
-            {.weights = {.blocks = turned_at(0, col),
-                         .scales = nullptr,
-                         .depth = patch.rows.size()},
-             .tokens = product_.tokens.data() + done,
-             .token_offset = prepared_bytes(product_.kernel.input, patch.rows.begin),
-             .out = out.row(done),
-             .out_stride = out.stride,
-             .accumulate = patch.rows.begin > 0,
-             .prefetch = {&cursor, share * count}});
-        done += count;
+      for (Range some = tiles_.from(0); some.size() > 0; some = tiles_.from(some.end)) {
+        Tile tile{
+            .weights = {.blocks = turned_at(0, col), .scales = nullptr, .depth = patch.rows.size()},
+            .tokens = nullptr,
+            .token_offset = prepared_bytes(product_.kernel.input, patch.rows.begin),
+            .out = out.row(some.begin),
+            .out_stride = out.stride,
+            .accumulate = patch.rows.begin > 0,
+            .prefetch = {&cursor, share * some.size()}};
+        tiles_.run(tile, some);
       }
     }
   }
@@ -107,6 +108,7 @@ class TurnedRun {
   int64_t patch_rows_;
   std::byte* decoded_;  // [column][kPanelRows] of one stored panel
   std::byte* panels_;
+  TokenTiles tiles_;
 };
 
 }  // namespace

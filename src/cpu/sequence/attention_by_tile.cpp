@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "core/topology.h"
+#include "cpu/gemm/token_tiles.h"
 #include "cpu/sequence/attention.h"
 
 namespace moemesh::cpu {
@@ -285,6 +286,7 @@ class Tiling {
       work.next_keys = {&next_keys, next_keys.run_bytes * kBlockCells / busy};
       work.next_values = {&next_values, next_values.run_bytes * kBlockCells / busy};
       work.rounds_values = block.rounds_values();
+      const MatrixUnitLease lease(kernels_.unit);
       for (const Tile& tile : tiles) {
         if (tile.reach == 0) continue;
         work.cells = static_cast<int>(round_up(std::min(tile.reach, kBlockCells), 8));

@@ -31,6 +31,8 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   moemesh_add_kernels(avx512/avx512_vnni.cpp ${avx512} -mavx512vnni)
   moemesh_add_kernels(avx512/avx512_bf16.cpp ${avx512} -mavx512bf16)
   moemesh_add_kernels(avx512/avx512_gather.cpp ${avx512} -mavx512vnni)
+  moemesh_add_kernels(amx/amx.cpp ${avx512} -mavx512vnni -mamx-tile -mamx-int8 -mamx-bf16)
+  moemesh_add_kernels(amx/sequence.cpp ${avx512} -mavx512vnni -mamx-tile -mamx-int8)
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   # GCC's scheduling before register allocation hoists loads until the sums spill.
   set(neon $<$<CXX_COMPILER_ID:GNU>:-fno-schedule-insns>)

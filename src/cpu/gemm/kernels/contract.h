@@ -82,12 +82,30 @@ struct ActivationForm {
   bool (*shrink)(std::byte* prepared, int64_t count) = nullptr;
 };
 
-inline constexpr int kMostSpinBytes = 1024;
+inline constexpr int kMostSpinBytes = 4096;
 
 struct TileSet {
   int most_tokens = 0;
   TileFunction by_tokens[kMostTileTokens] = {};  ///< indexed by tokens - 1
   int least_tokens = 1;  ///< thinner tiles wait on the latency of their sums
+};
+
+inline constexpr int kMatrixTokens = 16;
+inline constexpr int kMatrixStateBytes = 64;
+
+/// The shapes of a matrix unit's registers belong to the thread. A host may have set its own once
+/// and for all, so `end` puts back what `begin` has saved.
+struct MatrixUnit {
+  void (*begin)(std::byte* saved);
+  void (*end)(const std::byte* saved);
+};
+
+/// Tiles of up to kMatrixTokens, on the widened layout if the kernel has one. They read that many
+/// rows from the first token's on, `token_stride` apart, and ignore what the spare ones hold.
+struct MatrixTiles {
+  const MatrixUnit* unit = nullptr;
+  void (*run)(const Tile& tile, int tokens, int64_t token_stride) = nullptr;
+  int least_tokens = 0;  ///< in a batch; 1 if their bits are not those of the other tiles
 };
 
 /// One way to multiply by one format. A few tokens go through `direct`, which decodes in
@@ -103,6 +121,7 @@ struct GemmKernel {
   /// For a few tokens on row-major weights, where repacking would not pay: kRowwiseRows dot
   /// products a token, straight from the rows. They sum in another order than the panels' tiles.
   TileSet rowwise;
+  MatrixTiles matrix;  ///< A set may offer only these and `spin`, for the kernel below it.
   /// Runs the kernel's multiply-add on registers alone, and returns the operations done. Every 32
   /// bits of the operands and of the first sums are `operand`; the last sums go to `sums`.
   int64_t (*spin)(int64_t rounds, uint32_t operand, std::byte* sums) = nullptr;

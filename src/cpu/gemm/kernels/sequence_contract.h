@@ -92,6 +92,7 @@ struct RowTileKernels {
   /// Fills q_pairs and q_steps, and returns the largest sum of squares.
   float (*round_queries)(const RowTile& tile, int key_size);
   void (*add_block)(const RowTile& tile, const CellBlock& block, const TileWork& work);
+  const MatrixUnit* unit = nullptr;  ///< that add_block runs on
 };
 
 /// For each token, row j of a state becomes decay * row + d * key, and gives out[j] = row . query.
@@ -138,6 +139,7 @@ extern const SequenceKernels kAvx2Sequence;
 extern const SequenceKernels kAvxVnniSequence;
 extern const SequenceKernels kAvx512Sequence;
 extern const SequenceKernels kAvx512VnniSequence;
+extern const SequenceKernels kAmxSequence;
 extern const SequenceKernels kNeonSequence;
 
 }  // namespace moemesh::cpu

@@ -12,6 +12,7 @@ extern const KernelSet kAvx512Kernels;
 extern const KernelSet kAvx512VnniKernels;
 extern const KernelSet kAvx512Bf16Kernels;
 extern const KernelSet kAvx512GatherKernels;
+extern const KernelSet kAmxKernels;
 extern const KernelSet kNeonKernels;
 extern const KernelSet kNeonDotKernels;
 extern const KernelSet kNeonI8mmKernels;

@@ -14,6 +14,10 @@ struct Avx512VnniOperations : Avx512Operations {
     return as<Words>(
         _mm512_dpbusd_epi32(as<__m512i>(sums), as<__m512i>(codes), as<__m512i>(values)));
   }
+  MOEMESH_INLINE static Words dot_shorts(Words sums, Words left, Words right) {
+    return settled(
+        as<Words>(_mm512_dpwssd_epi32(as<__m512i>(sums), as<__m512i>(left), as<__m512i>(right))));
+  }
 };
 
 }  // namespace moemesh::cpu

@@ -74,6 +74,7 @@ constexpr GemmKernel widening_float_kernel(WidenFunction widen) {
           .widened =
               tile_set<FloatTiles<S, Float32Decoder<S>>, S::kFloatTokens, S::kLeastFloatTokens>(),
           .rowwise = {},
+          .matrix = {},
           .spin = spin_float<S>};
 }
 
@@ -137,6 +138,7 @@ constexpr GemmKernel int8_kernel() {
       .widened_unit_bytes = Widened::kRowBytes * kPanelRows,
       .widened = tile_set<Tiles<S, Widened>, kWidened>(),
       .rowwise = {},
+      .matrix = {},
       .spin = spin_int8<S, kSummedAs<S, Decoder>>};
 }
 

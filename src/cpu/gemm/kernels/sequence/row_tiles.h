@@ -108,6 +108,7 @@ template <class S, int Vectors>
 struct RowTiles {
   using Floats = typename S::Floats;
   using Words = typename S::Words;
+  static constexpr int kVectors = Vectors;
   static constexpr int kRows = Vectors * S::kLanes;
 
   static float round_queries(const RowTile& tile, int key_size) {
@@ -138,12 +139,22 @@ struct RowTiles {
     const void* left;
     int64_t left_row;
     int64_t left_step;
-    const void* right;
+    void* right;
     int steps;
     const float* left_steps;
     const float* gains;
     const float* kept;  ///< null for zeros
     float* out;
+
+    [[nodiscard]] MOEMESH_INLINE float step_of(int row) const {
+      return left_steps != nullptr ? left_steps[row] : 1;
+    }
+    MOEMESH_INLINE void deliver(int row, int lane, float step, Floats sums) const {
+      const Floats result = load<Floats>(gains + lane) * step * sums;
+      float* place = out + row * kRows + lane;
+      store(place, kept != nullptr ? S::fma(load<Floats>(place), load<Floats>(kept + lane), result)
+                                   : result);
+    }
   };
 
   // GCC keeps the sums in registers only in a function of their own.
@@ -174,30 +185,26 @@ struct RowTiles {
         }
       }
     }
-    float* const out = product.out + first * kRows;
-    const float* const kept = product.kept;
-    const float* const gains = product.gains;
+    const Product own = product;  // which no store can change
     MOEMESH_UNROLL
     for (int row = 0; row < Count; ++row) {
-      const float step = product.left_steps != nullptr ? product.left_steps[first + row] : 1;
+      const float step = own.step_of(first + row);
       MOEMESH_UNROLL
-      for (int lane = 0; lane < kRows; lane += S::kLanes) {
-        Floats result = load<Floats>(gains + lane) * step;
+      for (int vector = 0; vector < Vectors; ++vector) {
         if constexpr (InPairs) {
-          result *= to_floats<S>(sums[row][lane / S::kLanes]);
+          own.deliver(first + row, vector * S::kLanes, step, to_floats<S>(sums[row][vector]));
         } else {
-          result *= sums[row][lane / S::kLanes];
+          own.deliver(first + row, vector * S::kLanes, step, sums[row][vector]);
         }
-        float* place = out + row * kRows + lane;
-        store(place, kept != nullptr
-                         ? S::fma(load<Floats>(place), load<Floats>(kept + lane), result)
-                         : result);
       }
     }
   }
 
   /// `count` is a multiple of 8.
   static void multiply(const Product& product, int count, bool in_pairs, PrefetchShare next) {
+    if constexpr (requires { S::template multiply_pairs<RowTiles>(product, count, next); }) {
+      if (in_pairs && S::template multiply_pairs<RowTiles>(product, count, next)) return;
+    }
     Prefetcher<S> prefetcher(next, (count + 5) / 6);
     for (int first = 0; first < count;) {
       prefetcher.step();

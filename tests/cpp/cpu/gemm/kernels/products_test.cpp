@@ -7,6 +7,7 @@
 
 #include "cpu/gemm/kernels/test_weights.h"
 #include "cpu/gemm/kernels/tester.h"
+#include "cpu/gemm/token_tiles.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -14,7 +15,7 @@ namespace {
 /// How a kernel may round its activations.
 enum class Rounding : uint8_t { None, Int8, BFloat16 };
 
-enum class Route : uint8_t { Direct, Widened, Rowwise };
+enum class Route : uint8_t { Direct, Widened, Rowwise, Matrix };
 
 struct TokenRecipe {
   double peak = 1;
@@ -105,8 +106,8 @@ class ProductTester {
         panel_(weights, layout, edge),
         edge_(edge) {
     Dice dice;
-    const int count = std::max(
-        {kernel.direct.most_tokens, kernel.widened.most_tokens, kernel.rowwise.most_tokens});
+    const int count = std::max({kernel.direct.most_tokens, kernel.widened.most_tokens,
+                                kernel.rowwise.most_tokens, most_tokens(Route::Matrix)});
     for (int token = 0; token < count; ++token) {
       tokens_.push_back(make_token(token, weights.depth, recipe, dice));
       peak_codes_.push_back(rounding == Rounding::Int8 ? peak_codes(kernel.input, tokens_.back())
@@ -122,6 +123,7 @@ class ProductTester {
   void check() const {
     const int64_t block = panel_block_values(weights_.format);
     const int64_t cut = weights_.depth > 2 * block ? block : 0;
+    if (most_tokens(Route::Matrix) > 0) return check_matrix_unit(cut);
     const Route widest =
         most_tokens(Route::Widened) > most_tokens(Route::Direct) ? Route::Widened : Route::Direct;
     const std::vector<float> whole = run(widest, most_tokens(widest), 0);
@@ -150,25 +152,53 @@ class ProductTester {
     return route == Route::Widened ? kernel_.widened : kernel_.direct;
   }
   [[nodiscard]] int most_tokens(Route route) const {
+    if (route == Route::Matrix) return kernel_.matrix.run != nullptr ? kMatrixTokens : 0;
     return route == Route::Widened && kernel_.widen == nullptr ? 0 : tiles(route).most_tokens;
   }
   [[nodiscard]] int64_t prepared_bytes(int64_t depth) const {
     return depth / kernel_.input.unit_values * kernel_.input.unit_bytes;
   }
 
-  void check_tiles(Route route, int64_t cut, const std::vector<float>& all) const {
-    constexpr const char* kNames[] = {"direct", "widened", "rowwise"};
-    for (int count = 1; count <= most_tokens(route); ++count) {
+  /// The other tiles are those of the set below. If they share batches, they must share bits.
+  void check_matrix_unit(int64_t cut) const {
+    const MatrixUnitLease lease(kernel_.matrix.unit);
+    const std::vector<float> whole = run(Route::Matrix, kMatrixTokens, 0);
+    ASSERT_TRUE(matches_definition(whole));
+    check_tiles(Route::Matrix, cut, whole, 5);
+    if (kernel_.matrix.least_tokens > 1) check_tiles(Route::Widened, cut, whole, kMostTileTokens);
+  }
+
+  void check_tiles(Route route, int64_t cut, const std::vector<float>& all, int step = 1) const {
+    constexpr const char* kNames[] = {"direct", "widened", "rowwise", "matrix"};
+    for (int count = 1; count <= most_tokens(route); count += step) {
       const std::vector<float> expected(all.begin(), all.begin() + count * kPanelRows);
       ASSERT_TRUE(same_values(run(route, count, cut), expected))
           << kNames[static_cast<int>(route)] << " tile of " << count << " tokens";
     }
   }
 
+  void run_on_matrix_unit(Tile tile, int count) const {
+    const int64_t stride = prepared_bytes(weights_.depth);
+    const Guarded rows(kMatrixTokens * stride, edge_);
+    std::memset(rows.data(), 0xff, kMatrixTokens * stride);
+    for (int token = 0; token < count; ++token) {
+      std::memcpy(rows.data() + token * stride, tile.tokens[token], stride);
+    }
+    const std::byte* const first = rows.data();
+    tile.tokens = &first;
+    kernel_.matrix.run(tile, count, stride);
+  }
+
   /// Covers the panel's rows in one piece of its depth.
-  void run_piece(Route route, TileFunction function, Tile tile, int64_t first) const {
-    if (route == Route::Direct) return function(tile);
-    if (route == Route::Widened) {
+  void run_piece(Route route, int count, Tile tile, int64_t first) const {
+    const auto function = [&](const Tile& ready) {
+      route == Route::Matrix ? run_on_matrix_unit(ready, count)
+                             : tiles(route).by_tokens[count - 1](ready);
+    };
+    if (route == Route::Direct || (route == Route::Matrix && kernel_.widen == nullptr)) {
+      return function(tile);
+    }
+    if (route != Route::Rowwise) {
       const Guarded wide(tile.weights.depth / kDepthUnit * kernel_.widened_unit_bytes, edge_);
       kernel_.widen(tile.weights, wide.data(), tile.prefetch);
       tile.weights.blocks = wide.data();
@@ -202,7 +232,7 @@ class ProductTester {
                       .out_stride = kStride,
                       .accumulate = first > 0,
                       .prefetch = count % 2 == 0 ? PrefetchShare{} : prefetch.share()};
-      run_piece(route, tiles(route).by_tokens[count - 1], tile, first);
+      run_piece(route, count, tile, first);
     }
     std::vector<float> sums;
     for (int index = 0; index < count * kStride - kGap; ++index) {

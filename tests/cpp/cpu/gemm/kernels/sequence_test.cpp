@@ -6,6 +6,7 @@
 #include "core/formats.h"
 #include "cpu/gemm/kernels/definitions.h"
 #include "cpu/gemm/kernels/tester.h"
+#include "cpu/gemm/token_tiles.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -186,10 +187,11 @@ void check_tile(const SequenceKernels& set, const RowTileKernels& kernels, bool 
       expected[row].add(&q[row * kSize], keys, values, mask, is_plain ? 0 : 3);
     }
     StrayPrefetch prefetch;
-    kernels.add_block(
-        tile, block,
-        {cells, is_plain ? nullptr : turned, is_plain ? 0.0F : 3.0F, rounds, rounds,
-         floats(cells * rows), pairs(cells * rows), prefetch.share(), prefetch.share()});
+    const MatrixUnitLease lease(kernels.unit);
+    kernels.add_block(tile, block,
+                      {cells, is_plain ? nullptr : turned, is_plain ? 0.0F : 3.0F, rounds, rounds,
+                       floats(kBlockCells * rows), pairs(kBlockCells * rows), prefetch.share(),
+                       prefetch.share()});
   }
   for (int row = 0; row < rows; ++row) {
     EXPECT_LT(expected[row].error_of(tile.out + row, rows, tile.sum[row]), rounds ? 2e-3 : 2e-5)

@@ -1,9 +1,9 @@
 #include "cpu/gemm/kernels/tester.h"
 
 #include <cmath>
+#include <utility>
 
 #include "cpu/gemm/isa.h"
-#include "cpu/gemm/selection.h"
 
 namespace moemesh::cpu {
 
@@ -14,21 +14,37 @@ Offers emulated_kernels(std::string_view) { return {}; }
 
 namespace {
 
+std::shared_ptr<KernelSet> completed(const KernelSet& offered, const KernelSet& all) {
+  auto set = std::make_shared<KernelSet>(offered);
+  const auto complete = [](GemmKernel& kernel, const GemmKernel& whole) {
+    if (kernel.matrix.run != nullptr) kernel = whole;
+  };
+  for (size_t index = 0; index < kFormats.size(); ++index) {
+    complete(set->formats[index].int8, all.formats[index].int8);
+    complete(set->formats[index].bfloat16, all.formats[index].bfloat16);
+    complete(set->fast[index].int8, all.fast[index].int8);
+  }
+  return set;
+}
+
 std::vector<SetUnderTest> sets_under_test() {
   std::vector<SetUnderTest> sets;
-  SequenceKernels sequence{};
+  auto below = std::make_shared<const AllKernels>();
   const auto add = [&](const std::string& name, Offers offers) {
-    take_over(offers.sequence, sequence);
+    const auto all = std::make_shared<AllKernels>(*below);
+    all->take_over(offers);
     sets.push_back(
-        {name, offers.kernels,
-         offers.sequence != nullptr ? std::make_shared<SequenceKernels>(sequence) : nullptr});
+        {name, completed(*offers.kernels, all->products),
+         offers.sequence != nullptr ? std::make_shared<SequenceKernels>(all->sequence) : nullptr,
+         std::exchange(below, all), offers});
   };
   for (const InstructionSet& set : instruction_sets()) {
     const std::string name(set.name);
     const Offers emulated = emulated_kernels(name);
+    const bool runs = set.supported() && (set.switch_on == nullptr || set.switch_on());
     if (emulated.kernels != nullptr) add(name + "_simde", emulated);
-    if (set.supported()) add(name, kernels_of_set(name));
-    if (!set.supported() && emulated.kernels == nullptr) add(name, {});
+    if (runs) add(name, kernels_of_set(name));
+    if (!runs && emulated.kernels == nullptr) sets.push_back({name, {}, {}, {}, {}});
   }
   return sets;
 }
@@ -39,10 +55,10 @@ INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::ValuesIn(sets_under_test()),
 /// A new member of the table needs a test here before its count is raised.
 TEST(KernelTable, HasNoMemberThatTheTesterMisses) {
   constexpr size_t kWord = sizeof(void*);
-  EXPECT_EQ(sizeof(GemmKernel), 7 * kWord + 3 * sizeof(TileSet));
+  EXPECT_EQ(sizeof(GemmKernel), 10 * kWord + 3 * sizeof(TileSet));
   EXPECT_EQ(sizeof(FormatKernels), 6 * kWord + 3 * sizeof(GemmKernel));
   EXPECT_EQ(sizeof(RowKernels), 11 * kWord);
-  EXPECT_EQ(sizeof(SequenceKernels), (17 + 9 * kCacheFormats.size()) * kWord);
+  EXPECT_EQ(sizeof(SequenceKernels), (19 + 9 * kCacheFormats.size()) * kWord);
   EXPECT_EQ(sizeof(KernelSet), kWord + 2 * kFormats.size() * sizeof(FormatKernels));
 }
 

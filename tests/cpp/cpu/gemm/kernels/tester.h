@@ -8,15 +8,19 @@
 #include <vector>
 
 #include "cpu/gemm/kernels/guarded.h"
-#include "cpu/gemm/kernels/sequence_contract.h"
+#include "cpu/gemm/selection.h"
 
 namespace moemesh::cpu {
 
 struct SetUnderTest {
   std::string name;
-  const KernelSet* kernels;  ///< null if this machine cannot run them
+  /// What the set offers; null if this machine cannot run it. A matrix unit's tiles come with the
+  /// kernels that they go with.
+  std::shared_ptr<const KernelSet> kernels;
   /// Completed from the sets below. Null if this one offers none.
   std::shared_ptr<const SequenceKernels> sequence;
+  std::shared_ptr<const AllKernels> below;
+  Offers offers;
 };
 
 inline void PrintTo(const SetUnderTest& set, std::ostream* out) { *out << set.name; }

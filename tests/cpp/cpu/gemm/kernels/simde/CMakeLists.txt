@@ -1,6 +1,7 @@
 # Builds kernel files a second time, for AVX2, with this folder's <immintrin.h> before the compiler's.
 file(STRINGS /proc/cpuinfo cpu_flags REGEX "^flags" LIMIT_COUNT 1)
-add_library(simde_kernels OBJECT emulated_sets.cpp)
+add_library(simde_kernels OBJECT emulated_sets.cpp tile_model.cpp)
+set_source_files_properties(tile_model.cpp PROPERTIES COMPILE_OPTIONS "-O3;-mavx2;-mfma;-fno-sanitize=all")
 set_target_properties(simde_kernels PROPERTIES UNITY_BUILD OFF)
 target_link_libraries(simde_kernels PRIVATE moemesh_internal)
 target_link_libraries(test_kernels PRIVATE simde_kernels)
@@ -29,3 +30,6 @@ emulate(avx512/sequence_vnni.cpp kAvx512VnniSequence avx512_vnni)
 emulate(avx512/avx512_vnni.cpp kAvx512VnniKernels avx512_vnni)
 emulate(avx512/avx512_bf16.cpp kAvx512Bf16Kernels avx512_bf16)
 emulate(avx512/avx512_gather.cpp kAvx512GatherKernels avx512_fp16)
+# On every machine, since a system may refuse a unit that its processor has.
+emulate(amx/amx.cpp kAmxKernels none)
+emulate(amx/sequence.cpp kAmxSequence none)

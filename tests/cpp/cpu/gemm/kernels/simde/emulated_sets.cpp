@@ -20,6 +20,7 @@ Offers emulated_kernels([[maybe_unused]] std::string_view name) {
 #ifdef kAvx512GatherKernels
   if (name == "avx512_gather") return {&kAvx512GatherKernels};
 #endif
+  if (name == "amx") return {&kAmxKernels, &kAmxSequence};
   return {};
 }
 

@@ -7,6 +7,8 @@
 #define SIMDE_NO_INLINE
 #include <simde/x86/avx512.h>
 
+#include "tile_model.h"
+
 // The intrinsics that SIMDe lacks.
 namespace simde_shims {
 
@@ -74,3 +76,22 @@ static inline simde__m512i i32gather_epi32(simde__m512i indices, const void* tab
 // SIMDe 0.7 gives this alias the wrong parameters.
 #undef _mm512_madd_epi16
 #define _mm512_madd_epi16 simde_mm512_madd_epi16
+
+#undef _tile_loadd
+#undef _tile_stored
+#undef _tile_zero
+#undef _tile_dpbssd
+#undef _tile_dpbsud
+#undef _tile_dpbusd
+#undef _tile_dpbuud
+#undef _tile_dpbf16ps
+#define _tile_loadconfig tile_model::load_configuration
+#define _tile_storeconfig tile_model::store_configuration
+#define _tile_loadd tile_model::load
+#define _tile_stored tile_model::store
+#define _tile_zero tile_model::zero
+#define _tile_dpbssd(sums, left, right) tile_model::multiply_bytes(sums, left, true, right, true)
+#define _tile_dpbsud(sums, left, right) tile_model::multiply_bytes(sums, left, true, right, false)
+#define _tile_dpbusd(sums, left, right) tile_model::multiply_bytes(sums, left, false, right, true)
+#define _tile_dpbuud(sums, left, right) tile_model::multiply_bytes(sums, left, false, right, false)
+#define _tile_dpbf16ps tile_model::multiply_bfloat16
