@@ -23,6 +23,14 @@ foreach(option GGML_CCACHE GGML_NATIVE GGML_OPENMP LLAMA_ALL_WARNINGS LLAMA_OPEN
   set(${option} OFF)
 endforeach()
 option(LLAMA_BUILD_UI "Build the chat page, if npm can" ON)
+if(LLAMA_BUILD_UI)
+  # Without its registry, npm would retry for minutes.
+  execute_process(COMMAND npm view svelte name --fetch-retries=0 TIMEOUT 30
+                  RESULT_VARIABLE npm_status OUTPUT_QUIET ERROR_QUIET)
+  if(NOT npm_status EQUAL 0)
+    set(LLAMA_BUILD_UI OFF)
+  endif()
+endif()
 
 # ggml would build all its variants and back ends with every program.
 function(add_dependencies target)
