@@ -77,7 +77,7 @@ def _complete(blob: Path, url: str, size: int, title: str) -> None:
             return part.unlink(missing_ok=True)
         had = file.seek(0, 2)
         if had < size:
-            headers = utils.build_hf_headers()
+            headers = utils.build_hf_headers()  # type: ignore[attr-defined, unused-ignore]
             file_download.http_get(
                 url,
                 file,
