@@ -3,10 +3,12 @@
 #include <algorithm>
 #include <cfenv>
 #include <exception>
+#include <optional>
 #include <thread>
 
 #include "core/check.h"
 #include "core/topology.h"
+#include "workers/profile.h"
 #include "workers/seats.h"
 #include "workers/thread_pool.h"
 
@@ -230,25 +232,31 @@ int Region::add(Stage stage, const std::vector<int>& needs) {
 
 void Region::run_alone(Crew& crew) const {
   Worker worker(0, crew.scratch(0), interrupt_check(), nullptr);
+  std::optional<Profile> profile;
+  if (Profile::is_wanted()) profile.emplace();
   size_t number = 0;
   try {
     for (; number < stages_.size(); ++number) {
       const auto& [tasks, run, op, slice] = stages_[number];
       if (number % kBriefStagesBetweenPolls == 0) worker.poll();
+      if (profile) profile->begin_stage(op, tasks.are_brief, links_[number].needed_by);
       for (int64_t task = 0, count = count_of(tasks); task < count; ++task) {
         if (!tasks.are_brief) worker.poll();
+        if (profile) profile->begin_task();
         run(task, worker);
+        if (profile) profile->end_task();
       }
     }
   } catch (const std::exception&) {
     rethrow_naming(stages_[number].op);
   }
+  if (profile) profile->save();
 }
 
 void Region::run(Crew& crew, const Settings& settings) {
   crew.open(settings.threads);
   const int workers = static_cast<int>(std::min<int64_t>(settings.threads, width_));
-  if (workers == 1) {
+  if (workers == 1 || Profile::is_wanted()) {
     run_alone(crew);
     return crew.even_out(1);
   }

@@ -1,0 +1,56 @@
+#include "workers/profile.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cstdlib>
+#include <ctime>
+#include <fstream>
+
+#include "core/check.h"
+
+namespace moemesh::workers {
+namespace {
+
+const std::string& profile_path() {
+  static const auto& path = *new std::string([] {  // Outlives calls made during exit.
+    const char* variable = std::getenv("MOEMESH_PROFILE");
+    return variable != nullptr ? variable : "";
+  }());
+  return path;
+}
+
+}  // namespace
+
+bool Profile::is_wanted() { return !profile_path().empty(); }
+
+int64_t Profile::now() {
+  timespec time{};
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+  return int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
+}
+
+void Profile::begin_stage(std::string_view op, bool is_brief, std::span<const int> needed_by) {
+  stages_ += fmt::format("\nstage\t{}\t{:d}\t{}\t", op, is_brief, fmt::join(needed_by, " "));
+}
+
+void Profile::begin_task() { task_start_ = now(); }
+
+void Profile::end_task() {
+  const int64_t end = now();
+  const int64_t reading_the_clock = now() - end;
+  stages_ += fmt::format("{} ", std::max<int64_t>(end - task_start_ - reading_the_clock, 0));
+}
+
+void Profile::save() const {
+  // The host's time runs from the end of one save to the start of the next run.
+  thread_local int64_t last_end = start_;
+  if (stages_.empty()) return;
+  std::ofstream file(profile_path(), std::ios::app);
+  file << "run\t" << start_ - last_end << stages_ << '\n';
+  file.close();
+  if (!file) fail("MOEMESH_PROFILE: cannot write {}", profile_path());
+  last_end = now();
+}
+
+}  // namespace moemesh::workers
