@@ -23,7 +23,8 @@ struct Program::State {
   std::vector<Argument> arguments = {};
 
   /// Throws unless they are as it was recorded.
-  void bind(std::span<const Tensor> given, api::Bindings& bindings) const;
+  [[gnu::visibility("hidden")]] void bind(std::span<const Tensor> given,
+                                          api::Bindings& bindings) const;
 };
 
 }  // namespace moemesh

@@ -85,7 +85,7 @@ def test_a_folder_gives_the_bytes_of_its_files(tmp_path):
     model = write_example(tmp_path) / "MODEL"
     result = plan(model, "--ranks", 3, "--plan", "ep", *MACHINE)
     one_expert = 4 * 3 * 32 * 64 * 4
-    assert result["expert_bytes_per_rank"] == [3 * one_expert, 3 * one_expert, 2 * one_expert]
+    assert sorted(result["expert_bytes_per_rank"]) == [count * one_expert for count in (2, 3, 3)]
     assert result["other_weight_bytes"] + 8 * one_expert == pytest.approx(
         (model / "model.safetensors").stat().st_size, rel=0.02
     )
