@@ -68,7 +68,9 @@ def main() -> None:
     args = parser.parse_args()
     tokens = {workers: profile(args, workers) for workers in args.workers}
     print_ops(tokens[args.workers[0]])
-    print("| Workers | Runs | Stages | Shared | Longest chain | Serial, µs | Token, µs | Efficiency |")
+    print(
+        "| Workers | Runs | Stages | Shared | Longest chain | Serial, µs | Token, µs | Efficiency |"
+    )
     print("|---" * 8 + "|")
     for workers, token in tokens.items():
         print_estimate(token, workers, args)

@@ -66,7 +66,8 @@ int64_t cache_bytes(const ModelOutline& model, const ModelPlanOptions& options, 
   return std::llround(std::min(bytes * static_cast<double>(options.slots), 1e18));
 }
 
-/// All but the weights and the cache, while a prompt is read. The constants are measured on Granite.
+/// All but the weights and the cache, while a prompt is read. The constants are measured on
+/// Granite.
 int64_t workspace_bytes(const ModelOutline& model, int64_t rank, int64_t ranks, int64_t context) {
   constexpr int64_t kProcessBytes = 20 * kMegabyte;
   constexpr int64_t kMostScratch = 160 << 20;

@@ -7,8 +7,8 @@
 
 namespace moemesh::workers {
 
-/// With MOEMESH_PROFILE=FILE, one thread runs the tasks that were planned for all, and each run adds
-/// their times to that file. bench/token_profile.py plays them on any number of workers.
+/// With MOEMESH_PROFILE=FILE, one thread runs the tasks that were planned for all, and each run
+/// adds their times to that file. bench/token_profile.py plays them on any number of workers.
 class Profile {
  public:
   static bool is_wanted();

@@ -129,6 +129,8 @@ class Region::SharedRun final : public SharedWork {
       for (; done < most_tasks; ++done) {
         // Before a task is taken, since others may wait for one that has been.
         visit.worker.poll();
+        // Many can read the counter at once, but only one can add to it.
+        if (progress.next_task.load(std::memory_order_relaxed) >= progress.tasks) break;
         const int64_t task = progress.next_task++;
         if (task >= progress.tasks) break;
         region_.stages_[stage].run(task, visit.worker);

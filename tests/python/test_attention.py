@@ -174,8 +174,9 @@ def test_a_sparse_mask(rng):
 
 
 @pytest.mark.parametrize("tokens", [1, 4, 13, 150])
-def test_threads_change_no_bit(rng, tokens):
-    arrays = operands(rng, tokens, 2500)
+@pytest.mark.parametrize("heads", [(8, 2), (21, 1)])
+def test_threads_change_no_bit(rng, tokens, heads):
+    arrays = operands(rng, tokens, 2500, heads)
     results = []
     for threads in (1, 2, 7, 64):
         with mm.Context(threads=threads):

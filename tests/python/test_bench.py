@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 sys.path.append(str(Path(__file__).parents[2] / "bench"))
-from harness import data, tables
+from harness import data, schedule, tables
 
 from moemesh._timing.rounds import alternate
 
@@ -67,3 +67,12 @@ def test_a_share_above_the_roofline_enters_no_mean():
 def test_the_worst_lost_row_is_named():
     rows = [row({"packed": 4, "ik": 9, "ggml": ms}, tokens=ms) for ms in (2, 3, 5)]
     assert cells("moemesh", *rows) == ["q4_k", "2 of 3", "tiny, T = 2", "0.50x", "ggml"]
+
+
+def test_a_schedule_is_played_by_its_longest_chain():
+    lines = ["run\t0", "stage\tnorm\t1\t1 2\t1000 2000", "stage\tq\t0\t3\t8000 8000 8000"]
+    lines += ["stage\tk\t0\t3\t4000", "stage\tattention\t0\t\t5000"]
+    stages = schedule.parse("\n".join(lines))[0].stages
+    assert schedule.longest_chain(stages) == 2
+    assert [schedule.play(stages, workers, 0, 0) for workers in (1, 2, 4)] == [36, 24, 16]
+    assert schedule.play(stages, 4, hand_over=1, atomic=0.5) == 22

@@ -6,6 +6,7 @@
 #include <numeric>
 
 #include "core/registry.h"
+#include "cpu/gemm/selection.h"
 #include "cpu/ops/evaluate.h"
 
 namespace moemesh::cpu {
@@ -46,15 +47,10 @@ void for_each_row(Plan& plan, const Tensor& first, const Tensor& second, const T
 
 /// A float32 running sum would stop growing on a long row.
 double dot_of_rows(const float* left, const float* right, int64_t length) {
-  constexpr int kChains = 8;
-  std::array<double, kChains> sums{};
-  int64_t first = 0;
-  for (; first + kChains <= length; first += kChains) {
-    for (int chain = 0; chain < kChains; ++chain)
-      sums[chain] += double{left[first + chain]} * right[first + chain];
-  }
-  for (; first < length; ++first) sums[0] += double{left[first]} * right[first];
-  return std::accumulate(sums.begin(), sums.end(), 0.0);
+  int64_t first = length / kDepthUnit * kDepthUnit;
+  double total = row_kernels().wide_dot(left, right, first);
+  for (; first < length; ++first) total += double{left[first]} * right[first];
+  return total;
 }
 
 void softmax_of_row(const float* row, int64_t length, float* results) {
@@ -113,7 +109,9 @@ void plan_rms_norm(Plan& plan, const Tensor& x, const Tensor& weight, float epsi
   for_each_row(plan, x, {}, out, [=](Rows rows, float* results, Scratch::Frame& frame) {
     const float* weights = all_weights.read(frame, {0, length});
     const double factor = inverse_rms(rows[0], length, epsilon);
-    for (int64_t index = 0; index < length; ++index) {
+    const int64_t whole = length / kDepthUnit * kDepthUnit;
+    row_kernels().normalize(rows[0], factor, weights, whole, results);
+    for (int64_t index = whole; index < length; ++index) {
       results[index] = static_cast<float>(rows[0][index] * factor * weights[index]);
     }
   });

@@ -64,15 +64,18 @@ class CellReader {
 };
 
 /// Takes a part of the columns for some tokens and groups. A cell's heads lie together, so a task
-/// has several groups, and reads the next block ahead as one stream.
+/// has several groups, and reads the next block ahead as one stream. It has the same `members` of
+/// each group's heads.
 class TokenTask {
  public:
-  TokenTask(const Attention& attention, Scratch::Frame& frame, Range tokens, Range groups)
+  TokenTask(const Attention& attention, Scratch::Frame& frame, Range tokens, Range groups,
+            Range members)
       : attention_(attention),
         kernels_(sequence_kernels()),
         tokens_(tokens),
         groups_(groups),
-        group_rows_(rows_of_kernels(attention.group_size())),
+        members_(members),
+        group_rows_(rows_of_kernels(members.size())),
         rows_(tokens.size() * groups.size() * group_rows_),
         q_(frame.take<float>(rows_ * attention.k.size())),
         out_(frame.take<float>(rows_ * attention.v.size())),
@@ -119,10 +122,12 @@ class TokenTask {
 
   template <class Visit>
   void for_each_row(const Visit& visit) const {
-    const int64_t size = attention_.group_size();
     for (int64_t token = tokens_.begin; token < tokens_.end; ++token) {
-      for (int64_t head = groups_.begin * size; head < groups_.end * size; ++head) {
-        visit(first_row(token, head / size) + head % size, token, head);
+      for (int64_t group = groups_.begin; group < groups_.end; ++group) {
+        const int64_t first_head = group * attention_.group_size() + members_.begin;
+        for (int64_t member = 0; member < members_.size(); ++member) {
+          visit(first_row(token, group) + member, token, first_head + member);
+        }
       }
     }
   }
@@ -170,6 +175,7 @@ class TokenTask {
   const SequenceKernels& kernels_;
   Range tokens_;
   Range groups_;
+  Range members_;
   int64_t group_rows_;
   int64_t rows_;
   float* q_;
@@ -199,13 +205,23 @@ void plan_by_token(Plan& plan, const Attention& attention) {
   const int64_t cuts = ceil_div(attention.groups, each);
   const bool is_brief =
       attention.tokens * attention.heads * attention.columns * attention.k.size() < 1 << 16;
-  plan.stage({parts.size() * token_tasks * cuts, is_brief},
-             [=, &attention, &parts](int64_t task, Worker& worker) {
+  // Latent attention has one group of many heads. Cut between the kernels' rows, they keep their
+  // bits.
+  const int64_t group_size = attention.group_size();
+  const int64_t spare_workers = ceil_div(plan.threads(), parts.size() * token_tasks * cuts);
+  const int64_t members =
+      round_up(ceil_div(group_size, spare_workers), sequence_kernels().most_head_rows);
+  const int64_t spans = ceil_div(group_size, members);
+  plan.stage({parts.size() * token_tasks * cuts * spans, is_brief},
+             [=, &attention, &parts](int64_t index, Worker& worker) {
+               const int64_t member = index % spans * members;
+               const int64_t task = index / spans;
                const int64_t group = task % cuts * each;
                const int64_t token = task / cuts % token_tasks * kTaskTokens;
                Scratch::Frame frame(worker.scratch());
                TokenTask(attention, frame, {token, std::min(token + kTaskTokens, attention.tokens)},
-                         {group, std::min(group + each, attention.groups)})
+                         {group, std::min(group + each, attention.groups)},
+                         {member, std::min(member + members, group_size)})
                    .run(parts, task / cuts / token_tasks, worker);
              });
   parts.plan_join(plan);

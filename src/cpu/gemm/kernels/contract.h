@@ -167,6 +167,11 @@ struct RowKernels {
   void (*activate_grad)(const Gating& gating, float* gate, float* up, const float* hidden_grad,
                         int64_t count, float* hidden);
   float (*dot)(const float* left, const float* right, int64_t count);
+  /// The same in doubles, on eight chains in every set.
+  double (*wide_dot)(const float* left, const float* right, int64_t count);
+  /// out = values * factor * weights, rounded to float32 only at the end.
+  void (*normalize)(const float* values, double factor, const float* weights, int64_t count,
+                    float* out);
   /// sums += weight * values, the product and the sum each rounded.
   void (*add_scaled)(const float* values, float weight, int64_t count, float* sums);
   /// values *= factor. Returns whether all of them are then finite.

@@ -181,6 +181,47 @@ float dot_rows(const float* left, const float* right, int64_t count) {
 }
 
 template <class S>
+using Doubles = Vector<double, S::kLanes / 2>;
+
+// From a list, since GCC 12 converts a vector in halves.
+template <class S, int... Lane>
+MOEMESH_INLINE Doubles<S> load_doubles(const float* values, std::integer_sequence<int, Lane...>) {
+  return Doubles<S>{values[Lane]...};
+}
+template <class S>
+MOEMESH_INLINE Doubles<S> load_doubles(const float* values) {
+  return load_doubles<S>(values, std::make_integer_sequence<int, S::kLanes / 2>{});
+}
+
+template <class S>
+double wide_dot(const float* left, const float* right, int64_t count) {
+  constexpr int kChains = 8;
+  constexpr int kWidth = S::kLanes / 2;
+  Doubles<S> sums[kChains / kWidth] = {};
+  for (int64_t first = 0; first < count; first += kChains) {
+    MOEMESH_UNROLL
+    for (int chain = 0; chain < kChains; chain += kWidth) {
+      sums[chain / kWidth] +=
+          load_doubles<S>(left + first + chain) * load_doubles<S>(right + first + chain);
+    }
+  }
+  double total = 0;
+  MOEMESH_UNROLL
+  for (int chain = 0; chain < kChains; ++chain) total += sums[chain / kWidth][chain % kWidth];
+  return total;
+}
+
+template <class S>
+void normalize_row(const float* values, double factor, const float* weights, int64_t count,
+                   float* out) {
+  for (int64_t first = 0; first < count; first += S::kLanes / 2) {
+    const auto products =
+        load_doubles<S>(values + first) * factor * load_doubles<S>(weights + first);
+    store(out + first, __builtin_convertvector(products, Vector<float, S::kLanes / 2>));
+  }
+}
+
+template <class S>
 void add_scaled(const float* values, float weight, int64_t count, float* sums) {
   using Floats = typename S::Floats;
   for (int64_t index = 0; index < count; index += S::kLanes) {
@@ -249,6 +290,8 @@ inline constexpr RowKernels kRowKernels = {
     .activate = activate<S>,
     .activate_grad = activate_grad<S>,
     .dot = dot_rows<S>,
+    .wide_dot = wide_dot<S>,
+    .normalize = normalize_row<S>,
     .add_scaled = add_scaled<S>,
     .scale = scale_row<S>,
     .transpose_scales = transpose_scales<S>,

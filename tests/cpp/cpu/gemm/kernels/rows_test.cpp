@@ -189,6 +189,29 @@ TEST_P(Kernels, DotSumsEveryProduct) {
   }
 }
 
+TEST_P(Kernels, NormsWorkInDoubles) {
+  const RowKernels* rows = GetParam().kernels->rows;
+  if (rows == nullptr) return;
+  constexpr int kCount = 3 * kDepthUnit;
+  std::vector<float> values(kCount);
+  std::vector<float> weights(kCount);
+  std::vector<float> expected(kCount);
+  double total = 0;
+  for (int index = 0; index < kCount; ++index) {
+    values[index] = 0x1p100F * static_cast<float>(100'001 + index);
+    weights[index] = 0x1p90F * static_cast<float>(4'097 - index);
+    total += double{values[index]} * weights[index];
+    expected[index] = static_cast<float>(values[index] * 1e-60 * weights[index]);
+  }
+  for (const Edge edge : kEdges) {
+    const Guarded left(values, edge);
+    const Guarded right(weights, edge);
+    EXPECT_EQ(rows->wide_dot(left.data<float>(), right.data<float>(), kCount), total);
+    rows->normalize(left.data<float>(), 1e-60, right.data<float>(), kCount, left.data<float>());
+    EXPECT_TRUE(same_values(left.copy<float>(), expected));
+  }
+}
+
 TEST_P(Kernels, AddScaledRoundsTheProductAndTheSum) {
   const RowKernels* rows = GetParam().kernels->rows;
   if (rows == nullptr) return;

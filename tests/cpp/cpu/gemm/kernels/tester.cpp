@@ -57,7 +57,7 @@ TEST(KernelTable, HasNoMemberThatTheTesterMisses) {
   constexpr size_t kWord = sizeof(void*);
   EXPECT_EQ(sizeof(GemmKernel), 10 * kWord + 3 * sizeof(TileSet));
   EXPECT_EQ(sizeof(FormatKernels), 6 * kWord + 3 * sizeof(GemmKernel));
-  EXPECT_EQ(sizeof(RowKernels), 11 * kWord);
+  EXPECT_EQ(sizeof(RowKernels), 13 * kWord);
   EXPECT_EQ(sizeof(SequenceKernels), (19 + 9 * kCacheFormats.size()) * kWord);
   EXPECT_EQ(sizeof(KernelSet), kWord + 2 * kFormats.size() * sizeof(FormatKernels));
 }
