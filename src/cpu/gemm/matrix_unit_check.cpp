@@ -53,7 +53,7 @@ std::vector<float> attend(const SequenceKernels& set, const RowTileKernels& kern
   const auto floats = [&](float factor = 0) {
     std::vector<float>& values = arrays.emplace_back(small_integers(kMostValues));
     for (float& value : values) value *= factor;
-    std::ranges::rotate(values, values.begin() + std::ssize(arrays));
+    std::rotate(values.begin(), values.begin() + std::ssize(arrays), values.end());
     return values.data();
   };
   const auto pairs = [&] { return reinterpret_cast<uint32_t*>(floats()); };
