@@ -57,6 +57,12 @@ install(FILES ${PROJECT_BINARY_DIR}/ui/apps/chat/dist/build.json RENAME has-chat
         DESTINATION bin COMPONENT bundle)
 include(Licences.cmake)
 
-# What moemesh's tests run beside the bundle's own programs.
+# What moemesh's tests run beside the bundle's own programs. llama.cpp leaves this one out, since it
+# calls the CPU's kernels directly.
+add_executable(llama-export-lora EXCLUDE_FROM_ALL ${llama_source}/tools/export-lora/export-lora.cpp)
+list(GET variants 0 plainest)
+target_compile_options(llama-export-lora PRIVATE -O0)
+target_link_libraries(llama-export-lora PRIVATE llama-common llama -L${CMAKE_RUNTIME_OUTPUT_DIRECTORY} -l${plainest})
+add_dependencies(llama-export-lora ${plainest})
 add_custom_target(test_programs DEPENDS bundle ggml-rpc ggml-rpc-server llama-fit-params
                   llama-export-lora llama-gguf-split llama-imatrix test-backend-ops test-llama-archs)

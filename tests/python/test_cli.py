@@ -309,5 +309,7 @@ def test_every_format_runs_on_an_older_cpu(cpu, isa):
     assert json.loads(run(*emulated, "info", "--json").stdout)["isa"] == isa
     for weights in FLOATS + QUANTISED:
         fast = [["--pack", "fast"]] if weights in CODEBOOK_FORMATS else []
-        for packing in ([], ["--pack", "off"], *fast):
+        # Only floats have kernels of their own for weights in place.
+        in_place = [["--pack", "off"]] if weights in FLOATS else []
+        for packing in ([], *in_place, *fast):
             run(*emulated, "run", *BLOCKS, "--format", weights, "--check", *packing)
