@@ -129,7 +129,7 @@ install_llama() {
     flock 8
     "$venv/bin/python" -m build --no-isolation --wheel --outdir "$llama_build/dist" packages/llama-cpp \
       -Cbuild-dir="$llama_build" -Ccmake.define.MOEMESH_ONLY_THIS_CPU=ON \
-      -Ccmake.define.MOEMESH_ONLY_FAST_GGML="${CI:-OFF}" "$@"
+      -Ccmake.define.MOEMESH_FOR_CI="${CI:-OFF}" "$@"
     install_wheel "$(find "$llama_build/dist" -name '*.whl' | sort -V | tail -n 1)"
   ) 8>"$llama_build.lock"
 }

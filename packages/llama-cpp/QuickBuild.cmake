@@ -1,9 +1,15 @@
 # llama.cpp's build spends its time on the same headers in every file, and on optimising code that
 # no token waits for.
-option(MOEMESH_ONLY_FAST_GGML "Optimise nothing but ggml, for CI's sake" OFF)
+option(MOEMESH_FOR_CI "Optimise nothing but ggml, and let its waiting threads yield" OFF)
+
+# CI compiles beside the tests, where a thread that spins keeps its partner off the core.
+if(MOEMESH_FOR_CI)
+  set_property(SOURCE ${llama_source}/ggml/src/ggml-cpu/ggml-cpu.c TARGET_DIRECTORY ggml APPEND
+    PROPERTY COMPILE_OPTIONS -include sched.h -D__builtin_ia32_pause=sched_yield)
+endif()
 
 function(optimise target level)
-  target_compile_options(${target} PRIVATE $<IF:$<BOOL:${MOEMESH_ONLY_FAST_GGML}>,-O0,${level}>)
+  target_compile_options(${target} PRIVATE $<IF:$<BOOL:${MOEMESH_FOR_CI}>,-O0,${level}>)
 endfunction()
 
 # Joins the files of each folder. Those named after the level clash with the others.

@@ -307,7 +307,7 @@ class Assigner {
 
   std::vector<Part> parts_with_states(const Operation& op, const std::vector<size_t>& states,
                                       std::span<const int> needers) {
-    const std::vector<Part> needed = parts_by_need(op, operands_, result_.inputs, needers);
+    std::vector<Part> needed = parts_by_need(op, operands_, result_.inputs, needers);
     for (const size_t operand : states) {
       Spread* state = spread_of(op, operand);
       if (!shares_[state].empty()) continue;

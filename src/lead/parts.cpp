@@ -131,6 +131,7 @@ void Parts::move(int slice, Value source, Value target, std::vector<Move::Run> r
 void Parts::copy_within_rank(const Transfer& transfer) {
   const auto& [space, from, to, ranges] = transfer;
   std::vector<Move::Run> runs;
+  runs.reserve(ranges.size());
   for (const Range range : ranges) runs.push_back({range.begin, range.begin, range.size()});
   if (!runs.empty())
     move(to == caller_ ? from : to, bytes_in(from, space, {}), bytes_in(to, space, {}),

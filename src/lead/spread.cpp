@@ -74,9 +74,10 @@ Tensor as_known_to_programs(const Tensor& memory, bool holds_weights) {
     fail("spread: expected row-major values without separate scales; got {}", describe(memory));
   }
   const void* address = memory.bytes();
-  // NOLINTNEXTLINE(performance-no-int-to-ptr)
-  if (address == nullptr)
+  if (address == nullptr) {
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
     address = reinterpret_cast<void*>(next_address.fetch_add(round_up(memory.nbytes(), 64)));
+  }
   if (holds_weights) return Tensor::view(address, memory.shape(), memory.dtype());
   const int64_t row = memory.storage().value_bytes({memory.size(-1)});
   return Tensor::view(address, {memory.nbytes() / row, row}, DType::UInt8);
