@@ -22,6 +22,8 @@ def _address() -> str:
     """pip deletes its clone of a URL but keeps the wheel, so such a wheel names the URL."""
     if (FOLDER.parents[1] / ".git").exists() and shutil.which("git"):
         origin = _git("remote", "get-url", "origin")
+        # Python 3.11's own pip refuses a requirement whose URL has no host.
+        origin = re.sub("^file:///", "file://localhost/", origin)
         has_no_secret = re.match(r"(file://|ssh://|https?://[^@]*$)", origin)
         is_pushed = _git("branch", "--remotes", "--contains", "HEAD", "--list", "origin/*")
         if has_no_secret and is_pushed and not _git("status", "--porcelain", "."):
