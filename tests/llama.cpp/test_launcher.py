@@ -11,7 +11,7 @@ import sys
 import pytest
 
 from hosted import BIN, BUILD, LAUNCH, TOLERANCE, error, taken_over
-from installed import COMMAND, require_wheel, run
+from installed import COMMAND, ROOT, require_wheel, run
 
 BENCH = BIN / "llama-bench"
 
@@ -52,6 +52,23 @@ def test_signals_reach_the_program():
         process.stdout.readline()
         process.terminate()
         assert process.wait() == -signal.SIGTERM
+
+
+def test_a_profile_accounts_for_a_token(model):
+    options = (
+        "--llama",
+        BIN,
+        "--moemesh",
+        COMMAND,
+        "--workers",
+        1,
+        "--hand-over",
+        0,
+        "--atomic",
+        0,
+    )
+    tables = run(sys.executable, ROOT / "bench" / "token_profile.py", model, *options).stdout
+    assert re.search(r"^\| moe_experts \| ", tables, re.M) and tables.endswith("| 100% |\n")
 
 
 def test_a_link_on_the_path(model, tmp_path):
