@@ -23,6 +23,7 @@ def profile(args: argparse.Namespace, workers: int) -> list[schedule.Run]:
     command += ["-p", 0, "-n", TOKENS + 1, "-d", args.depth, "-r", 1, "-t", workers, "--poll", 0]
     with tempfile.NamedTemporaryFile("r") as file:
         environment = os.environ | {"MOEMESH_PROFILE": file.name, "MOEMESH_NUMA": "off"}
+        environment["OMP_WAIT_POLICY"] = "passive"
         done = subprocess.run([*map(str, command)], env=environment, capture_output=True, text=True)
         runs = schedule.parse(file.read())
     if done.returncode != 0 or not runs:
