@@ -1,7 +1,6 @@
 #include "cpu/gemm/kernels/tester.h"
 
 #include <cmath>
-#include <utility>
 
 #include "cpu/gemm/isa.h"
 
@@ -30,13 +29,15 @@ std::shared_ptr<KernelSet> completed(const KernelSet& offered, const KernelSet& 
 std::vector<SetUnderTest> sets_under_test() {
   std::vector<SetUnderTest> sets;
   auto below = std::make_shared<const AllKernels>();
+  auto latest = below;
   const auto add = [&](const std::string& name, Offers offers) {
     const auto all = std::make_shared<AllKernels>(*below);
     all->take_over(offers);
     sets.push_back(
         {name, completed(*offers.kernels, all->products),
          offers.sequence != nullptr ? std::make_shared<SequenceKernels>(all->sequence) : nullptr,
-         std::exchange(below, all), offers});
+         below, offers});
+    latest = all;
   };
   for (const InstructionSet& set : instruction_sets()) {
     const std::string name(set.name);
@@ -45,6 +46,7 @@ std::vector<SetUnderTest> sets_under_test() {
     if (emulated.kernels != nullptr) add(name + "_simde", emulated);
     if (runs) add(name, kernels_of_set(name));
     if (!runs && emulated.kernels == nullptr) sets.push_back({name, {}, {}, {}, {}});
+    below = latest;
   }
   return sets;
 }
