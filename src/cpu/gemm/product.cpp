@@ -33,8 +33,6 @@ constexpr int64_t kRepackCost = 2;
 constexpr int64_t kDecodeCost = 2;
 // Past this many tokens the tiles prefetch alone, since widening is busy reading the last piece.
 constexpr int64_t kMostTokensForWideningToPrefetch = 4;
-// Past this many tokens, repacking row-major floats pays for itself.
-constexpr int64_t kMostRowwiseTokens = 16;
 
 /// The activations of one band of columns should stay in the second-level cache.
 int64_t activation_budget() {
@@ -56,11 +54,11 @@ class ProductRun {
         route_(route),
         tokens_(std::ssize(product.tokens)),
         depth_(padded(weights_.cols)),
-        strip_rows_(route == Route::Rowwise ? kRowwiseRows : kPanelRows),
+        strip_rows_(route == Route::Rowwise ? product.kernel.rowwise.rows : kPanelRows),
         repacks_(!weights_.packed && route != Route::Rowwise),
         tiles_(route == Route::Direct    ? product.kernel.direct
                : route == Route::Widened ? product.kernel.widened
-                                         : product.kernel.rowwise),
+                                         : product.kernel.rowwise.tiles),
         token_tiles_(product,
                      route != Route::Rowwise && suits_matrix_unit(product) ? nullptr : &tiles_),
         decode_cost_(route == Route::Widened && tokens_ > kMostTokensForWideningToPrefetch
@@ -91,11 +89,19 @@ class ProductRun {
   }
 
  private:
+  [[nodiscard]] bool is_bound_by_decoding() const {
+    const Format& format = format_of(weights_.format);
+    const bool is_under_4_bits = 2 * format.block_bytes < format.block_values;
+    return is_quantized(weights_.format) &&
+           (!weights_.packed || (is_under_4_bits && weights_.layout != Layout::Fast));
+  }
+
   /// Streams take longer to start, which pays only where memory is what the tiles wait for.
   [[nodiscard]] bool suits_streams() const {
     const int64_t rows = product_.rows.size();
+    const int most_tokens = is_bound_by_decoding() ? 0 : 1;
     return !repacks_ && route_ != Route::Widened && rows >= kStreams * strip_rows_ &&
-           tokens_ <= (reads_pages_side_by_side_faster() ? tiles_.most_tokens : 1) &&
+           tokens_ <= (reads_pages_side_by_side_faster() ? tiles_.most_tokens : most_tokens) &&
            weights_.bytes_across(rows) >= kStreams * kLeastStreamBytes;
   }
 
@@ -263,9 +269,10 @@ class ProductRun {
 /// The one choice that lets the rest of a batch change a token's bits.
 bool suits_rowwise(const Product& product) {
   const Matrix& weights = product.weights;
-  return product.kernel.rowwise.most_tokens > 0 && !weights.packed && weights.is_row_major() &&
-         weights.cols % kDepthUnit == 0 && std::ssize(product.tokens) <= kMostRowwiseTokens &&
-         !product.batch_invariant;
+  const RowwiseTileSet& rowwise = product.kernel.rowwise;
+  return std::ssize(product.tokens) <= rowwise.most_batch_tokens && rowwise.rows > 0 &&
+         !weights.packed && weights.is_row_major() && weights.cols % kDepthUnit == 0 &&
+         (rowwise.keeps_bits || !product.batch_invariant);
 }
 
 void run_routes(Scratch& scratch, const Product& product) {

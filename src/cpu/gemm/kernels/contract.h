@@ -13,7 +13,6 @@ namespace moemesh::cpu {
 /// Depths and counts of values are multiples of this, and of the format's block.
 inline constexpr int kDepthUnit = 32;
 inline constexpr int kMostTileTokens = 8;
-inline constexpr int kRowwiseRows = 4;
 
 /// Memory serves a core this many long streams side by side faster than one.
 inline constexpr int kStreams = 4;
@@ -90,6 +89,15 @@ struct TileSet {
   int least_tokens = 1;  ///< thinner tiles wait on the latency of their sums
 };
 
+/// For a few tokens on row-major weights, where repacking would not pay. They read the rows as
+/// they are stored.
+struct RowwiseTileSet {
+  TileSet tiles;
+  int rows = 0;               ///< of a tile
+  int most_batch_tokens = 0;  ///< over as many tiles as that takes
+  bool keeps_bits = false;    ///< whether they sum in the order of the panels' tiles
+};
+
 inline constexpr int kMatrixTokens = 16;
 inline constexpr int kMatrixStateBytes = 64;
 
@@ -118,9 +126,7 @@ struct GemmKernel {
   WidenFunction widen = nullptr;  ///< null if `direct` serves any number of tokens
   int widened_unit_bytes = 0;     ///< for kDepthUnit columns of a panel
   TileSet widened;
-  /// For a few tokens on row-major weights, where repacking would not pay: kRowwiseRows dot
-  /// products a token, straight from the rows. They sum in another order than the panels' tiles.
-  TileSet rowwise;
+  RowwiseTileSet rowwise;
   MatrixTiles matrix;  ///< A set may offer only these and `spin`, for the kernel below it.
   /// Runs the kernel's multiply-add on registers alone, and returns the operations done. Every 32
   /// bits of the operands and of the first sums are `operand`; the last sums go to `sums`.

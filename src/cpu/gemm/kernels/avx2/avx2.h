@@ -15,6 +15,7 @@ struct Avx2Operations : VectorTypes<8> {
   static constexpr int kCheapDirectTiles = 3;
   static constexpr int kSignedTokens = 8;
   static constexpr int kTwoGroupTokens = 4;
+  static constexpr bool kReadsStoredCodes = true;
   static constexpr int float_vectors(int tokens) { return tokens <= 3 ? 4 : 2; }
   static constexpr int int8_vectors(int tokens, bool moves_signs) {
     return tokens == 1 ? 4 : moves_signs && tokens > 2 ? 1 : 2;

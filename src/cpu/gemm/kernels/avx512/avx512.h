@@ -15,6 +15,7 @@ struct Avx512Operations : VectorTypes<16> {
   static constexpr int kDirectInt8Tokens = 4;
   static constexpr int kLeastFloatTokens = 6;
   static constexpr int kRowwiseTokens = 6;
+  static constexpr bool kReadsStoredCodes = true;
   static constexpr int float_vectors(int) { return 2; }
   static constexpr int int8_vectors(int, bool) { return 2; }
   static constexpr ByteDot kByteDot = ByteDot::Int16Pairs;

@@ -29,6 +29,7 @@ struct CodeDecoder : BlockOf<Type, In> {
   static constexpr int kEvensFirst = 0;
   static constexpr bool kUnrollsUnits = true;
   static constexpr int kUnitsSharingBytes = 1;  // of their low bits
+  static constexpr int kOneTokenVectors = 1;    // of rows at once, where they do
   // Each size of tile costs a second of building, so the rarer formats are widened sooner.
   static constexpr int kMostDirectTokens = kMostTileTokens;
   // Fields of 1 or 2 bytes before and after the block's 32-bit words.
@@ -177,6 +178,7 @@ struct KQuantDecoder : CodeDecoder<S, Type> {
 template <class S>
 struct Q4_KDecoder : KQuantDecoder<S, DType::Q4_K> {
   static constexpr int kZero = 0;
+  static constexpr int kOneTokenVectors = S::int8_vectors(1, false);
   // Beside a dot product in pairs, decoding its scales again for a second tile costs too much.
   static constexpr bool kCheap = S::kByteDot != ByteDot::Int16Pairs;
   // Where any byte will do as a code, a high nibble stays put and its scale makes up for that.
@@ -204,33 +206,8 @@ struct Q5_KDecoder : KQuantDecoder<S, DType::Q5_K> {
   }
 };
 
-template <class S>
-struct Q2_KDecoder : CodeDecoder<S, DType::Q2_K> {
-  static constexpr bool kSharedBytes = false;
-  static constexpr bool kHasOffset = true;
-  static constexpr int kZero = 0;
-  static constexpr int kGroup = 16;
-  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
-    return (columns.word(16 + 32 * (unit / 4) + 4 * quad) >> (2 * (unit % 4))) & 0x03030303U;
-  }
-  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
-    const auto factor = half_of<S>(columns.word(80), 0);
-    const auto offset_factor = -half_of<S>(columns.word(80), 1);
-    MOEMESH_UNROLL
-    for (int group = 0; group < 16; ++group) {
-      const auto both = columns.word(group / 4 * 4) >> (8 * (group % 4));
-      scale[group] = factor * to_floats<S>(both & 0x0fU);
-      offset[group] = offset_factor * 0.0625F * to_floats<S>(both & 0xf0U);
-    }
-  }
-};
-
-template <int Lanes>
-struct PickEvenOfFirst {
-  static constexpr int at(int lane) { return lane % 2 * Lanes + lane; }
-};
-
-/// q3_k and q6_k: each half of a unit has a small integer scale, and the block a float16 factor.
+/// q2_k, q3_k and q6_k: each half of a unit has a small integer scale, and the block a float16
+/// factor.
 ///
 /// A set that sums in int16 lanes takes them `Joined`: a quad is then two codes of the first half
 /// and the two that lie 16 further on. Each lane sums one half, multipliers() scales the lanes as
@@ -250,11 +227,7 @@ struct TwoScaleDecoder : CodeDecoder<S, Type> {
   /// The quad's bytes of the 32 from `offset`.
   MOEMESH_INLINE static Words bytes(Columns<S> columns, int offset, int quad) {
     if constexpr (!Joined) return columns.word(offset + 4 * quad);
-    // Loads that are two bytes off bring each pair into its place.
-    using Shorts = typename S::Shorts;
-    const std::byte* first = columns.template at<4>(offset + 4 * (quad / 2)) + 2 * (quad % 2);
-    return as<Words>(shuffle<PickEvenOfFirst<2 * S::kLanes>>(
-        load<Shorts>(first), load<Shorts>(first + 16 * kPanelRows - 2)));
+    return columns.joined(offset + 4 * (quad / 2), quad % 2);
   }
 
   MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto*) {
@@ -266,12 +239,50 @@ struct TwoScaleDecoder : CodeDecoder<S, Type> {
     }
   }
 
-  /// The unit's two small scales, as int16.
-  MOEMESH_INLINE static Words multipliers(Columns<S> columns, int unit) {
+  /// Each int16 has one of the unit's two small scales in both its bytes.
+  MOEMESH_INLINE static Words doubled_scales(Columns<S> columns, int unit) {
     const auto first = S::repeat_quad(Vector<uint32_t, 4>{0, 0x04040404, 0x08080808, 0x0c0c0c0c});
-    const auto doubled = S::shuffle_bytes(Decoder::small_scales(columns, unit / 2),
-                                          first + (unit % 2 == 0 ? 0x01010000U : 0x03030202U));
-    return as<Words>(as<Vector<int16_t, 2 * S::kLanes>>(doubled) >> 8);
+    return S::shuffle_bytes(Decoder::small_scales(columns, unit / 2),
+                            first + (unit % 2 == 0 ? 0x01010000U : 0x03030202U));
+  }
+  MOEMESH_INLINE static Words multipliers(Columns<S> columns, int unit) {
+    return as<Words>(as<Vector<int16_t, 2 * S::kLanes>>(doubled_scales(columns, unit)) >> 8);
+  }
+};
+
+/// A small scale's byte also holds a small minimum. Joined, minimums() scales the halves' sums of
+/// activations, and `offset` is their factor.
+template <class S, bool Joined = false>
+struct Q2_KDecoder : TwoScaleDecoder<S, DType::Q2_K, Q2_KDecoder<S, Joined>, Joined> {
+  using ForInt16Pairs = Q2_KDecoder<S, true>;
+  static constexpr bool kHasOffset = true;
+  static constexpr int kZero = 0;
+  static constexpr int kTailBytes = 0;
+  /// An odd unit's codes stay four times as large, and its scale makes up for that.
+  MOEMESH_INLINE static auto codes(Columns<S> columns, int unit, int quad) {
+    const auto four = Q2_KDecoder::bytes(columns, 16 + 32 * (unit / 4), quad);
+    return (four >> (2 * (unit & 2))) & (0x03030303U << (2 * (unit % 2)));
+  }
+  MOEMESH_INLINE static auto small_scales(Columns<S> columns, int four) {
+    return columns.word(4 * four);
+  }
+  MOEMESH_INLINE static auto multipliers(Columns<S> columns, int unit) {
+    return Q2_KDecoder::doubled_scales(columns, unit) & 0x000f000fU;
+  }
+  MOEMESH_INLINE static auto minimums(Columns<S> columns, int unit) {
+    return Q2_KDecoder::doubled_scales(columns, unit) & 0x00f000f0U;
+  }
+  MOEMESH_INLINE static void scales(Columns<S> columns, auto* scale, auto* offset) {
+    constexpr int kGroups = 256 / Q2_KDecoder::kGroup;
+    const auto even_factor = half_of<S>(columns.word(80), 0);
+    const auto offset_factor = half_of<S>(columns.word(80), 1) * -0.0625F;
+    MOEMESH_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      const auto factor = group * 8 / kGroups % 2 == 0 ? even_factor : even_factor * 0.25F;
+      const auto both = small_scales(columns, group / 4) >> (8 * (group % 4));
+      scale[group] = Joined ? factor : factor * to_floats<S>(both & 0x0fU);
+      offset[group] = Joined ? offset_factor : offset_factor * to_floats<S>(both & 0xf0U);
+    }
   }
 };
 
@@ -397,9 +408,12 @@ struct WidenedDecoder {
   static constexpr int kUnitScales = 0;
   static constexpr int kOffsetAt = 32 + 4 * (32 / Group);
   static constexpr int kMultipliersAt = kOffsetAt + (HasOffset ? 4 * (32 / Group) : 0);
-  static constexpr int kRowBytes = kMultipliersAt + (JoinsHalves ? 4 : 0);
+  static constexpr int kRowBytes = kMultipliersAt + (!JoinsHalves ? 0 : HasOffset ? 8 : 4);
   MOEMESH_INLINE static auto multipliers(Columns<S> columns, int) {
     return columns.word(kMultipliersAt);
+  }
+  MOEMESH_INLINE static auto minimums(Columns<S> columns, int) {
+    return columns.word(kMultipliersAt + 4);
   }
   MOEMESH_INLINE static auto codes(Columns<S> columns, int, int quad) {
     return columns.word(4 * quad);

@@ -4,6 +4,11 @@
 
 namespace moemesh::cpu {
 
+template <int Lanes>
+struct PickEvenOfFirst {
+  static constexpr int at(int lane) { return lane % 2 * Lanes + lane; }
+};
+
 /// Reads the fields of a block for S::kLanes rows of a panel at once.
 ///
 /// A panel block is the transpose of its 32 rows' blocks: the field at byte `offset` of a row's
@@ -22,6 +27,14 @@ struct Columns {
   }
   [[nodiscard]] MOEMESH_INLINE typename S::Words word(int64_t offset) const {
     return load<typename S::Words>(at<4>(offset));
+  }
+  /// One half of that word, and then the same half of the word 16 bytes further on.
+  [[nodiscard]] MOEMESH_INLINE typename S::Words joined(int64_t offset, int half) const {
+    // Loads that are two bytes off bring each pair into its place.
+    using Shorts = typename S::Shorts;
+    const std::byte* first = at<4>(offset) + 2 * half;
+    return as<typename S::Words>(shuffle<PickEvenOfFirst<2 * S::kLanes>>(
+        load<Shorts>(first), load<Shorts>(first + 16 * kPanelRows - 2)));
   }
   [[nodiscard]] MOEMESH_INLINE typename S::Floats float32(int64_t offset) const {
     return load<typename S::Floats>(at<4>(offset));

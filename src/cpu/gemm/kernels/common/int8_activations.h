@@ -11,7 +11,9 @@ struct Int8Block {
   int8_t codes[kDepthUnit];
   float scale;
   float sum[Sums];  ///< of each group's rounded values, for formats with an offset
-  int32_t bias[2];  ///< what each dot product starts from, to cancel the weights' zero point
+  /// What each dot product starts from, to cancel the weights' zero point. With joined halves,
+  /// there is one, and the second holds the halves' sums of codes as int16.
+  int32_t bias[2];
 };
 
 template <class Decoder>
@@ -136,6 +138,7 @@ void prepare_int8(const float* values, int64_t count, std::byte* prepared) {
       constexpr auto kFactor = static_cast<uint32_t>(-Zero);
       bias[group] =
           Int16Sums ? (front * kFactor & 0xffffU) | back * kFactor << 16 : (front + back) * kFactor;
+      if constexpr (JoinsHalves) bias[1] = (front & 0xffffU) | back << 16;
       totals[group % Sums] += front + back;
     }
     const Floats scale = peak / top;

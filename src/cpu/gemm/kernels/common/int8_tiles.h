@@ -177,9 +177,17 @@ struct Int8Tiles {
       dot = S::add_pairs(dot);
     }
     const int group = unit * kGroupsPerUnit + part;
-    sum = S::fma(to_floats<S>(dot), scales.scale[group] * input.scale, sum);
-    if constexpr (Decoder::kHasOffset) {
-      sum = S::fma(scales.offset[group], splat<Floats>(input.sum[part]), sum);
+    if constexpr (Decoder::kJoinsHalves && Decoder::kHasOffset) {
+      const Words below = S::add_pairs(splat<Words>(static_cast<uint32_t>(input.bias[1])),
+                                       Decoder::minimums(columns, unit));
+      const Floats whole = S::fma(to_floats<S>(dot), scales.scale[group],
+                                  to_floats<S>(below) * scales.offset[group]);
+      sum = S::fma(whole, splat<Floats>(input.scale), sum);
+    } else {
+      sum = S::fma(to_floats<S>(dot), scales.scale[group] * input.scale, sum);
+      if constexpr (Decoder::kHasOffset) {
+        sum = S::fma(scales.offset[group], splat<Floats>(input.sum[part]), sum);
+      }
     }
   }
 
@@ -299,6 +307,9 @@ void widen_codes(const PanelPiece& piece, std::byte* widened, PrefetchShare pref
         }
         if constexpr (Decoder::kJoinsHalves) {
           store(out + Widened::kMultipliersAt * kPanelRows, Decoder::multipliers(columns, unit));
+        }
+        if constexpr (Decoder::kJoinsHalves && Decoder::kHasOffset) {
+          store(out + (Widened::kMultipliersAt + 4) * kPanelRows, Decoder::minimums(columns, unit));
         }
       });
     }

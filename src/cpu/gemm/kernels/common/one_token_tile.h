@@ -1,39 +1,44 @@
 #pragma once
 
 #include "cpu/gemm/kernels/common/int8_tiles.h"
+#include "cpu/gemm/kernels/common/stored_columns.h"
 
+// One token's time is mostly decoding and waiting for memory. So units that share bytes are summed
+// side by side, which reads each word once. The bits are those of Int8Tiles.
 namespace moemesh::cpu {
 
-/// One token's time is mostly decoding and waiting for memory. So units that share bytes are summed
-/// side by side, which reads each word once and at an even pace. The bits are those of Int8Tiles.
-template <class S, class Decoder>
-struct OneTokenTile {
+/// The sums of so many vectors of rows.
+template <class S, class Decoder, int Vectors>
+struct OneTokenSteps {
   using Steps = Int8Tiles<S, Decoder>;
   using Input = typename Steps::Input;
-  static constexpr int kUnits = Decoder::kUnitsSharingBytes;
-  static constexpr unsigned kRuns = Steps::kUnits / kUnits;
-  static constexpr int kVectors = kUnits == 2 ? S::int8_vectors(1, false) : 2;
-  using Sums = TileSums<S, 1, kVectors>;
-  static_assert(Steps::kGroupsPerUnit == 1 && kInt16Sums<S, Decoder>);
+  using Sums = TileSums<S, 1, Vectors>;
+  static constexpr int kRun = Decoder::kUnitsSharingBytes;
+  static constexpr int kParts = Steps::kGroupsPerUnit;
+  static constexpr int kStepsOfBlock = Steps::kUnits / kRun * 4;
+  static constexpr int kBurstsOfBytes = (Decoder::kRowBytes * Sums::kRows - 1) / kBurstBytes + 1;
+  static constexpr int kBursts = kBurstsOfBytes < kStepsOfBlock ? kBurstsOfBytes : kStepsOfBlock;
 
-  static void run(const Tile& tile) {
-    const PanelPiece piece = tile.weights;
+  /// For `rows` rows, of which columns_at(block, row) gives one vector.
+  template <class ColumnsAt>
+  MOEMESH_INLINE static void run(const Tile& tile, int rows, ColumnsAt columns_at) {
     const auto* inputs = reinterpret_cast<const Input*>(TokenRows<1>(tile).at[0]);
-    Prefetcher<S> prefetcher(tile.prefetch, Sums::kPasses * piece.depth / 4 / kUnits);
-    for (int first_row = 0; first_row < kPanelRows; first_row += Sums::kRows) {
+    const int64_t blocks = tile.weights.depth / Decoder::kValues;
+    Prefetcher<S> prefetcher(tile.prefetch, rows / Sums::kRows * blocks * kBursts);
+    MOEMESH_NO_UNROLL
+    for (int first_row = 0; first_row < rows; first_row += Sums::kRows) {
       Sums sums(tile, first_row);
-      for (int64_t block = 0; block < piece.depth / Decoder::kValues; ++block) {
-        Columns<S> columns[kVectors];
-        BlockScales<S, Decoder> scales[kVectors];
+      for (int64_t block = 0; block < blocks; ++block) {
+        Columns<S> columns[Vectors];
+        BlockScales<S, Decoder> scales[Vectors];
         MOEMESH_UNROLL
-        for (int v = 0; v < kVectors; ++v) {
-          columns[v] = columns_of<S, Decoder>(piece, block, first_row + v * S::kLanes);
+        for (int v = 0; v < Vectors; ++v) {
+          columns[v] = columns_at(block, first_row + v * S::kLanes);
           scales[v].read_centred(columns[v]);
         }
-        MOEMESH_UNROLL_TWICE
-        for (unsigned run = 0; run < kRuns; ++run) {
-          add_units(sums, columns, scales, inputs + block * Steps::kUnits, run % kRuns * kUnits,
-                    prefetcher);
+        MOEMESH_UNROLL
+        for (int first = 0; first < Steps::kUnits; first += kRun) {
+          add_units(sums, columns, scales, inputs + block * Steps::kUnits, first, prefetcher);
         }
       }
       sums.write(tile, first_row);
@@ -43,42 +48,69 @@ struct OneTokenTile {
   MOEMESH_INLINE static void add_units(Sums& sums, const Columns<S>* columns,
                                        const BlockScales<S, Decoder>* scales, const Input* inputs,
                                        int first, Prefetcher<S>& prefetcher) {
-    typename S::Words dots[kVectors][kUnits];
+    typename S::Words dots[kRun * kParts][1][Vectors];
     MOEMESH_UNROLL
-    for (int index = 0; index < kVectors * kUnits; ++index) {
-      dots[index / kUnits][index % kUnits] = Steps::first_dot(inputs[first + index % kUnits], 0);
-    }
-    MOEMESH_NO_UNROLL
-    for (int quad = 0; quad < 8; ++quad) {
-      prefetcher.step();
+    for (int group = 0; group < kRun * kParts; ++group) {
       MOEMESH_UNROLL
-      for (int index = 0; index < kVectors * kUnits; ++index) {
-        const int unit = first + index % kUnits;
-        auto& dot = dots[index / kUnits][index % kUnits];
-        dot = S::dot_pairs(dot, Decoder::codes(columns[index / kUnits], unit, quad),
-                           Steps::quad_of(inputs[unit], quad));
+      for (auto& dot : dots[group][0])
+        dot = Steps::first_dot(inputs[first + group / kParts], group % kParts);
+    }
+    MOEMESH_UNROLL
+    for (int quad = 0; quad < 8; quad += 2) {
+      if ((first / kRun * 4 + quad / 2) * kBursts % kStepsOfBlock < kBursts) prefetcher.step();
+      MOEMESH_UNROLL
+      for (int index = 0; index < 2 * kRun; ++index) {
+        const int unit = first + index % kRun;
+        const Input* input = inputs + unit;
+        auto& dot = dots[index % kRun * kParts + quad / Steps::kQuadsPerGroup];
+        if constexpr (kMovesSigns<S, Decoder>) {
+          if (index < kRun) Steps::add_two_quads(dot, columns, &input, unit, quad);
+        } else {
+          Steps::add_quad(dot, columns, &input, unit, quad + index / kRun);
+        }
       }
     }
     MOEMESH_UNROLL
-    for (int index = 0; index < kVectors * kUnits; ++index) {
-      const int v = index / kUnits;
-      const int unit = first + index % kUnits;
-      Steps::add_scaled(sums.at[0][v], dots[v][index % kUnits], columns[v], scales[v], inputs[unit],
-                        unit, 0);
+    for (int group = 0; group < kRun * kParts; ++group) {
+      const int unit = first + group / kParts;
+      MOEMESH_UNROLL
+      for (int v = 0; v < Vectors; ++v) {
+        Steps::add_scaled(sums.at[0][v], dots[group][0][v], columns[v], scales[v], inputs[unit],
+                          unit, group % kParts);
+      }
     }
   }
 };
 
-/// The tiles that decode a format in registers.
+/// The tiles that decode a format's panels in registers.
 template <class S, class Decoder>
 struct DirectTiles {
   template <int Tokens>
   static void run(const Tile& tile) {
     if constexpr (Tokens == 1 && Decoder::kUnitsSharingBytes > 1 && kInt16Sums<S, Decoder>) {
-      OneTokenTile<S, Decoder>::run(tile);
+      OneTokenSteps<S, Decoder, Decoder::kOneTokenVectors>::run(
+          tile, kPanelRows, [piece = tile.weights](int64_t block, int row) MOEMESH_INLINE_LAMBDA {
+            return columns_of<S, Decoder>(piece, block, row);
+          });
     } else {
       Int8Tiles<S, Decoder>::template run<Tokens>(tile);
     }
+  }
+};
+
+/// The tile for S::kLanes rows as they are stored, of which a copy would be read only once.
+template <class Set, class PanelDecoder>
+struct StoredRowTile {
+  using S = StoredSetFor<Set, PanelDecoder>;
+  using Decoder = typename DecoderFor<PanelDecoder, S>::Type;
+
+  template <int Tokens>
+  static void run(const Tile& tile) {
+    static_assert(Tokens == 1);
+    OneTokenSteps<S, Decoder, 1>::run(
+        tile, S::kLanes, [piece = tile.weights](int64_t block, int) MOEMESH_INLINE_LAMBDA {
+          return Columns<S>{piece.blocks + block * Decoder::kRowBytes, piece.row_stride};
+        });
   }
 };
 

@@ -6,6 +6,8 @@
 // Dot products along rows of float weights as they are stored.
 namespace moemesh::cpu {
 
+inline constexpr int kRowwiseRows = 4;
+
 /// Weights of any float type times float32 activations.
 template <class S, DType Type>
 struct FloatRowStep {

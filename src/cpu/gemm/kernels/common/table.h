@@ -63,6 +63,23 @@ constexpr TileSet tile_set() {
   (std::make_integer_sequence<int, MostTokens>{});
 }
 
+template <class S, class Step>
+constexpr RowwiseTileSet float_rowwise_tiles() {
+  return {tile_set<RowwiseTiles<S, Step>, S::kRowwiseTokens>(), kRowwiseRows, 16};
+}
+
+template <class S, class Decoder>
+constexpr RowwiseTileSet code_rowwise_tiles() {
+  constexpr Format kFormat = format_of(Decoder::kFormat);
+  // A codebook's time is all in its entries.
+  if constexpr (S::kReadsStoredCodes && kFormat.kind == FormatKind::Blocks &&
+                kFormat.fast_bytes == 0) {
+    return {tile_set<StoredRowTile<S, Decoder>, 1>(), S::kLanes, 1, true};
+  } else {
+    return {};
+  }
+}
+
 /// Float32 activations, with weights that `widen` turns into float32.
 template <class S>
 constexpr GemmKernel widening_float_kernel(WidenFunction widen) {
@@ -90,8 +107,7 @@ constexpr void add_float_format(KernelSet& set) {
   format.exact.direct = tile_set<FloatTiles<S, Decoder>, S::kFloatTokens, S::kLeastFloatTokens>();
   format.exact.most_direct_tokens = 2 * S::kFloatTokens;
   if constexpr (!Decoder::kScalesApart) {
-    format.exact.rowwise =
-        tile_set<RowwiseTiles<S, FloatRowStep<S, Decoder::kFormat>>, S::kRowwiseTokens>();
+    format.exact.rowwise = float_rowwise_tiles<S, FloatRowStep<S, Decoder::kFormat>>();
   }
 }
 
@@ -137,7 +153,7 @@ constexpr GemmKernel int8_kernel() {
       .widen = widen_codes<S, Decoder, kCentre>,
       .widened_unit_bytes = Widened::kRowBytes * kPanelRows,
       .widened = tile_set<Tiles<S, Widened>, kWidened>(),
-      .rowwise = {},
+      .rowwise = code_rowwise_tiles<S, Decoder>(),
       .matrix = {},
       .spin = spin_int8<S, kSummedAs<S, Decoder>>};
 }
@@ -218,7 +234,7 @@ constexpr KernelSet bfloat16_kernel_set() {
   plain = fp8;
   plain.direct =
       tile_set<BFloat16Tiles<S, DType::BFloat16>, S::kFloatTokens, S::kLeastFloatTokens>();
-  plain.rowwise = tile_set<RowwiseTiles<S, BFloat16RowStep<S>>, S::kRowwiseTokens>();
+  plain.rowwise = float_rowwise_tiles<S, BFloat16RowStep<S>>();
   return set;
 }
 

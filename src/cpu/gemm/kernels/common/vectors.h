@@ -11,7 +11,12 @@
 // code built for one instruction set can be linked into the path of another.
 #define MOEMESH_INLINE [[gnu::always_inline]] inline
 #define MOEMESH_INLINE_LAMBDA __attribute__((always_inline))
+// With a sanitizer's check at each access, the unrolled tiles take minutes to compile.
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define MOEMESH_UNROLL _Pragma("GCC unroll 1")
+#else
 #define MOEMESH_UNROLL _Pragma("GCC unroll 16")
+#endif
 #define MOEMESH_UNROLL_TWICE _Pragma("GCC unroll 2")
 #define MOEMESH_NO_UNROLL _Pragma("GCC unroll 1")
 
@@ -39,6 +44,7 @@ struct VectorTypes {
   static constexpr int kSignedTokens = 4;  // of a tile that moves signs; see kMovesSigns
   static constexpr int kTwoGroupTokens = kMostTileTokens;  // with a scale for each 16 values
   static constexpr int kRowwiseTokens = 3;
+  static constexpr bool kReadsStoredCodes = false;  // with a StoredRowTile
   static constexpr int kLeastFloatTokens = 2;
   using Floats = Vector<float, Lanes>;
   using Ints = Vector<int32_t, Lanes>;

@@ -107,7 +107,7 @@ class ProductTester {
         edge_(edge) {
     Dice dice;
     const int count = std::max({kernel.direct.most_tokens, kernel.widened.most_tokens,
-                                kernel.rowwise.most_tokens, most_tokens(Route::Matrix)});
+                                kernel.rowwise.tiles.most_tokens, most_tokens(Route::Matrix)});
     for (int token = 0; token < count; ++token) {
       tokens_.push_back(make_token(token, weights.depth, recipe, dice));
       peak_codes_.push_back(rounding == Rounding::Int8 ? peak_codes(kernel.input, tokens_.back())
@@ -131,6 +131,7 @@ class ProductTester {
     check_tiles(Route::Direct, cut, whole);
     check_tiles(Route::Widened, cut, whole);
     if (most_tokens(Route::Rowwise) == 0) return;
+    if (kernel_.rowwise.keeps_bits) return check_tiles(Route::Rowwise, cut, whole);
     const std::vector<float> rowwise = run(Route::Rowwise, most_tokens(Route::Rowwise), cut);
     ASSERT_TRUE(matches_definition(rowwise)) << "rowwise";
     check_tiles(Route::Rowwise, cut, rowwise);
@@ -148,7 +149,7 @@ class ProductTester {
 
  private:
   [[nodiscard]] const TileSet& tiles(Route route) const {
-    if (route == Route::Rowwise) return kernel_.rowwise;
+    if (route == Route::Rowwise) return kernel_.rowwise.tiles;
     return route == Route::Widened ? kernel_.widened : kernel_.direct;
   }
   [[nodiscard]] int most_tokens(Route route) const {
@@ -206,9 +207,11 @@ class ProductTester {
     }
     const Guarded rows(weights_.rows_apart(1), edge_);
     tile.weights.row_stride = weights_.row_bytes + 1;
-    for (int row = 0; row < kPanelRows; row += kRowwiseRows, tile.out += kRowwiseRows) {
+    const Format& format = format_of(weights_.format);
+    const int step = kernel_.rowwise.rows;
+    for (int row = 0; row < kPanelRows; row += step, tile.out += step) {
       tile.weights.blocks = rows.data() + row * tile.weights.row_stride +
-                            first * format_of(weights_.format).block_bytes;
+                            first / format.block_values * format.block_bytes;
       function(tile);
     }
   }

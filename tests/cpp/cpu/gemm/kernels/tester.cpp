@@ -57,7 +57,7 @@ INSTANTIATE_TEST_SUITE_P(Each, Kernels, testing::ValuesIn(sets_under_test()),
 /// A new member of the table needs a test here before its count is raised.
 TEST(KernelTable, HasNoMemberThatTheTesterMisses) {
   constexpr size_t kWord = sizeof(void*);
-  EXPECT_EQ(sizeof(GemmKernel), 10 * kWord + 3 * sizeof(TileSet));
+  EXPECT_EQ(sizeof(GemmKernel), 12 * kWord + 3 * sizeof(TileSet));
   EXPECT_EQ(sizeof(FormatKernels), 6 * kWord + 3 * sizeof(GemmKernel));
   EXPECT_EQ(sizeof(RowKernels), 13 * kWord);
   EXPECT_EQ(sizeof(SequenceKernels), (19 + 9 * kCacheFormats.size()) * kWord);
