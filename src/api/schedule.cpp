@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <optional>
 
+#include "api/joint_products.h"
 #include "api/recorder.h"
 #include "api/session.h"
 #include "api/slice_nodes.h"
 #include "api/whole_nodes.h"
 #include "core/check.h"
+#include "core/products_kernel.h"
 #include "workers/plan.h"
 #include "workers/seats.h"
 
@@ -55,16 +57,31 @@ void plan_compute(workers::Plan& plan, const Node& node, std::vector<Tensor> ten
   for (const size_t output : staged) plan.copy(targets[output], tensors[inputs + output]);
 }
 
+void plan_products(workers::Plan& plan, const Node& node, std::span<const Tensor> tensors) {
+  const auto inputs = tensors.first(node.inputs.size());
+  find_kernel<kernel::Products>(kernel_key(Backend::Cpu, inputs))
+      ->plan(plan, inputs[0], inputs.subspan(1), tensors.subspan(inputs.size()));
+}
+
+std::vector<program::Alias> by_buffer(const program::Program& program,
+                                      std::span<const program::Alias> by_place) {
+  std::vector<program::Alias> aliases;
+  for (const auto& [place, first, offset] : by_place) {
+    aliases.push_back({program.given[place], program.given[first], offset});
+  }
+  return aliases;
+}
+
 }  // namespace
 
-Schedule::Schedule(std::shared_ptr<const program::Program> program,
+Schedule::Schedule(const std::shared_ptr<const program::Program>& program,
                    std::span<const program::Alias> aliases, int threads, dist::Link* link)
-    : program_(std::move(program)), link_(link), memory_(*program_) {
-  std::vector<program::Alias> by_buffer;
-  for (const auto& [place, first, offset] : aliases) {
-    by_buffer.push_back({program_->given[place], program_->given[first], offset});
-  }
-  const program::Sharing sharing(program_->buffers, by_buffer);
+    : program_(with_joint_products(
+          program, program::Sharing(program->buffers, by_buffer(*program, aliases)))),
+      link_(link),
+      memory_(*program_) {
+  const std::vector<program::Alias> of_buffers = by_buffer(*program_, aliases);
+  const program::Sharing sharing(program_->buffers, of_buffers);
   const std::vector<Node>& nodes = program_->nodes;
   std::vector<std::vector<workers::Stage>> stages;
   std::vector<int64_t> bytes(nodes.size());
@@ -106,7 +123,11 @@ std::vector<workers::Stage> Schedule::plan_node(int number, const program::Shari
   const auto* compute = std::get_if<program::Compute>(&node.work);
   if (compute != nullptr) require_apart(op_types()[compute->op], sharing, node.outputs);
   if (!node.is_staged) return {};
-  workers::Plan plan(compute != nullptr ? compute->arithmetic : Arithmetic{},
+  const auto* products = std::get_if<program::Products>(&node.work);
+  const Arithmetic arithmetic = compute != nullptr    ? compute->arithmetic
+                                : products != nullptr ? products->arithmetic
+                                                      : Arithmetic{};
+  workers::Plan plan(arithmetic,
                      node.slice == kNone ? threads : workers::seats_of_slice(node.slice, threads),
                      memory_.workspace(number));
   std::vector<Tensor> tensors;
@@ -114,6 +135,8 @@ std::vector<workers::Stage> Schedule::plan_node(int number, const program::Shari
   for (const Value& value : node.outputs) tensors.push_back(memory_.indirect(value));
   if (compute != nullptr) {
     plan_compute(plan, node, std::move(tensors), sharing);
+  } else if (products != nullptr) {
+    plan_products(plan, node, tensors);
   } else if (!plan_slice_node(plan, node, tensors, link_)) {
     plan.copy(tensors[1], tensors[0]);
   }

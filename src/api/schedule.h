@@ -19,8 +19,8 @@ class Session;
 class Schedule {
  public:
   /// `aliases` go by the places in Program::given. `link` is for a program with exchanges.
-  Schedule(std::shared_ptr<const program::Program> program, std::span<const program::Alias> aliases,
-           int threads, dist::Link* link = nullptr);
+  Schedule(const std::shared_ptr<const program::Program>& program,
+           std::span<const program::Alias> aliases, int threads, dist::Link* link = nullptr);
 
   /// `leaves` are the given buffers, and `placed` the DistTensors that have some of them.
   void run(Session& session, workers::Crew& crew, std::span<const Tensor* const> leaves,

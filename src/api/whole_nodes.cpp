@@ -53,7 +53,7 @@ Tensor WholeNodes::whole_of(const program::Placed& placed, Tensor piece) const {
 }
 
 void WholeNodes::run(const Node& node) try {
-  // The nodes of slices are always staged.
+  // Products and the nodes of slices are always staged.
   const auto run_whole = [&](const auto& work) {
     if constexpr (requires { this->run(node, work); }) this->run(node, work);
   };

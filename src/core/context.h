@@ -52,6 +52,8 @@ struct Workspace {
 struct Arithmetic {
   bool exact_activations = false;
   bool batch_invariant = false;
+
+  bool operator==(const Arithmetic&) const = default;
 };
 
 /// What a call that starts now on this thread has. The pointers are never null, but for `executor`.

@@ -83,6 +83,11 @@ struct Compute {
   std::optional<Exchange> exchange = {};  ///< For an op whose dist_kernel talks to other ranks.
 };
 
+/// The first input times the transpose of each other one. Only a schedule makes these, of matmuls.
+struct Products {
+  Arithmetic arithmetic;
+};
+
 /// The same values in another dtype, order or place.
 struct Copy {};
 
@@ -141,7 +146,9 @@ struct Exchange {
 
 struct Node {  // NOLINT(bugprone-exception-escape): a move copies Dims, and is not noexcept.
   std::string_view name;  ///< A literal: the op that it is, or serves.
-  std::variant<Compute, Copy, Settle, Choose, Join, Reshard, Move, Sum, Renumber, Exchange> work;
+  std::variant<Compute, Products, Copy, Settle, Choose, Join, Reshard, Move, Sum, Renumber,
+               Exchange>
+      work;
   std::vector<Value> inputs;
   std::vector<Value> outputs;
   /// Whether it runs as stages of a parallel region. The others run whole on the calling thread.

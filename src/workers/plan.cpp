@@ -17,8 +17,10 @@ Tensor Plan::tensor(const Dims& shape, DType dtype) {
   return Indirect::at(take(outline.nbytes()), outline);
 }
 
-void Plan::stage(Tasks tasks, std::function<void(int64_t task, Worker& worker)> run) {
-  if (tasks.most > 0) stages_.push_back({std::move(tasks), std::move(run)});
+void Plan::stage(Tasks tasks, decltype(Stage::run) run, decltype(Stage::weights_of) weights_of) {
+  if (tasks.most == 0) return;
+  stages_.push_back(
+      {.tasks = std::move(tasks), .run = std::move(run), .weights_of = std::move(weights_of)});
 }
 
 void Plan::copy(const Tensor& target, const Tensor& source) {

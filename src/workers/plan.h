@@ -87,7 +87,7 @@ class Plan {
   Tensor tensor(const Dims& shape, DType dtype);
 
   /// Adds a stage, which starts when the one before it has ended.
-  void stage(Tasks tasks, std::function<void(int64_t task, Worker& worker)> run);
+  void stage(Tasks tasks, decltype(Stage::run) run, decltype(Stage::weights_of) weights_of = {});
   /// A stage of one brief task, which runs body().
   template <class Body>
   void step(Body body) {

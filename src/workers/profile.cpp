@@ -8,6 +8,7 @@
 #include <fstream>
 
 #include "core/check.h"
+#include "workers/region.h"
 
 namespace moemesh::workers {
 namespace {
@@ -30,8 +31,9 @@ int64_t Profile::now() {
   return int64_t{time.tv_sec} * 1'000'000'000 + time.tv_nsec;
 }
 
-void Profile::begin_stage(std::string_view op, bool is_brief, std::span<const int> needed_by) {
-  stages_ += fmt::format("\nstage\t{}\t{:d}\t{}\t", op, is_brief, fmt::join(needed_by, " "));
+void Profile::begin_stage(const Stage& stage, std::span<const int> needed_by) {
+  const char* kind = stage.tasks.are_brief ? "brief" : stage.weights_of ? "fetched" : "shared";
+  stages_ += fmt::format("\nstage\t{}\t{}\t{}\t", stage.op, kind, fmt::join(needed_by, " "));
 }
 
 void Profile::begin_task() { task_start_ = now(); }

@@ -3,9 +3,10 @@
 #include <cstdint>
 #include <span>
 #include <string>
-#include <string_view>
 
 namespace moemesh::workers {
+
+struct Stage;
 
 /// With MOEMESH_PROFILE=FILE, one thread runs the tasks that were planned for all, and each run
 /// adds their times to that file. bench/token_profile.py plays them on any number of workers.
@@ -13,7 +14,7 @@ class Profile {
  public:
   static bool is_wanted();
 
-  void begin_stage(std::string_view op, bool is_brief, std::span<const int> needed_by);
+  void begin_stage(const Stage& stage, std::span<const int> needed_by);
   /// Times a task by the thread's own clock, which stops while idle workers have the core.
   void begin_task();
   void end_task();

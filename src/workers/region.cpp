@@ -8,6 +8,7 @@
 
 #include "core/check.h"
 #include "core/topology.h"
+#include "workers/early_task.h"
 #include "workers/profile.h"
 #include "workers/seats.h"
 #include "workers/thread_pool.h"
@@ -20,6 +21,8 @@ constexpr int kNoStage = -1;
 constexpr size_t kBriefStagesBetweenPolls = 32;
 
 int64_t count_of(const Tasks& tasks) { return tasks.count ? tasks.count() : tasks.most; }
+
+bool is_fetchable(const Stage& stage) { return stage.weights_of && !stage.tasks.are_brief; }
 
 /// A caller that flushes subnormals must get the same bits from every thread.
 class FloatMode {
@@ -50,7 +53,8 @@ void Worker::wait_until_zero(const std::atomic<int>& unfinished) const {
 }
 
 /// The worker that meets a stage's last need lists it as ready, or runs it alone if it is brief.
-/// The workers of its slice go down that list, and take tasks until a stage has no more.
+/// The workers of its slice go down that list, and take tasks until a stage has no more. While the
+/// list has nothing for them, they keep the memory busy with the weights of a later stage.
 class Region::SharedRun final : public SharedWork {
  public:
   SharedRun(Region& region, Crew& crew, int threads)
@@ -60,6 +64,7 @@ class Region::SharedRun final : public SharedWork {
     for (int stage = 0; stage < region.size(); ++stage) {
       const Links& links = region.links_[stage];
       region.progress_[stage].unmet_needs.store(links.needs, std::memory_order_relaxed);
+      region.progress_[stage].next_task.store(0, std::memory_order_relaxed);
       last_stages += links.needed_by.empty() ? 1 : 0;
     }
     for (Lane& lane : region.lanes_) {
@@ -80,6 +85,8 @@ class Region::SharedRun final : public SharedWork {
       run_on_slice(slice, /*stays=*/!is_caller);
       if (slice + 1 < std::ssize(region_.lanes_)) visit.lane = slice + 1;
     }
+    // A worker that leaves early, or must share its core, would hold the task up.
+    visit.takes_early = most_tasks == kAll && threads_ <= std::ssize(topology().cores);
     if (visit.lane > 0) ++region_.lanes_[visit.lane].workers;
     try {
       take_tasks(visit, most_tasks);
@@ -108,6 +115,9 @@ class Region::SharedRun final : public SharedWork {
     int lane = 0;
     bool has_taken_over = false;
     SmallVector<int, 9> places = {};  // how far it has come in each lane
+    bool takes_early = false;
+    size_t next_fetchable = 0;
+    EarlyTask early = {};
   };
 
   [[nodiscard]] bool is_over() const { return has_failed_ || unfinished_last_stages_ == 0; }
@@ -126,6 +136,10 @@ class Region::SharedRun final : public SharedWork {
       Progress& progress = region_.progress_[stage];
       visit.op = region_.stages_[stage].op;
       int64_t done = 0;
+      if (stage == visit.early.stage) {
+        region_.stages_[stage].run(std::exchange(visit.early, {}).task, visit.worker);
+        ++done;
+      }
       for (; done < most_tasks; ++done) {
         // Before a task is taken, since others may wait for one that has been.
         visit.worker.poll();
@@ -135,10 +149,26 @@ class Region::SharedRun final : public SharedWork {
         if (task >= progress.tasks) break;
         region_.stages_[stage].run(task, visit.worker);
       }
-      most_tasks -= done;
+      if (most_tasks != kAll) most_tasks -= done;
+      if (done > 0) visit.early.start_again();
       if (done > 0 && (progress.unfinished_tasks -= done) == 0) finish(visit, stage);
     }
     run_kept(visit);
+  }
+
+  /// From the first stage that has a task left. That stage will be in a list that it goes down.
+  void take_early(Visit& visit) const {
+    for (; visit.next_fetchable < region_.fetchable_.size(); ++visit.next_fetchable) {
+      const int number = region_.fetchable_[visit.next_fetchable];
+      const Stage& stage = region_.stages_[number];
+      std::atomic<int64_t>& next_task = region_.progress_[number].next_task;
+      if (stage.slice >= 0 && stage.slice + 1 != visit.lane) continue;
+      if (next_task.load(std::memory_order_relaxed) >= stage.tasks.most) continue;
+      if (const int64_t task = next_task++; task < stage.tasks.most) {
+        visit.early = EarlyTask(number, task, stage.weights_of(task));
+        return;
+      }
+    }
   }
 
   /// None once the run is over.
@@ -164,7 +194,8 @@ class Region::SharedRun final : public SharedWork {
         return stage;
       }
       visit.worker.poll();
-      relax(round);
+      if (visit.takes_early && visit.early.stage < 0) take_early(visit);
+      if (!visit.early.fetch_more()) relax(round);
     }
     return kNoStage;
   }
@@ -174,11 +205,14 @@ class Region::SharedRun final : public SharedWork {
     Progress& progress = region_.progress_[stage];
     progress.tasks = count_of(tasks);
     const int lane = region_.stages_[stage].slice + 1;
-    if (progress.tasks == 0 || (tasks.are_brief && (lane == 0 || lane == visit.lane))) {
+    // Of several brief stages it keeps the first, and the others are for whoever is free.
+    const bool is_kept = (tasks.are_brief || progress.tasks == 1) &&
+                         !is_fetchable(region_.stages_[stage]) && visit.first_kept == kNoStage &&
+                         (lane == 0 || lane == visit.lane);
+    if (progress.tasks == 0 || is_kept) {
       progress.next_kept = std::exchange(visit.first_kept, stage);
       return;
     }
-    progress.next_task.store(0, std::memory_order_relaxed);
     progress.unfinished_tasks.store(progress.tasks, std::memory_order_relaxed);
     Lane& list = region_.lanes_[lane];
     list.ready[list.listed++].store(stage, std::memory_order_release);
@@ -226,6 +260,7 @@ int Region::add(Stage stage, const std::vector<int>& needs) {
   ++lanes_[stage.slice + 1].stages;
   // A seat's number says which slice it serves, so all must be taken.
   if (stage.slice > 0) width_ = kMostThreads;
+  if (is_fetchable(stage)) fetchable_.push_back(size());
   for (const int earlier : needs) links_[earlier].needed_by.push_back(size());
   links_.push_back({static_cast<int>(needs.size()), {}});
   stages_.push_back(std::move(stage));
@@ -239,9 +274,9 @@ void Region::run_alone(Crew& crew) const {
   size_t number = 0;
   try {
     for (; number < stages_.size(); ++number) {
-      const auto& [tasks, run, op, slice] = stages_[number];
+      const auto& [tasks, run, op, slice, weights_of] = stages_[number];
       if (number % kBriefStagesBetweenPolls == 0) worker.poll();
-      if (profile) profile->begin_stage(op, tasks.are_brief, links_[number].needed_by);
+      if (profile) profile->begin_stage(stages_[number], links_[number].needed_by);
       for (int64_t task = 0, count = count_of(tasks); task < count; ++task) {
         if (!tasks.are_brief) worker.poll();
         if (profile) profile->begin_task();

@@ -6,6 +6,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string_view>
 #include <vector>
 
@@ -31,6 +32,10 @@ struct Stage {
   std::string_view op = {};  ///< A literal, for errors.
   /// The slice whose workers run it, unless it has none. Negative for any worker.
   int slice = -1;
+  /// The weights that a task will read, whatever earlier stages give. A worker with nothing to do
+  /// takes such a task early, and prefetches them. Only for a fixed number of tasks that never
+  /// wait.
+  std::function<std::span<const std::byte>(int64_t task)> weights_of = {};
 };
 
 /// Stages that run in one visit of the threads. Each starts when the stages that it needs have
@@ -71,7 +76,8 @@ class Region {
 
   std::vector<Stage> stages_;
   std::vector<Links> links_;
-  int64_t width_ = 1;  // the most tasks that a stage shares out
+  std::vector<int> fetchable_;  // the shared stages that know their weights
+  int64_t width_ = 1;           // the most tasks that a stage shares out
   std::vector<Progress> progress_;
   std::deque<Lane> lanes_ = std::deque<Lane>(1);  // for any worker, and then for each slice
 };

@@ -219,6 +219,13 @@ PrefetchShare Matrix::locate(Range row_range, Range depth, PrefetchCursor& curso
   return {&cursor, runs * run_bytes};
 }
 
+std::span<const std::byte> Matrix::first_run(Range row_range) const {
+  PrefetchCursor cursor;
+  if (turned || locate(row_range, {0, padded(cols)}, cursor).bytes == 0) return {};
+  const int64_t slack = packed ? 0 : std::min<int64_t>(cursor.run_bytes, 128);  // see locate()
+  return {address(row_range.begin, 0), static_cast<size_t>(cursor.run_bytes - slack)};
+}
+
 PrefetchShare side_by_side(PrefetchShare region) {
   if (region.bytes == 0) return region;
   PrefetchCursor& cursor = *region.cursor;

@@ -51,6 +51,8 @@ struct Matrix {
 
   /// Where those rows and columns lie in memory, and how many bytes they are.
   [[nodiscard]] PrefetchShare locate(Range row_range, Range depth, PrefetchCursor& cursor) const;
+  /// As many of those rows' bytes as follow each other in memory.
+  [[nodiscard]] std::span<const std::byte> first_run(Range row_range) const;
   /// The distance between rows `count` apart: whole panels if packed, else rows as stored.
   [[nodiscard]] int64_t bytes_across(int64_t count) const {
     return (packed ? count / kPanelRows : count) * row_stride;

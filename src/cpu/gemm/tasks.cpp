@@ -76,8 +76,9 @@ int64_t cut_tasks(std::span<const Batch> batches, const ProductShape& shape, int
   };
   int64_t remaining = 0;
   for (const Batch& batch : batches) remaining += units * unit_cost(batch);
-  const int64_t least = std::max({kLeastTaskCost, remaining / (256 * int64_t{threads}),
-                                  std::min(kStreamingTaskCost, 2 * remaining / threads / threads)});
+  const int64_t least =
+      std::max({kLeastTaskCost / shape.weight_bytes, remaining / (256 * int64_t{threads}),
+                std::min(kStreamingTaskCost, 2 * remaining / threads / threads)});
   // The last batch's later work waits for these tasks, so it cannot even out their ends.
   for (size_t index = 0; index + 1 < batches.size(); ++index) {
     remaining += std::max(batches[index].tokens.size(), kMemoryCost) * shape.later_weights;
@@ -89,11 +90,14 @@ int64_t cut_tasks(std::span<const Batch> batches, const ProductShape& shape, int
     const int64_t most_units =
         std::max<int64_t>(kMostTaskOutputs / row_unit / batches[index].tokens.size(), 1);
     for (int64_t unit = 0; unit < units;) {
-      const int64_t wanted =
-          std::min(std::max(least, remaining / (2 * int64_t{threads})), kMostTaskCost);
       const int64_t left = units - unit;
-      const int64_t parts = ceil_div(left, std::clamp<int64_t>(wanted / cost, 1, most_units));
-      int64_t taken = ceil_div(left, parts);
+      int64_t taken = 1;
+      // Many threads wait for hundreds of single units, which need no division.
+      if (least >= 2 * cost || remaining >= 4 * cost * threads) {
+        const int64_t wanted =
+            std::min(std::max(least, remaining / (2 * int64_t{threads})), kMostTaskCost);
+        taken = ceil_div(left, ceil_div(left, std::clamp<int64_t>(wanted / cost, 1, most_units)));
+      }
       // So that one token's streams get equal shares.
       if (taken > kStreams && taken < left) taken -= taken % kStreams;
       tasks[count++] = {static_cast<int64_t>(index), {unit * row_unit, (unit + taken) * row_unit}};

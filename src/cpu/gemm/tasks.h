@@ -34,6 +34,7 @@ struct ProductShape {
   int64_t depth;
   int row_unit = kPanelRows;  ///< A task takes a multiple of this, which is whole panels.
   int64_t later_weights = 0;  ///< What the same stage goes on to multiply each batch by.
+  int weight_bytes = 1;       ///< At least 1. Wider weights make fewer rows worth a task.
 
   [[nodiscard]] int64_t most_tasks(int64_t batches) const;
 };

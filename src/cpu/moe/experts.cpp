@@ -56,8 +56,28 @@ class Experts {
         [this](Scratch& scratch, const Batch& batch, Range rows) {
           project_down(scratch, batch, rows);
         });
-    plan.chunks(tokens.size(), ids_.top_k() * hidden_size_,
-                [this, &slots](Range rows, Scratch& scratch) { deliver(scratch, slots, rows); });
+    plan_delivery(plan, slots);
+  }
+
+  /// The outputs lie in many cores' caches, so a few tokens' are cut by column too.
+  void plan_delivery(Plan& plan, const SortedSlots& slots) const {
+    constexpr int64_t kLeastPartValues = 2 << 10;
+    const int64_t tokens = slots.tokens.size();
+    const int64_t values = ids_.top_k() * hidden_size_;
+    const int64_t parts =
+        std::max<int64_t>(std::min(plan.threads() / tokens, values / kLeastPartValues), 1);
+    const int64_t width = padded(ceil_div(hidden_size_, parts));
+    if (parts == 1) {
+      return plan.chunks(tokens, values, [this, &slots](Range rows, Scratch& scratch) {
+        deliver(scratch, slots, rows, {0, hidden_size_});
+      });
+    }
+    plan.stage({tokens * ceil_div(hidden_size_, width)},
+               [this, &slots, tokens, width](int64_t task, Worker& worker) {
+                 const int64_t first = task / tokens * width;
+                 deliver(worker.scratch(), slots, {task % tokens, task % tokens + 1},
+                         {first, std::min(first + width, hidden_size_)});
+               });
   }
 
   void compute_hidden(Scratch& scratch, const SortedSlots& sorted, const Batch& batch,
@@ -87,16 +107,16 @@ class Experts {
     down_.add_bias(scratch, batch.expert, rows, places.size(), sums);
   }
 
-  void deliver(Scratch& scratch, const SortedSlots& slots, Range tokens) const {
+  void deliver(Scratch& scratch, const SortedSlots& slots, Range tokens, Range cols) const {
     const int64_t top_k = ids_.top_k();
     Scratch::Frame frame(scratch);
     auto* outputs = frame.take<const float*>(top_k);
     for (int64_t token = tokens.begin; token < tokens.end; ++token) {
       for (int64_t choice = 0; choice < top_k; ++choice) {
         const int64_t place = slots.place_of[token * top_k + choice];
-        outputs[choice] = place < 0 ? nullptr : outputs_.row(place);
+        outputs[choice] = place < 0 ? nullptr : outputs_.row(place) + cols.begin;
       }
-      sink_(scratch, slots.tokens.begin + token, outputs);
+      sink_(scratch, slots.tokens.begin + token, cols, outputs);
     }
   }
 

@@ -18,10 +18,12 @@ struct ExpertsCall {
   Tensor input_weights;  ///< [T, K] factors for the experts' inputs, or no tensor
 };
 
-/// Takes a token's K expert outputs: rows of padded(H) floats, or null for a skipped slot.
-using TokenSink = std::function<void(Scratch& scratch, int64_t token, const float* const* outputs)>;
+/// Takes some columns of a token's K expert outputs. Each is padded(cols.size()) floats, or null
+/// for a skipped slot.
+using TokenSink =
+    std::function<void(Scratch& scratch, int64_t token, Range cols, const float* const* outputs)>;
 
-/// Runs every slot through its expert. `sink` is called once for each token, on many threads.
+/// Runs every slot through its expert. `sink` gets each value once, on many threads.
 void plan_experts(Plan& plan, const ExpertsCall& call, TokenSink sink);
 
 }  // namespace moemesh::cpu

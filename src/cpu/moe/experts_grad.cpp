@@ -162,7 +162,8 @@ class ExpertsGrad {
       const auto grad_of = [&](int64_t slot) {
         return places[slot] < 0 ? nullptr : x_grads_.row(places[slot]);
       };
-      if (x_grad_.present()) combine_token(scratch, token, top_k, weights_, grad_of, x_grad_);
+      if (x_grad_.present())
+        combine_token(scratch, token, {0, x_grad_.cols()}, top_k, weights_, grad_of, x_grad_);
       if (weights_grad_.present()) write_weights_grad(scratch, token, places);
     }
   }

@@ -87,7 +87,8 @@ class SlotProducts {
         const int64_t place = slots.place_of[token * top_k_ + choice];
         return place < 0 ? nullptr : terms_.row(place);
       };
-      combine_token(scratch, slots.tokens.begin + token, top_k_, no_weights, term_of, results_);
+      combine_token(scratch, slots.tokens.begin + token, {0, results_.cols()}, top_k_, no_weights,
+                    term_of, results_);
     }
   }
 

@@ -11,12 +11,12 @@ void expert_ffn(Plan& plan, const Tensor& x, const Tensor& ids, const Tensor& ga
                 const Tensor& expert_out) {
   const int64_t top_k = ids.size(1);
   const FloatRows rows(expert_out);
-  const auto write = [=](Scratch&, int64_t token, const float* const* outputs) {
+  const auto write = [=](Scratch&, int64_t token, Range cols, const float* const* outputs) {
     for (int64_t slot = 0; slot < top_k; ++slot) {
-      if (outputs[slot] == nullptr) {
+      if (outputs[slot] != nullptr) {
+        rows.write(token * top_k + slot, cols.begin, cols.size(), outputs[slot]);
+      } else if (cols.begin == 0) {
         rows.write_zeros(token * top_k + slot);
-      } else {
-        rows.write(token * top_k + slot, 0, rows.cols(), outputs[slot]);
       }
     }
   };
@@ -39,7 +39,7 @@ void combine(Plan& plan, const Tensor& expert_out, const Tensor& ids, const Tens
         outputs.read(token * top_k + slot, 0, result.cols(), row);
         return row;
       };
-      combine_token(scratch, token, top_k, factors, output_of, result);
+      combine_token(scratch, token, {0, result.cols()}, top_k, factors, output_of, result);
     }
   });
 }
@@ -50,10 +50,11 @@ void fused_experts(Plan& plan, const Tensor& x, const Tensor& ids, const Tensor&
   const Tensor none;
   const FloatRows factors(weight_input ? none : weights);
   const FloatRows result(y);
-  const auto sum = [=, top_k = ids.size(1)](Scratch& scratch, int64_t token,
+  const auto sum = [=, top_k = ids.size(1)](Scratch& scratch, int64_t token, Range cols,
                                             const float* const* outputs) {
     combine_token(
-        scratch, token, top_k, factors, [outputs](int64_t slot) { return outputs[slot]; }, result);
+        scratch, token, cols, top_k, factors, [outputs](int64_t slot) { return outputs[slot]; },
+        result);
   };
   plan_experts(plan, {x, ids, gate, up, down, options, weight_input ? weights : none}, sum);
 }

@@ -196,6 +196,27 @@ class TokenRouter {
   double divisor_ = 1;
 };
 
+/// A router has too few rows for many threads, so its depth is cut too. That changes the sums'
+/// bits, so the threads have no say in it.
+int64_t depth_parts(const Tensor& router) {
+  constexpr int64_t kLeastPartDepth = 512;
+  if (!is_float(router.dtype())) return 1;
+  int64_t parts = std::max<int64_t>(router.size(1) / kLeastPartDepth, 1);
+  while (parts > 1 && router.size(1) % (parts * kDepthUnit) != 0) --parts;
+  return parts;
+}
+
+/// A matrix of floats as [parts, rows, columns / parts].
+Tensor in_depth_parts(const Tensor& matrix, int64_t parts) {
+  if (parts == 1) return matrix;
+  const int64_t depth = matrix.size(1) / parts;
+  const Dims& strides = matrix.byte_strides();
+  const int64_t part_stride = depth / (matrix.storage().is_packed() ? kDepthUnit : 1) * strides[1];
+  return Indirect::at(Indirect::address_of(matrix),
+                      Tensor::view(nullptr, {parts, matrix.size(0), depth}, matrix.dtype(),
+                                   {part_stride, strides[0], strides[1]}, {}, {}, matrix.layout()));
+}
+
 /// Calls visit(a router that has routed the token, the token, its logits, a scratch), on many
 /// threads.
 template <class Visit>
@@ -206,17 +227,22 @@ void route_tokens(Plan& plan, const Tensor& x, const Tensor& router, int64_t top
   const auto& options = plan.keep<RoutingOptions>(given);
   const int64_t tokens = x.size(0);
   const int64_t experts = router.size(0);
-  const int64_t round = ceil_div(kMostValuesPerRound, std::max(4 * experts, x.size(1)));
+  const int64_t parts = depth_parts(router);
+  const int64_t round = ceil_div(kMostValuesPerRound, std::max((3 + parts) * experts, x.size(1)));
   for (int64_t first = 0; first < tokens; first += round) {
     const int64_t count = std::min(round, tokens - first);
     const Plan::Frame frame(plan);
-    const Tensor logits = plan.tensor({count, experts}, DType::Float32);
-    plan_linear(plan, x.slice(0, first, first + count), router, logits);
+    const Tensor logits = plan.tensor({parts, count, experts}, DType::Float32);
+    plan_linear(plan, in_depth_parts(x.slice(0, first, first + count), parts),
+                in_depth_parts(router, parts), logits);
     plan.chunks(count, experts * kValuesPerLogit, [=, &options](Range chunk, Scratch& scratch) {
       Scratch::Frame own(scratch);
       TokenRouter token_router(own, experts, top_k, options);
       for (int64_t token = chunk.begin; token < chunk.end; ++token) {
         float* row = logits.data<float>() + token * experts;
+        for (int64_t part = 1; part < parts; ++part) {
+          std::transform(row, row + experts, row + part * count * experts, row, std::plus());
+        }
         token_router.route(row);
         visit(token_router, first + token, row, scratch);
       }

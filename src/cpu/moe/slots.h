@@ -63,11 +63,11 @@ class SortedSlots {
 };
 
 /// Sums a token's slots in their order, so that the fused op and the pair of ops give the same
-/// bits. `output_of(slot)` is a padded row, or null to skip the slot. No weights means 1.
+/// bits. `output_of(slot)` is those columns, padded, or null to skip the slot. No weights means 1.
 template <class OutputOf>
-void combine_token(Scratch& scratch, int64_t token, int64_t top_k, const FloatRows& weights,
-                   OutputOf output_of, const FloatRows& y) {
-  const int64_t count = padded(y.cols());
+void combine_token(Scratch& scratch, int64_t token, Range cols, int64_t top_k,
+                   const FloatRows& weights, OutputOf output_of, const FloatRows& y) {
+  const int64_t count = padded(cols.size());
   Scratch::Frame frame(scratch);
   auto* sums = frame.take<float>(count);
   std::fill_n(sums, count, 0.0F);
@@ -77,7 +77,7 @@ void combine_token(Scratch& scratch, int64_t token, int64_t top_k, const FloatRo
                                sums);
     }
   }
-  y.write(token, 0, y.cols(), sums);
+  y.write(token, cols.begin, cols.size(), sums);
 }
 
 }  // namespace moemesh::cpu

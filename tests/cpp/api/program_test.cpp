@@ -3,6 +3,7 @@
 
 #include <thread>
 
+#include "api/joint_products.h"
 #include "api/random_block.h"
 #include "api/recorder.h"
 #include "api/session.h"
@@ -90,6 +91,30 @@ TEST_F(Programs, EnterTheThreadsOnce) {
   EXPECT_EQ(jobs, 1);
   static_cast<void>(layer(x_, ids_));
   EXPECT_GT(jobs, 4);
+}
+
+TEST_F(Programs, JoinTheProductsOfOneInputInAnyFormats) {
+  const Tensors weights = {pack(random_weights({70, 256}, DType::Q4_0, random_)),
+                           random_floats({1, 256}, random_),
+                           random_weights({200, 256}, DType::Q8_0, random_),
+                           random_weights({33, 256}, DType::Q4_0, random_)};
+  const Block block = [&](Given given) {
+    Tensors all;
+    for (const Tensor& weight : weights) all.push_back(silu(matmul(given[0], weight, false, true)));
+    return all;
+  };
+  for (const Tensor& x : {x_.slice(0, 0, 1), x_}) {
+    const Tensors expected = block({&x, 1});
+    const Tensors got = compile(block)({x});
+    for (size_t index = 0; index < got.size(); ++index)
+      expect_same_numbers(got[index], expected[index]);
+  }
+
+  api::Recorder recorder;
+  const api::Recorder::Scope scope(recorder);
+  const auto program = recorder.finish(block(Tensors{recorder.argument(x_)})).program;
+  EXPECT_EQ(api::with_joint_products(program, program::Sharing(program->buffers))->nodes.size(),
+            1 + weights.size());
 }
 
 TEST_F(Programs, RunConcurrentlyInOneContext) {

@@ -92,12 +92,20 @@ class RandomBlock {
       }
     }
 
+    /// A schedule joins these, unless one of the writes is in the way.
+    Tensor two_products(const Tensor& x, const Tensor& y, const Tensor& out) {
+      const Tensor first = matmul_out(out, x, block.matrix_, false, true);
+      const Tensor between = rms_norm_out(out_for(y), y);
+      const Tensor second = matmul_out(out_for(x), x, toss() ? y : block.matrix_, false, true);
+      return add(rms_norm(add(first, second)), between);
+    }
+
     Tensor step() {
       const Tensor x = any();
       const Tensor y = any();
       const Tensor out = out_for(x);
       const int64_t size = block.size_;
-      switch (random() % 14) {
+      switch (random() % 15) {
         case 0:
           return add_out(out, x, y);
         case 1:
@@ -122,6 +130,8 @@ class RandomBlock {
           return add(x, sum(topk(y, 3).values, {1}, true));
         case 11:
           return moved(x, y);
+        case 12:
+          return two_products(x, y, out);
         default:
           return rms_norm(through_experts(x, y, out));
       }

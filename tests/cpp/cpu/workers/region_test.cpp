@@ -4,7 +4,9 @@
 
 #include <latch>
 #include <random>
+#include <thread>
 
+#include "core/topology.h"
 #include "moemesh/context.h"
 
 namespace moemesh::workers {
@@ -24,6 +26,28 @@ TEST(RegionThreads, AStageWaitsOnlyForThoseThatItNeeds) {
   region.add({{1}, [&](int64_t, Worker&) { last_has_run.count_down(); }}, {beside});
   run_on(region, 2);
   EXPECT_TRUE(last_has_run.try_wait());
+}
+
+TEST(RegionThreads, AWaitingWorkerAsksForTheWeightsOfALaterTaskAndThenRunsIt) {
+  if (topology().cores.size() < 2) GTEST_SKIP() << "a worker without a core takes nothing early";
+  std::latch has_asked(1);
+  std::thread::id asker;
+  std::thread::id runner;
+  Region region;
+  const int first = region.add({{1, true}, [&](int64_t, Worker&) { has_asked.wait(); }}, {});
+  const auto run = [&](int64_t task, Worker&) {
+    if (task == 0) runner = std::this_thread::get_id();
+  };
+  const auto weights_of = [&](int64_t task) {
+    if (task == 0) {
+      asker = std::this_thread::get_id();
+      has_asked.count_down();
+    }
+    return std::span<const std::byte>();
+  };
+  region.add({.tasks = {2}, .run = run, .weights_of = weights_of}, {first});
+  run_on(region, 2);
+  EXPECT_EQ(asker, runner);
 }
 
 TEST(RegionThreads, RandomStagesRunEachTaskOnceAfterTheirNeedsOnDistinctWorkers) {
@@ -47,9 +71,13 @@ TEST(RegionThreads, RandomStagesRunEachTaskOnceAfterTheirNeedsOnDistinctWorkers)
       };
       // No worker belongs to slices 1 and 2, so others must take them over.
       const int slice = static_cast<int>(random() % 4) - 1;
-      region.add(
-          {{8, random() % 3 == 0, [&, stage] { return std::ssize(runs[stage]); }}, run, {}, slice},
-          needs);
+      Stage added{
+          {8, random() % 3 == 0, [&, stage] { return std::ssize(runs[stage]); }}, run, {}, slice};
+      if (!runs[stage].empty() && random() % 2 == 0) {
+        added.tasks = {std::ssize(runs[stage]), added.tasks.are_brief};
+        added.weights_of = [&](int64_t) { return std::as_bytes(std::span(is_busy)); };
+      }
+      region.add(std::move(added), needs);
     }
     for (int round = 0; round < 3; ++round) run_on(region, threads);
     for (const std::vector<int>& tasks : runs) EXPECT_EQ(tasks, std::vector(tasks.size(), 3));
