@@ -82,28 +82,41 @@ std::vector<int> places_left(std::span<Tensor* const> nodes, std::span<const Ste
 }
 
 std::vector<Run> cut_runs(const Nodes& nodes, std::span<const Step> steps) {
-  constexpr size_t kMostSteps = 96;
+  constexpr int kMostLayerSteps = 96;
+  // Each run costs a visit of the threads, and each new one a recording. Few tokens keep their
+  // graph for long, and spend little time in a layer.
+  constexpr int64_t kFewTokens = 16;
+  constexpr int kMostLayersOfFew = 8;
   const std::vector<int> left = places_left(nodes.all, steps);
   std::vector<Run> runs;
   Pending pending(nodes);
   auto next_left = left.begin();
   size_t before_last_layer = 0;
+  int layers = 0;  // of the last run; attention and the FFN count apart
+  int layer_steps = 0;
   // A trace names each call.
   const bool is_eager = is_tracing() && !has_slices();
   for (const Step& step : steps) {
     const auto earlier_left =
         std::exchange(next_left, std::lower_bound(next_left, left.end(), step.places[0]));
     const bool starts_layer = step.role == Step::Role::Norm && pending.live() <= 1;
+    const bool is_full = starts_layer
+                             ? layers == kMostLayersOfFew || step.results[0]->ne[1] > kFewTokens
+                             : layer_steps == kMostLayerSteps;
     // Reading ahead needs the ids before its run starts. Slices meet only where the model needs it.
-    const bool starts_run =
-        runs.empty() || next_left != earlier_left || is_eager || !stacks_in_place(step).empty() ||
-        (!has_slices() && (starts_layer || runs.back().steps.size() == kMostSteps));
+    const bool starts_run = runs.empty() || next_left != earlier_left || is_eager ||
+                            !stacks_in_place(step).empty() || (!has_slices() && is_full);
     if (starts_run) {
       std::vector<const Tensor*> finished = pending.take_finished();
       if (!runs.empty() && !is_eager) runs.back().temporaries = std::move(finished);
       runs.push_back({.steps = {&step, 0}, .is_eager = is_eager});
     }
-    if (starts_run || starts_layer) before_last_layer = pending.size();
+    if (starts_run || starts_layer) {
+      before_last_layer = pending.size();
+      layers = starts_run ? 1 : layers + 1;
+      layer_steps = 0;
+    }
+    ++layer_steps;
     runs.back().steps = {runs.back().steps.data(), &step + 1};
     pending.add(step);
   }

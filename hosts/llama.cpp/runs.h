@@ -18,7 +18,7 @@ struct Run {
 std::vector<int> places_left(std::span<Tensor* const> nodes, std::span<const Step> steps);
 
 /// A run ends where only the residual stream goes on, so that a model's layers have equal runs.
-/// On slices it ends only at a node of ggml's.
+/// For a few tokens it takes several layers. On slices it ends only at a node of ggml's.
 std::vector<Run> cut_runs(const Nodes& nodes, std::span<const Step> steps);
 
 /// Whether something between a step's nodes overwrites memory of ggml's that the step reads only
