@@ -11,13 +11,16 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from statistics import median
 
+import gguf
 from harness import data, options, tables
 from harness.contenders import ROOT, check_features, link_peer
 
+import moemesh
 from moemesh._timing import machine
 from moemesh._timing.frozen import BenchError
-from moemesh._timing.rounds import quartiles
+from moemesh._timing.rounds import quartiles, rounded
 from moemesh._timing.whole_model import PHASES, Entrant, Field, best_settings
 
 CACHES = ("f16", "q8_0")
@@ -29,10 +32,27 @@ def ik_rounds_to_bf16(model: Path) -> bool:
     """Whether its repacking would change the experts' values."""
     if "avx512_bf16" not in machine.cpu_flags():
         return False
-    import gguf
-
     experts = (tensor for tensor in gguf.GGUFReader(model).tensors if "_exps." in tensor.name)
     return any(tensor.tensor_type == gguf.GGMLQuantizationType.F16 for tensor in experts)
+
+
+def token_bytes(model: Path) -> float:
+    """The weights that one token reads, of a model in one file. Its caches are not counted."""
+    file = gguf.GGUFReader(model)
+    architecture = file.fields["general.architecture"].contents()
+    used, experts = (
+        int(file.fields[f"{architecture}.{key}"].contents())
+        for key in ("expert_used_count", "expert_count")
+    )
+    sizes = {tensor.name: int(tensor.n_bytes) for tensor in file.tensors}
+    if "output.weight" in sizes:
+        del sizes["token_embd.weight"]
+    return sum(size * (used / experts if "_exps." in name else 1) for name, size in sizes.items())
+
+
+def bandwidth(threads: int) -> float:
+    with moemesh.Context(threads=threads):
+        return moemesh.measure_roofline("q4_k")["bytes_per_second"]
 
 
 def entrants_for(model: Path, cache: str, args: argparse.Namespace) -> list[Entrant]:
@@ -57,6 +77,7 @@ def rows_at(
     depth: int, field: Field, entrants: list[Entrant], args: argparse.Namespace
 ) -> Iterator[data.Row]:
     """A row for each phase, with each contender in its best setting for that phase."""
+    probes = [bandwidth(args.threads)] if depth == 0 else []
     first = {
         entrant: field.turn(entrant, depth)
         for entrant in entrants
@@ -64,7 +85,9 @@ def rows_at(
     }
     for entrant in first:
         check_features(str(entrant), field.facts[entrant]["features"], args.isa)
+    probes += [bandwidth(args.threads)] if probes else []
     samples = field.finish_race(first, depth, args.rounds)
+    probes += [bandwidth(args.threads)] if probes else []
     for phase, tokens in enumerate(PHASES.values()):
         results = {
             name: {"setting": entrant.setting, **quartiles(ms)}
@@ -72,6 +95,8 @@ def rows_at(
         }
         unified = results.pop("unified", None)
         row = {"input": f"depth {depth}", "tokens": tokens, "rounds": max(args.rounds, 2)}
+        if probes and tokens == 1:
+            row["bandwidth_ms"] = rounded(1e3 * token_bytes(field.model) / median(probes))
         yield row | {"results": results}
         if unified:
             results = {name: own for name, own in results.items() if name == "ik"}

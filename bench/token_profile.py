@@ -44,15 +44,21 @@ def print_ops(token: list[schedule.Run]) -> None:
 def print_estimate(token: list[schedule.Run], workers: int, args: argparse.Namespace) -> None:
     stages = [stage for run in token for stage in run.stages]
     shared = [stage for stage in stages if not stage.is_brief]
-    for stage in shared:
-        stage.tasks = [task * args.slowdown for task in stage.tasks]
-    work = sum(sum(stage.tasks) for stage in stages)
-    serial = work - sum(sum(stage.tasks) for stage in shared)
-    taken = sum(schedule.play(run.stages, workers, args.hand_over, args.atomic) for run in token)
-    taken += len(token) * workers * ATOMICS_OF_A_VISIT * args.atomic
+    shared_work = sum(sum(stage.tasks) for stage in shared)
+    host = sum(run.host for run in token)
+    serial = host + sum(sum(stage.tasks) for stage in stages if stage.is_brief)
+    visits = len(token) * workers * ATOMICS_OF_A_VISIT * args.atomic
+
+    def efficiency(saturating: float) -> str:
+        machine = schedule.Machine(
+            workers, saturating, args.hand_over, args.atomic, args.cache_time
+        )
+        taken = host + visits + sum(schedule.play(run.stages, machine) for run in token)
+        return f"{(shared_work + serial) / min(workers, saturating) / taken:.0%}"
+
     chain = sum(schedule.longest_chain(run.stages) for run in token)
-    cells = (workers, len(token), len(stages), len(shared), chain, round(serial), round(taken))
-    print("|", " | ".join(map(str, cells)), f"| {work / workers / taken:.0%} |")
+    cells = (workers, len(token), len(stages), len(shared), chain, round(serial))
+    print("|", " | ".join([*map(str, cells), *map(efficiency, (args.saturating, workers))]), "|")
 
 
 def main() -> None:
@@ -65,13 +71,13 @@ def main() -> None:
     add("--workers", nargs="+", type=int, default=[2, 16, 64, 128])
     add("--hand-over", type=float, default=0.3, metavar="µS", help="from one core to the others")
     add("--atomic", type=float, default=0.03, metavar="µS", help="one contended addition")
-    add("--slowdown", type=float, default=1, help="of a shared task, when all cores read memory")
+    add("--cache-time", type=float, default=15, metavar="µS", help="to read half a core's L2 cache")
+    add("--saturating", type=float, default=24, metavar="CORES", help="that use all the bandwidth")
     args = parser.parse_args()
     tokens = {workers: profile(args, workers) for workers in args.workers}
     print_ops(tokens[args.workers[0]])
-    print(
-        "| Workers | Runs | Stages | Shared | Longest chain | Serial, µs | Token, µs | Efficiency |"
-    )
+    counts = "Workers | Runs | Stages | Shared | Longest chain | Serial, µs"
+    print(f"| {counts} | Efficiency | With unlimited bandwidth |")
     print("|---" * 8 + "|")
     for workers, token in tokens.items():
         print_estimate(token, workers, args)

@@ -1,4 +1,4 @@
-"""The manual's chart: tokens per second of each program, in whole models and in one layer."""
+"""The manual's chart: tokens per second of each program, against depth and in one layer."""
 
 from pathlib import Path
 
@@ -24,7 +24,13 @@ matplotlib.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "moemesh", "
 matplotlib.rcParams.update({"font.sans-serif": ["DejaVu Sans"], "xtick.bottom": False})
 
 
-def draw_panel(axes: Axes, title: str, rows: list[Row]) -> None:
+def finish(axes: Axes, title: str) -> None:
+    axes.locator_params(axis="y", nbins=4)
+    axes.set_title(title, loc="left", fontsize=9, weight="bold")
+    axes.spines[["top", "right"]].set_visible(False)
+
+
+def draw_formats(axes: Axes, rows: list[Row]) -> None:
     for index, (label, names, colour) in enumerate(SERIES):
         speeds = {
             place + (index - 1) * WIDTH: speed
@@ -33,34 +39,48 @@ def draw_panel(axes: Axes, title: str, rows: list[Row]) -> None:
         }
         if speeds:
             axes.bar([*speeds], [*speeds.values()], WIDTH, color=colour, label=label, clip_on=False)
-    labels = [row["shape" if row["mode"] == "model" else "format"] for row in rows]
-    axes.set_xticks(range(len(rows)), labels, fontsize=8)
-    axes.locator_params(axis="y", nbins=4)
-    axes.set_title(title, loc="left", fontsize=9, weight="bold")
-    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xticks(range(len(rows)), [row["format"] for row in rows], fontsize=8)
+    finish(axes, f"One {rows[0]['shape']} layer, T = {rows[0]['tokens']}")
 
 
-def panels(rows: list[Row], shape: str) -> list[tuple[str, list[Row]]]:
-    models = (row for row in rows if row["mode"] == "model" and row["format"] in ("", "f16"))
-    cases = grouped(models, "tokens", "input")
+def draw_depths(axes: Axes, rows: list[Row]) -> None:
+    by_depth = {int(row["input"].removeprefix("depth ")): row for row in rows}
+    for label, names, colour in SERIES:
+        speeds = {d: s for d in sorted(by_depth) if (s := tokens_per_second(by_depth[d], names))}
+        if speeds:
+            axes.plot([*speeds], [*speeds.values()], "o-", markersize=3, color=colour, label=label)
+    axes.set_xticks(sorted(by_depth))
+    axes.set_xlabel("tokens in the context", fontsize=8)
+    axes.set_ylim(bottom=0)
+    phase = next(name for name, tokens in PHASES.items() if tokens == rows[0]["tokens"])
+    finish(axes, f"{rows[0]['shape']}, {phase}")
+
+
+def panels(rows: list[Row], shape: str) -> list[list[list[Row]]]:
+    """Lines of panels: the models' prompts, their generation, and one layer."""
+    models = [row for row in rows if row["mode"] == "model" and row["format"] == "f16"]
+    lines = [
+        [*grouped((row for row in models if row["tokens"] == tokens), "shape").values()]
+        for tokens in list(PHASES.values())[:2]
+    ]
+    most_depths = max((len(panel) for panel in lines[0]), default=0)
+    lines = [[panel for panel in line if len(panel) == most_depths] for line in lines]
     even = (r for r in rows if r["mode"] == "speed" and r["shape"] == shape and not r["skew"])
     layers = grouped((r for r in even if r["format"] in CHARTED), "tokens")
-    found = [
-        (f"Whole models, {phase}, {depth}", own)
-        for phase in list(PHASES)[:2]
-        for (tokens, depth), own in cases.items()
-        if tokens == PHASES[phase]
-    ]
-    ends = dict.fromkeys((max(layers), min(layers))) if layers else {}
-    return found + [(f"One {shape} layer, T = {t}", layers[(t,)]) for (t,) in ends]
+    if layers:
+        lines.append([layers[end] for end in dict.fromkeys((max(layers), min(layers)))])
+    return [line for line in lines if line]
 
 
-def draw(shown: list[tuple[str, list[Row]]], path: Path) -> None:
-    lines = (len(shown) + 1) // 2
-    figure = Figure(figsize=(10, 0.7 + 2.1 * lines), layout="constrained")
-    for index, (title, rows) in enumerate(shown):
-        draw_panel(figure.add_subplot(lines, 2, index + 1), title, rows)
-    legend = figure.axes[0].get_legend_handles_labels()
+def draw(lines: list[list[list[Row]]], path: Path) -> None:
+    figure = Figure(figsize=(10, 0.7 + 2.1 * len(lines)), layout="constrained")
+    grid = figure.add_gridspec(len(lines), 1)
+    for place, line in enumerate(lines):
+        for cell, rows in zip(grid[place].subgridspec(1, len(line)), line, strict=True):
+            draw_panel = draw_depths if rows[0]["mode"] == "model" else draw_formats
+            draw_panel(figure.add_subplot(cell), rows)
+    legends = (axes.get_legend_handles_labels() for axes in figure.axes)
+    legend = max(legends, key=lambda handles_and_labels: len(handles_and_labels[1]))
     figure.legend(*legend, loc="outside lower center", ncols=len(SERIES), frameon=False)
-    figure.suptitle(f"Tokens per second: {machine_title(shown[0][1][0])}")
+    figure.suptitle(f"Tokens per second: {machine_title(lines[0][0][0])}")
     figure.savefig(path, metadata={"Date": None} if path.suffix == ".svg" else None)

@@ -9,9 +9,24 @@ from statistics import median
 @dataclass
 class Stage:
     op: str
-    is_brief: bool
+    kind: str  # "brief", "shared", or "fetched" if waiting workers prefetch its weights
     needed_by: list[int]
     tasks: list[float]  # microseconds
+
+    @property
+    def is_brief(self) -> bool:
+        return self.kind == "brief" or (self.kind == "shared" and len(self.tasks) < 2)
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Times are in microseconds."""
+
+    workers: int
+    saturating: float  # so many cores together read all that the memory gives
+    hand_over: float  # from one core to the others
+    atomic: float  # one contended addition
+    cache_time: float  # in which one core reads as much as it prefetches at most
 
 
 @dataclass
@@ -27,9 +42,9 @@ def parse(text: str) -> list[Run]:
         if kind == "run":
             runs.append(Run(int(fields[0]) / 1e3))
         else:
-            op, is_brief, later, times = fields
+            op, sharing, later, times = fields
             tasks = [int(nanoseconds) / 1e3 for nanoseconds in times.split()]
-            runs[-1].stages.append(Stage(op, is_brief == "1", [*map(int, later.split())], tasks))
+            runs[-1].stages.append(Stage(op, sharing, [*map(int, later.split())], tasks))
     return runs
 
 
@@ -59,27 +74,33 @@ def longest_chain(stages: Sequence[Stage]) -> int:
     return max(before)
 
 
-def play(stages: Sequence[Stage], workers: int, hand_over: float, atomic: float) -> float:
-    """When the last stage ends, under the rules of src/workers/region.cpp. A shared stage takes
-    `hand_over` to reach the workers, and as long for its end to be known. Its tasks are dealt out
-    one by one, each in the time of a contended `atomic` addition."""
+def play(stages: Sequence[Stage], machine: Machine) -> float:
+    """When the last stage ends, under the rules of src/workers/region.cpp. A shared stage must be
+    handed over to the workers, and so must its end. Its tasks are dealt out one by one, and it ends
+    no sooner than the memory has served them all."""
     unmet = [0] * len(stages)
     for stage in stages:
         for later in stage.needed_by:
             unmet[later] += 1
     start = [0.0] * len(stages)
     ready = [(0.0, number) for number, needs in enumerate(unmet) if needs == 0]
-    free = [0.0] * workers
-    last = 0.0
+    free = [0.0] * machine.workers
+    last = memory_free = 0.0
     while ready:
         now, number = heapq.heappop(ready)
         stage = stages[number]
-        delay, dealing = (0.0, 0.0) if stage.is_brief else (hand_over, atomic)
+        delay, dealing = (0.0, 0.0) if stage.is_brief else (machine.hand_over, machine.atomic)
         end, dealt = now, now + delay
-        for task in [sum(stage.tasks)] if stage.is_brief else stage.tasks:
-            dealt = max(free[0], dealt) + dealing
+        early = min(len(stage.tasks), machine.workers) if stage.kind == "fetched" else 0
+        for index, task in enumerate([sum(stage.tasks)] if stage.is_brief else stage.tasks):
+            dealt = max(free[0], dealt) + (dealing if index >= early else 0)
             heapq.heapreplace(free, dealt + task)
             end = max(end, dealt + task + delay)
+        if not stage.is_brief:
+            ahead = sum(min(task, machine.cache_time) for task in stage.tasks[:early])
+            begin = max(memory_free, now + delay - ahead / machine.saturating)
+            memory_free = begin + sum(stage.tasks) / machine.saturating
+            end = max(end, memory_free + delay)
         last = max(last, end)
         for later in stage.needed_by:
             start[later] = max(start[later], end)

@@ -162,7 +162,8 @@ def model_line(title: str, rows: list[Row], peers: list[str]) -> list[str]:
         return " / ".join(style.format(mean) for mean in means.values())
 
     own = phases(lambda row: tokens_per_second(row, ["packed"]), "{:.0f}")
-    return [title, own, *(phases(speedup("packed", (peer,)), "{:.2f}") for peer in peers)]
+    ratios = (phases(speedup("packed", (peer,)), "{:.2f}") for peer in peers)
+    return [title, own, *ratios, phases(share("bandwidth_ms"), PERCENT)]
 
 
 def model_summary(rows: list[Row]) -> Iterator[str]:
@@ -174,6 +175,7 @@ def model_summary(rows: list[Row]) -> Iterator[str]:
         if len(models) > 1:
             lines.append(model_line(f"**Geometric mean, {', '.join(case)}**", own, peers))
     header = ["Tokens a second", *(f"Over {MODEL_TITLES[peer]}" for peer in peers)]
+    header.append("One token's share of the bandwidth")
     yield markdown([f"Whole models: {' / '.join(MODEL_PHASES)}", *header], lines)
 
 
