@@ -20,10 +20,10 @@ ATOMICS_OF_A_VISIT = 3
 
 def profile(args: argparse.Namespace, workers: int) -> list[schedule.Run]:
     command = [args.moemesh, "llama", args.llama / "llama-bench", "-m", args.model, "-fa", 1]
-    command += ["-p", 0, "-n", TOKENS + 1, "-d", args.depth, "-r", 1, "-t", workers, "--poll", 0]
+    command += ["-p", 0, "-n", TOKENS + 1, "-d", args.depth, "-r", 1, "-t", 1]
     with tempfile.NamedTemporaryFile("r") as file:
         environment = os.environ | {"MOEMESH_PROFILE": file.name, "MOEMESH_NUMA": "off"}
-        environment["OMP_WAIT_POLICY"] = "passive"
+        environment["MOEMESH_PROFILE_WORKERS"] = str(workers)
         done = subprocess.run([*map(str, command)], env=environment, capture_output=True, text=True)
         runs = schedule.parse(file.read())
     if done.returncode != 0 or not runs:

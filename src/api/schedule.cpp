@@ -11,6 +11,7 @@
 #include "core/check.h"
 #include "core/products_kernel.h"
 #include "workers/plan.h"
+#include "workers/profile.h"
 #include "workers/seats.h"
 
 namespace moemesh::api {
@@ -86,7 +87,8 @@ Schedule::Schedule(const std::shared_ptr<const program::Program>& program,
   std::vector<std::vector<workers::Stage>> stages;
   std::vector<int64_t> bytes(nodes.size());
   for (int number = 0; number < std::ssize(nodes); ++number) {
-    stages.push_back(plan_node(number, sharing, threads, bytes[number]));
+    stages.push_back(
+        plan_node(number, sharing, workers::Profile::threads_to_plan_for(threads), bytes[number]));
     weight_ += 1 + std::ssize(stages.back());
   }
   weight_ += std::ssize(program_->buffers);

@@ -169,9 +169,21 @@ std::vector<int> Order::needs_of(int node) {
     std::erase_if(history.writes, is_covered);
     history.writes.push_back({extent, node});
   }
-  std::ranges::sort(needs);
+  return direct_needs(node, std::move(needs));
+}
+
+std::vector<int> Order::direct_needs(int node, std::vector<int> needs) {
+  std::ranges::sort(needs, std::greater());
   needs.erase(std::unique(needs.begin(), needs.end()), needs.end());
-  return needs;
+  Recent& earlier = ends_after_[node];
+  std::vector<int> direct;
+  for (const int need : needs) {
+    const auto back = static_cast<size_t>(node - need);
+    if (back < earlier.size() && earlier[back]) continue;
+    direct.push_back(need);
+    earlier |= Recent(ends_after_[need]).set(0) << back;
+  }
+  return direct;
 }
 
 }  // namespace moemesh::program

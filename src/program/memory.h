@@ -1,6 +1,7 @@
 // Where a program's buffers lie, and which nodes must therefore wait for which.
 #pragma once
 
+#include <bitset>
 #include <map>
 #include <span>
 #include <vector>
@@ -72,6 +73,7 @@ class Order {
   Order(const Program& program, const Sharing& sharing, const Arena& arena)
       : program_(program), sharing_(sharing), arena_(arena) {}
 
+  /// Leaves out those that it waits for through another, since each need costs a run some time.
   std::vector<int> needs_of(int node);
 
  private:
@@ -84,9 +86,15 @@ class Order {
     std::vector<Access> writes;
   };
 
+  /// Bit i stands for the node that lies i before.
+  using Recent = std::bitset<256>;
+
+  std::vector<int> direct_needs(int node, std::vector<int> needs);
+
   const Program& program_;
   const Sharing& sharing_;
   const Arena& arena_;
+  std::map<int, Recent> ends_after_;
   std::map<int, History> spaces_;
 };
 

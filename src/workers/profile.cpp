@@ -25,6 +25,15 @@ const std::string& profile_path() {
 
 bool Profile::is_wanted() { return !profile_path().empty(); }
 
+int Profile::threads_to_plan_for(int threads) {
+  const char* variable = is_wanted() ? std::getenv("MOEMESH_PROFILE_WORKERS") : nullptr;
+  if (variable == nullptr) return threads;
+  const int64_t workers = std::strtol(variable, nullptr, 10);
+  if (workers < 1 || workers > kMostThreads)
+    fail("MOEMESH_PROFILE_WORKERS must be in 1..{}; got '{}'", kMostThreads, variable);
+  return static_cast<int>(workers);
+}
+
 int64_t Profile::now() {
   timespec time{};
   clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);

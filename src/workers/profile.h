@@ -13,6 +13,8 @@ struct Stage;
 class Profile {
  public:
   static bool is_wanted();
+  /// MOEMESH_PROFILE_WORKERS, while there is a profile.
+  static int threads_to_plan_for(int threads);
 
   void begin_stage(const Stage& stage, std::span<const int> needed_by);
   /// Times a task by the thread's own clock, which stops while idle workers have the core.

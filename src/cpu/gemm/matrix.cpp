@@ -1,6 +1,7 @@
 #include "cpu/gemm/matrix.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <numeric>
 #include <utility>
@@ -17,7 +18,9 @@ Matrix::Matrix(const Tensor& weight, std::span<const int64_t> index)
       layout(weight.layout()),
       packed(weight.storage().is_packed()),
       rows(weight.size(-2)),
-      cols(weight.size(-1)) {
+      cols(weight.size(-1)),
+      block_shift_(std::countr_zero(static_cast<unsigned>(panel_block_values(format)))),
+      block_row_bytes_(panel_block_row_bytes(format, layout)) {
   const Tensor& source = weight.is_list() ? weight.parts()[index[0]] : weight;
   if (weight.is_list()) index = index.subspan(1);
   const auto offset_in = [index](const Tensor& tensor) {
@@ -60,8 +63,7 @@ SideGrid Matrix::grid(Side side) const {
 }
 
 const std::byte* Matrix::address(int64_t row, int64_t col) const {
-  if (packed)
-    return data + row / kPanelRows * row_stride + col / panel_block_values(format) * col_stride;
+  if (packed) return data + row / kPanelRows * row_stride + (col >> block_shift_) * col_stride;
   const Format& traits = format_of(format);
   return data + (traits.block_rows == 1 ? row : row / traits.block_rows) * row_stride +
          col / traits.block_values * col_stride;
@@ -196,7 +198,7 @@ PrefetchShare Matrix::locate(Range row_range, Range depth, PrefetchCursor& curso
   if (row_count <= 0 || depth.begin >= cols) return {};
   int64_t runs = row_count;
   int64_t stride = row_stride;
-  int64_t run_bytes = panel_bytes(format, depth.size(), layout) / kPanelRows;
+  int64_t run_bytes = (depth.size() >> block_shift_) * block_row_bytes_;
   if (packed) {
     runs = ceil_div(row_count, kPanelRows);
     run_bytes *= kPanelRows;

@@ -85,6 +85,9 @@ struct Matrix {
   void gather_sides(Scratch::Frame& frame, int64_t row, Range depth, PanelPiece& piece) const;
   [[nodiscard]] SideGrid grid(Side side) const;
 
+  // Of a panel's block. A division for each piece would cost one token some percent.
+  int block_shift_;
+  int block_row_bytes_;
   const Tensor* sides_of_ = nullptr;  // outlives this
   int64_t side_offsets_[kSides.size()] = {};
 };

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <vector>
 
 #include "core/check.h"
 #include "cpu/gemm/float_rows.h"
@@ -22,19 +23,32 @@ constexpr int64_t kLeastTaskCost = 256 << 10;
 constexpr int64_t kStreamingTaskCost = 8 * kLeastTaskCost;
 // Some milliseconds, so that an interrupt is heard.
 constexpr int64_t kMostTaskCost = 512 << 20;
+// As many batches as one token makes.
+constexpr int64_t kMostBatchesOfKeptTasks = 16;
 
-/// The tasks of one product, which each run cuts anew.
+/// The tasks of one product, which each run cuts anew. All the threads wait for that, so the tasks
+/// of a few batches are kept for a run that has as many single tokens.
 class RoutedTasks {
  public:
   RoutedTasks(Plan& plan, const RoutedBatches& batches, const ProductShape& shape)
       : batches_(batches),
         shape_(shape),
         threads_(plan.threads()),
-        tasks_(plan.take<Task>(most())) {}
+        kept_(batches.tokens <= kMostBatchesOfKeptTasks ? most() : 0),
+        room_(plan.take<Task>(most() - std::ssize(kept_))) {}
 
   [[nodiscard]] int64_t most() const { return shape_.most_tasks(batches_.most); }
   [[nodiscard]] int64_t weights() const { return padded(shape_.rows) * padded(shape_.depth); }
-  void cut() { count_ = cut_tasks(batches_.list(), shape_, threads_, tasks_.get()); }
+  void cut() {
+    const std::span<const Batch> list = batches_.list();
+    const bool may_keep = !kept_.empty() && std::ranges::all_of(list, [](const Batch& batch) {
+      return batch.tokens.size() == 1;
+    });
+    if (may_keep && std::ssize(list) == kept_batches_) return;
+    tasks_ = kept_.empty() ? room_.get() : kept_.data();
+    count_ = cut_tasks(list, shape_, threads_, tasks_);
+    kept_batches_ = may_keep ? std::ssize(list) : -1;
+  }
   [[nodiscard]] int64_t count() const { return count_; }
   const Task& operator[](int64_t index) const { return tasks_[index]; }
 
@@ -42,7 +56,10 @@ class RoutedTasks {
   const RoutedBatches& batches_;
   ProductShape shape_;
   int threads_;
-  Address<Task> tasks_;
+  std::vector<Task> kept_;
+  Address<Task> room_;
+  Task* tasks_ = nullptr;
+  int64_t kept_batches_ = -1;
   int64_t count_ = 0;
 };
 
