@@ -3,9 +3,12 @@
 # toolkit. It needs a host compiler and the toolkit's headers, but no NPU.
 #
 #   ASCEND_CANN_PACKAGE_PATH=/usr/local/Ascend/ascend-toolkit/latest ascend/check_vendor_headers.sh
+#
+# Arguments select parts: an operator's name for its kernel, `definitions` or `programs`.
 set -euo pipefail
 source "$(dirname "$0")/find_toolkit.sh"
 cd "$(dirname "$0")"
+source ./read_operators.sh
 cxx=${CXX:-g++}
 
 arch_dirs=("$toolkit"/*-linux)
@@ -13,9 +16,9 @@ arch_dir=${arch_dirs[0]}
 api=$arch_dir/ascendc/include
 asc=$arch_dir/asc
 if [[ -f $asc/include/kernel_operator.h ]]; then
-  # CANN 9 moved the headers, and its build gives every kernel the version macros.
-  folders=("$asc" "$asc"/{include,impl}/{,adv_api,basic_api,utils} "$arch_dir/tikcpp/tikcfw")
-  flags=(-D__NPU_ARCH__=2201 -include "$arch_dir/include/version/asc_devkit_version.h")
+  # CANN 8.5 moved the headers.
+  folders=("$asc" "$asc"/{include,impl}/{,adv_api,basic_api,utils} "$arch_dir"/{tikcpp/tikcfw,pkg_inc})
+  flags=(-D__NPU_ARCH__=2201)
 elif [[ -f $api/basic_api/kernel_operator.h ]]; then
   folders=("$api"/basic_api/{,impl,interface} "$api"/highlevel_api/{,lib})
   flags=(-DASCENDC_DEBUG=1)
@@ -34,14 +37,20 @@ echo '#include "lib/matmul/matmul_intf.h"' >"$shim/lib/matmul_intf.h"
 echo '#define GET_TILING_DATA(name, address) const TILING_DATA name{}; (void)(address)' \
   >"$shim/generated.h"
 
+failures=0
+
 check_kernel() {
-  local source=op_kernel/$1.cpp tiling
-  shift
+  local source tiling types type
+  source=$(kernel_of "$1")
+  types=$(operator_rows "$1" | cut -d '|' -f 1 | xargs)
   tiling=$(sed -n 's/.*REGISTER_TILING_DEFAULT(\(.*\));/\1/p' "$source")
-  echo "$source $*"
-  "$cxx" -std=c++17 -fsyntax-only -D__CCE_AICORE__=220 -D__DAV_C220__ -D__CCE_KT_TEST__=1 \
-    -DASCENDC_CPU_DEBUG=1 -D_GLIBCXX_USE_CXX11_ABI=0 -DTILING_DATA="$tiling" "${flags[@]}" \
-    "${@/#/-DDTYPE_}" -include "$shim/generated.h" "${includes[@]}" -idirafter "$shim" "$source"
+  for type in ${types:-""}; do
+    echo "$source $type"
+    "$cxx" -std=c++17 -fsyntax-only -D__CCE_AICORE__=220 -D__DAV_C220__ -D__CCE_KT_TEST__=1 \
+      -DASCENDC_CPU_DEBUG=1 -D_GLIBCXX_USE_CXX11_ABI=0 -DTILING_DATA="$tiling" "${flags[@]}" \
+      ${type:+"-DDTYPE_$type"} -include "$shim/generated.h" "${includes[@]}" -idirafter "$shim" \
+      "$source" || ((++failures))
+  done
 }
 
 check_host() {
@@ -50,21 +59,20 @@ check_host() {
   for source; do
     echo "$source"
     "$cxx" -std="$standard" -fsyntax-only -Wall -Wextra -Werror -D_GLIBCXX_USE_CXX11_ABI=0 -I. \
-      "${includes[@]}" "$source"
+      "${includes[@]}" "$source" || ((++failures))
   done
 }
 
-# Only the Cube's type is compiled into a kernel.
-for type in half bfloat16_t; do
-  for kernel in moe_routing_top_k moe_expert_ffn moemesh_route moemesh_matmul; do
-    check_kernel "$kernel" X="$type"
-  done
-  check_kernel moemesh_ffn UP="$type"
+for part in ${*:-$(operator_names) definitions programs}; do
+  case $part in
+    definitions) check_host c++11 op_host/*.cpp ;;
+    programs) check_host c++17 aclnn/*.cpp ;;
+    *) check_kernel "$part" ;;
+  esac
 done
-check_kernel moemesh_ffn UP=int8_t
-check_kernel moe_combine
-check_kernel moemesh_combine
-check_host c++11 op_host/*.cpp
-check_host c++17 aclnn/*.cpp
 
+if ((failures > 0)); then
+  echo "error: $failures of these checks failed against $toolkit" >&2
+  exit 1
+fi
 echo "clean against $toolkit"

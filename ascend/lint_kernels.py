@@ -25,6 +25,7 @@ BANNED = [
     (r"\b(virtual|new|delete|throw|try|typeid|dynamic_cast|malloc|printf)\b", "not on the device"),
     (r"\[[&=]?\]\s*[({]", "a lambda lacks __aicore__"),
     (r"\bif\s*\([^;{]*ASCEND_IS_AI|ASCEND_IS_AI[CV]\s*[&|]", "write `if ASCEND_IS_AIV {` alone"),
+    (r"(?m)^ *# *(if|elif)", "a conditional hides code from the emulator"),
     (r"\bascend_sim\b|\.at\(\)", "this exists only in the emulator"),
 ]
 

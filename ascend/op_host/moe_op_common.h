@@ -162,6 +162,7 @@ void set_steps(ops::OpDef& op) {
   op.SetInferDataType(guarded<gert::InferDataTypeContext, infer_types>);
   op.AICore().SetTiling(guarded<gert::TilingContext, tile>);
   op.AICore().AddConfig("ascend910b");
+  op.AICore().AddConfig("ascend910_93");  // Atlas A3, whose cores are the same
 }
 
 }  // namespace moe_ascend

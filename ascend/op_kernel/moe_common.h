@@ -36,14 +36,9 @@ __aicore__ inline int64_t row_start(int32_t row, int32_t pitch) {
   return static_cast<int64_t>(row) * pitch;
 }
 
-// Overflow then gives IEEE's infinities, where it would saturate.
-__aicore__ inline void keep_infinities() {
-#if defined(ASC_DEVKIT_MAJOR) && ASC_DEVKIT_MAJOR >= 9
-  SetSaturationFlag<SaturationMode::FLOAT>(false);
-#else
-  AscendCUtils::SetOverflow(1);  // CANN 8 has no public function for the same control bit
-#endif
-}
+// Overflow then gives IEEE's infinities, where it would saturate. The function is internal, but
+// the public SetSaturationFlag, which sets the same bit, is missing before CANN 9.1.0-beta.3.
+__aicore__ inline void keep_infinities() { AscendCUtils::SetOverflow(1); }
 
 __aicore__ inline int32_t core_index() { return static_cast<int32_t>(GetBlockIdx()); }
 __aicore__ inline int32_t block_count() { return static_cast<int32_t>(GetBlockNum()); }

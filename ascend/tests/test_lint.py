@@ -24,6 +24,7 @@ STATEMENTS = [
 ]
 
 DEFINITIONS = [
+    ("#if ASC_DEVKIT_MAJOR >= 9\n#endif", "#pragma once", "conditional"),
     ("inline int f() { return 1; }", "__aicore__ inline int f() { return 1; }", "__aicore__"),
     (
         "namespace n { template <class T> class A { A(T a) : a_(a) {} }; }",

@@ -5,8 +5,6 @@
 
 #include "emulator/engine.h"
 
-#define ASC_DEVKIT_MAJOR 9
-
 // A host compiler cannot check these three; lint_kernels.py does.
 #define __aicore__
 #define __gm__
@@ -85,12 +83,9 @@ inline int64_t GetSubBlockIdx() { return ascend_sim::sub_core_index(); }
 inline int64_t GetBlockNum() { return ascend_sim::block_dim(); }
 inline GM_ADDR GetUserWorkspace(GM_ADDR workspace) { return ascend_sim::user_workspace(workspace); }
 
-enum class SaturationMode : uint8_t { FLOAT };
-
-template <SaturationMode mode>
-void SetSaturationFlag(bool saturates) {
-  ascend_sim::set_ieee_overflow(!saturates);
-}
+struct AscendCUtils {
+  static void SetOverflow(uint64_t mode) { ascend_sim::set_ieee_overflow(mode == 1); }
+};
 
 // The events of a vector core.
 enum class HardEvent : uint8_t {
