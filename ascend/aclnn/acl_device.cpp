@@ -9,7 +9,7 @@
 #include <stdexcept>
 
 #include "acl/acl.h"
-#include "aclnn/acl_meta.h"
+#include "aclnn/handles.h"
 
 namespace moe_ascend {
 namespace {
@@ -45,7 +45,7 @@ class ContextScope {
 };
 
 // Every custom operator package names its library libcust_opapi.so, so ours is found by a symbol.
-void* open_package() {
+void* find_in_packages(const std::string& symbol) {
   const std::string library = "libcust_opapi.so";
   std::vector<std::string> candidates;
   const char* custom = std::getenv("ASCEND_CUSTOM_OPP_PATH");
@@ -61,7 +61,7 @@ void* open_package() {
   std::string reasons;
   for (const std::string& path : candidates) {
     void* handle = dlopen(path.c_str(), RTLD_NOW | RTLD_LOCAL);
-    if (handle != nullptr && dlsym(handle, "aclnnMoemeshFfn") != nullptr) return handle;
+    if (void* address = handle == nullptr ? nullptr : dlsym(handle, symbol.c_str())) return address;
     if (const char* reason = dlerror()) reasons.append("\n  ").append(reason);
     if (handle != nullptr) dlclose(handle);
   }
@@ -73,9 +73,11 @@ void* open_package() {
 
 template <typename Function>
 Function* package_function(const std::string& name) {
-  static void* const package = open_package();
-  void* address = dlsym(package, name.c_str());
-  if (address == nullptr) throw std::runtime_error("the operator package lacks " + name);
+  static std::mutex mutex;
+  static auto& found = *new std::map<std::string, void*>();  // outlives calls made during exit
+  const std::lock_guard<std::mutex> lock(mutex);
+  void*& address = found[name];
+  if (address == nullptr) address = find_in_packages(name);
   return reinterpret_cast<Function*>(address);
 }
 
@@ -91,17 +93,7 @@ Plain<Number> handle_of(Number value) {
   return {value};
 }
 
-std::unique_ptr<const aclTensor, decltype(&aclDestroyTensor)> handle_of(const Array& array) {
-  if (!array.defined()) return {nullptr, aclDestroyTensor};
-  const Shape& dims = array.shape;
-  Shape strides(dims.size(), 1);
-  for (size_t i = dims.size(); i > 1; --i) strides[i - 2] = strides[i - 1] * dims[i - 1];
-  const aclTensor* tensor =
-      aclCreateTensor(dims.data(), dims.size(), static_cast<aclDataType>(code_of(array.type)),
-                      strides.data(), 0, ACL_FORMAT_ND, dims.data(), dims.size(), array.data);
-  if (tensor == nullptr) throw std::runtime_error("aclCreateTensor failed");
-  return {tensor, aclDestroyTensor};
-}
+auto handle_of(const Array& array) { return tensor_handle(array); }
 
 std::unique_ptr<const aclIntArray, decltype(&aclDestroyIntArray)> handle_of(const Shape& values) {
   const aclIntArray* list = aclCreateIntArray(values.data(), values.size());
@@ -152,6 +144,14 @@ std::string AclDevice::soc_name() const {
   return name == nullptr ? "an unknown SoC" : name;
 }
 
+void* AclDevice::context_of(Stream stream) const {
+  aclrtContext current = nullptr;
+  int32_t card = -1;
+  const bool is_callers = stream != nullptr && aclrtGetCurrentContext(&current) == ACL_SUCCESS &&
+                          aclrtGetDevice(&card) == ACL_SUCCESS && card == index_;
+  return is_callers ? current : context_;
+}
+
 void* AclDevice::allocate(size_t bytes) {
   const ContextScope scope(context_);
   void* data = nullptr;
@@ -181,19 +181,19 @@ void AclDevice::download(void* target, const void* source, size_t bytes, Stream 
 
 void AclDevice::copy(void* target, const void* source, size_t bytes, Stream stream) {
   if (bytes == 0) return;
-  const ContextScope scope(context_);
+  const ContextScope scope(context_of(stream));
   check_status(
       aclrtMemcpyAsync(target, bytes, source, bytes, ACL_MEMCPY_DEVICE_TO_DEVICE, resolve(stream)),
       "aclrtMemcpyAsync");
 }
 
 void AclDevice::synchronize(Stream stream) {
-  const ContextScope scope(context_);
+  const ContextScope scope(context_of(stream));
   check_status(aclrtSynchronizeStream(resolve(stream)), "aclrtSynchronizeStream");
 }
 
 void* AclDevice::workspace_on(Stream stream, size_t bytes) {
-  Workspace& workspace = workspaces_[stream];
+  Workspace& workspace = workspaces_[{context_of(stream), resolve(stream)}];
   if (workspace.bytes < bytes) {
     synchronize(stream);
     release(workspace.data);
@@ -203,27 +203,34 @@ void* AclDevice::workspace_on(Stream stream, size_t bytes) {
   return workspace.data;
 }
 
-template <typename... Arguments>
-void AclDevice::run(const std::string& op, Stream stream, const LendWorkspace& lend,
-                    Arguments... arguments) {
-  const std::string prepare_name = op + "GetWorkspaceSize";
-  auto* prepare =
-      package_function<aclnnStatus(Arguments..., uint64_t*, aclOpExecutor**)>(prepare_name);
-  auto* execute = package_function<aclnnStatus(void*, uint64_t, aclOpExecutor*, aclrtStream)>(op);
-  const ContextScope scope(context_);
+void AclDevice::launch_aclnn(const std::string& op, const Prepare& prepare, Execute* execute,
+                             Stream stream, const LendWorkspace& lend) {
+  const ContextScope scope(context_of(stream));
   const std::lock_guard<std::mutex> lock(launch_mutex_);
   uint64_t bytes = 0;
   aclOpExecutor* executor = nullptr;
-  check_status(prepare(arguments..., &bytes, &executor), prepare_name);
+  check_status(prepare(&bytes, &executor), op + "GetWorkspaceSize");
   std::unique_ptr<aclOpExecutor, decltype(&discard)> unlaunched(executor, discard);
   void* workspace = lend ? lend(bytes) : nullptr;
   if (workspace == nullptr) workspace = workspace_on(stream, bytes);
-  check_status(execute(workspace, bytes, unlaunched.release(), stream), op);
+  check_status(execute(workspace, bytes, unlaunched.release(), resolve(stream)), op);
+}
+
+template <typename... Arguments>
+void AclDevice::run(const std::string& op, Stream stream, const LendWorkspace& lend,
+                    Arguments... arguments) {
+  auto* const with_arguments =
+      package_function<aclnnStatus(Arguments..., uint64_t*, aclOpExecutor**)>(op +
+                                                                              "GetWorkspaceSize");
+  const auto prepare = [&](uint64_t* bytes, aclOpExecutor** executor) {
+    return with_arguments(arguments..., bytes, executor);
+  };
+  launch_aclnn(op, prepare, package_function<Execute>(op), stream, lend);
 }
 
 void AclDevice::launch(const Call& call, Stream stream, const LendWorkspace& lend) {
   spell_out(call, [&](const char* op, const auto&... arguments) {
-    run(std::string("aclnn") + op, resolve(stream), lend, handle_of(arguments).get()...);
+    run(std::string("aclnn") + op, stream, lend, handle_of(arguments).get()...);
   });
 }
 

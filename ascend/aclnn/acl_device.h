@@ -7,10 +7,13 @@
 
 #include "host/device.h"
 
+struct aclOpExecutor;
+
 namespace moe_ascend {
 
 // May be used from any thread. A thread that has an ACL context gets it back after each call. ACL
-// cannot unset one, so a thread that had none is left with this card's.
+// cannot unset one, so a thread that had none is left with this card's. A caller's stream is used
+// in the thread's context if that is on this card, and else in the card's default context.
 class AclDevice final : public Device {
  public:
   explicit AclDevice(int index);
@@ -27,6 +30,12 @@ class AclDevice final : public Device {
   void launch(const Call& call, Stream stream, const LendWorkspace& lend) override;
   void synchronize(Stream stream) override;
 
+  // Any aclnn operator, by its two functions.
+  using Prepare = std::function<int(uint64_t* workspace_bytes, aclOpExecutor**)>;
+  using Execute = int(void* workspace, uint64_t bytes, aclOpExecutor*, void* stream);
+  void launch_aclnn(const std::string& op, const Prepare& prepare, Execute* execute, Stream stream,
+                    const LendWorkspace& lend);
+
   // The card's time for what `enqueue` puts on the device's own stream.
   float milliseconds_of(const std::function<void()>& enqueue);
 
@@ -40,17 +49,18 @@ class AclDevice final : public Device {
     size_t bytes = 0;
   };
 
-  Stream resolve(Stream stream) const { return stream == nullptr ? stream_ : stream; }
+  void* resolve(Stream stream) const { return stream == nullptr ? stream_ : stream->handle; }
+  void* context_of(Stream stream) const;
   void* workspace_on(Stream stream, size_t bytes);
   template <typename... Arguments>
   void run(const std::string& op, Stream stream, const LendWorkspace& lend, Arguments... arguments);
 
   int index_;
   void* context_ = nullptr;
-  Stream stream_ = nullptr;
+  void* stream_ = nullptr;
   // A stream runs its operators in turn, so they share one workspace.
   std::mutex launch_mutex_;
-  std::map<Stream, Workspace> workspaces_;
+  std::map<std::pair<void*, void*>, Workspace> workspaces_;  // by context and stream
 };
 
 }  // namespace moe_ascend

@@ -1,12 +1,16 @@
 #include "emulator/sim_device.h"
 
+#include <new>
+
 namespace ascend_sim {
 
 using moe_ascend::Stream;
 
-void* SimDevice::allocate(size_t bytes) { return ::operator new(bytes); }
+constexpr std::align_val_t kAsOnACard{64};
 
-void SimDevice::release(void* data) noexcept { ::operator delete(data); }
+void* SimDevice::allocate(size_t bytes) { return ::operator new(bytes, kAsOnACard); }
+
+void SimDevice::release(void* data) noexcept { ::operator delete(data, kAsOnACard); }
 
 void SimDevice::upload(void* target, const void* source, size_t bytes, Stream stream) {
   copy(target, source, bytes, stream);

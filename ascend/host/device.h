@@ -24,8 +24,13 @@ void spell_out(const Call& call, Use use) {
 // Returns device memory for one launch. Null, or no function, leaves that to the device.
 using LendWorkspace = std::function<void*(size_t bytes)>;
 
-// An aclrtStream. Null is the device's own stream.
-using Stream = void*;
+// An aclrtStream of the calling thread's context. A null handle is that context's default stream.
+struct CallerStream {
+  void* handle;
+};
+
+// Without a caller's stream, the device uses one of its own.
+using Stream = const CallerStream*;
 
 // A wrong argument throws std::invalid_argument, any other failure std::runtime_error.
 class Device {

@@ -64,6 +64,8 @@ aclError aclrtMemcpyAsync(void* target, size_t room, const void* source, size_t 
   return guarded(__func__, [&] {
     require(bytes <= room, "the target is too small");
     require(kind == ACL_MEMCPY_DEVICE_TO_DEVICE, "the test runtime has no pinned host memory");
+    require_aligned(target, "the target");
+    require_aligned(source, "the source");
     enqueue(stream, [=] { std::memcpy(resolve(target, bytes), resolve(source, bytes), bytes); });
   });
 }

@@ -55,6 +55,7 @@ aclnnStatus launch(const char* op, void* workspace, uint64_t bytes, aclOpExecuto
     if (!executor.repeatable) remove_object<Executor>(handle, "executor");
     require(executor.op == op, "the executor is another operator's");
     require(bytes >= executor.call.workspace_bytes, "the workspace is too small");
+    require_aligned(workspace, "the workspace");
     enqueue(stream, [call = executor.call, workspace] { run(call, workspace); });
   });
 }

@@ -1,4 +1,4 @@
-// Cards, contexts, objects and errors.
+// Objects and errors.
 #include "test_runtime/state.h"
 
 #include <cstdio>
@@ -9,9 +9,7 @@ namespace acl_test {
 namespace {
 
 constexpr aclError kInvalidParameter = 107000;
-constexpr aclError kNoContext = 107002;
 
-thread_local int card_of_thread = -1;
 thread_local std::string recent_error;
 
 void fail_on_untaken_faults() {
@@ -19,25 +17,6 @@ void fail_on_untaken_faults() {
   std::fprintf(stderr, "ACL's rules were broken:\n%s", state().faults.c_str());
   std::fflush(stdout);
   std::_Exit(3);
-}
-
-int& users_of(int card) {
-  require(state().initialised, "aclInit must come first");
-  require(card >= 0 && card < kCards, "there is no such card");
-  return state().users_of_card[card];
-}
-
-// Destroys what is left on a card, and names it.
-std::string take_leaks(int card) {
-  std::string leaks;
-  const bool is_last = state().users_of_card[1 - card] == 0;
-  std::map<uintptr_t, Object>& objects = state().objects;
-  for (auto it = objects.begin(); it != objects.end();) {
-    const bool leaked = it->second.card == card || (is_last && it->second.card < 0);
-    if (leaked) leaks.append(" ").append(it->second.kind);
-    it = leaked ? objects.erase(it) : std::next(it);
-  }
-  return leaks;
 }
 
 }  // namespace
@@ -48,21 +27,22 @@ State& state() {
   return only;
 }
 
-int current_card() {
-  require(card_of_thread >= 0 && users_of(card_of_thread) > 0, "this thread has no context");
-  return card_of_thread;
-}
-
-void* add_object(Object object, size_t bytes) {
+void* new_handle(size_t bytes) {
   constexpr uintptr_t kAlignment = 64;
   const uintptr_t address = state().next_address;
   state().next_address += (bytes / kAlignment + 2) * kAlignment;
-  state().objects.emplace(address, std::move(object));
   return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+void* add_object(Object object, size_t bytes) {
+  void* handle = new_handle(bytes);
+  state().objects.emplace(reinterpret_cast<uintptr_t>(handle), std::move(object));
+  return handle;
 }
 
 aclError guarded(const char* function, const std::function<void()>& body) {
   const std::lock_guard<std::mutex> lock(state().mutex);
+  state().function = function;
   try {
     body();
     return ACL_SUCCESS;
@@ -98,43 +78,3 @@ aclError aclInit(const char* /*config*/) {
 }
 
 const char* aclGetRecentErrMsg() { return recent_error.c_str(); }
-const char* aclrtGetSocName() { return "the test runtime's emulated 910B1"; }
-
-aclError aclrtGetDeviceCount(uint32_t* count) {
-  *count = kCards;
-  return ACL_SUCCESS;
-}
-
-aclError aclrtSetDevice(int32_t card) {
-  return guarded(__func__, [&] {
-    ++users_of(card);
-    card_of_thread = card;
-  });
-}
-
-aclError aclrtResetDevice(int32_t card) {
-  return guarded(__func__, [&] {
-    require(users_of(card) > 0, "the card is not in use");
-    if (--users_of(card) > 0) return;
-    if (card_of_thread == card) card_of_thread = -1;
-    const std::string leaks = take_leaks(card);
-    require(leaks.empty(), "leaked:" + leaks);
-  });
-}
-
-aclError aclrtGetCurrentContext(aclrtContext* context) {
-  if (card_of_thread < 0) return kNoContext;
-  *context = &state().users_of_card[card_of_thread];
-  return ACL_SUCCESS;
-}
-
-aclError aclrtSetCurrentContext(aclrtContext context) {
-  return guarded(__func__, [&] {
-    for (int card = 0; card < kCards; ++card) {
-      if (context != &users_of(card) || users_of(card) == 0) continue;
-      card_of_thread = card;
-      return;
-    }
-    throw BrokenRule("the context is destroyed, or never was one");
-  });
-}

@@ -8,6 +8,7 @@
 #include <functional>
 #include <map>
 #include <mutex>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <vector>
@@ -26,7 +27,26 @@ inline void require(bool holds, const std::string& rule) {
   if (!holds) throw BrokenRule(rule);
 }
 
+// Of a copy within a card, and of any piece of a larger allocation.
+inline void require_aligned(const void* address, const std::string& what) {
+  require(reinterpret_cast<uintptr_t>(address) % 64 == 0, what + " is not aligned to 64 bytes");
+}
+
 using Task = std::function<void()>;
+using Graph = std::vector<Task>;
+
+struct Stream {
+  aclrtContext context = nullptr;
+  std::vector<Task> queued{};
+  std::optional<Graph> captured{};
+};
+
+struct Context {
+  int card;
+  Stream default_stream;  // what a null stream means
+
+  aclrtContext handle() const { return default_stream.context; }
+};
 
 struct Object {
   const char* kind;
@@ -38,17 +58,24 @@ struct State {
   std::mutex mutex;
   bool initialised = false;
   int users_of_card[kCards] = {};
+  aclrtContext default_contexts[kCards] = {};
+  std::map<aclrtContext, Context> contexts;
   int captures = 0;
   std::map<uintptr_t, Object> objects;
   uintptr_t next_address = uintptr_t{0xd} << 60U;
   AclTestCounts counts{};
   std::string faults;
+  const char* function = "";  // the one that holds the mutex
 };
 
 State& state();
-int current_card();
+Context& current_context();
+inline int current_card() { return current_context().card; }
 
-// Returns the handle. Memory takes `bytes` of addresses.
+// Memory takes `bytes` of addresses.
+void* new_handle(size_t bytes = 1);
+
+// Returns the handle.
 void* add_object(Object object, size_t bytes = 1);
 
 template <typename T>
@@ -57,8 +84,7 @@ T& object_at(const void* handle, const char* kind) {
   T* value = found == state().objects.end() ? nullptr : std::any_cast<T>(&found->second.value);
   require(value != nullptr, std::string("the ") + kind + " is destroyed, or never was one");
   const int card = found->second.card;
-  require(card < 0 || card == current_card(),
-          std::string("the ") + kind + " belongs to another context");
+  require(card < 0 || card == current_card(), std::string("the ") + kind + " is another card's");
   return *value;
 }
 
@@ -70,6 +96,9 @@ void remove_object(const void* handle, const char* kind) {
 
 // Where the bytes at a device address are kept.
 uint8_t* resolve(const void* address, size_t bytes);
+
+// `task`, or the failure that ACL_TEST_FAILURES names for the function that is running.
+Task with_any_failure(Task task);
 
 // Into the graph, while the stream is captured.
 void enqueue(aclrtStream stream, Task task);

@@ -10,14 +10,19 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 using Event = std::optional<Clock::time_point>;
-using Graph = std::vector<Task>;
 
-struct Stream {
-  std::vector<Task> queued;
-  std::optional<Graph> captured;
-};
+Stream& created_stream_at(aclrtStream handle) {
+  require(handle != nullptr, "the default stream cannot be used here");
+  Stream& stream = object_at<Stream>(handle, "stream");
+  require(stream.context == current_context().handle(), "the stream belongs to another context");
+  return stream;
+}
 
-Stream& stream_at(aclrtStream handle) { return object_at<Stream>(handle, "stream"); }
+Stream& stream_at(aclrtStream handle) {
+  if (handle != nullptr) return created_stream_at(handle);
+  require(state().captures == 0, "the default stream cannot be used during a capture");
+  return current_context().default_stream;
+}
 
 void synchronize(Stream& stream) {
   require(!stream.captured, "a stream cannot be synchronised during its capture");
@@ -29,7 +34,7 @@ void synchronize(Stream& stream) {
 
 void enqueue(aclrtStream stream, Task task) {
   Stream& target = stream_at(stream);
-  (target.captured ? *target.captured : target.queued).push_back(std::move(task));
+  (target.captured ? *target.captured : target.queued).push_back(with_any_failure(std::move(task)));
 }
 
 }  // namespace acl_test
@@ -37,13 +42,15 @@ void enqueue(aclrtStream stream, Task task) {
 using namespace acl_test;
 
 aclError aclrtCreateStream(aclrtStream* stream) {
-  return guarded(__func__, [&] { *stream = add_object({"stream", current_card(), Stream()}); });
+  return guarded(__func__, [&] {
+    *stream = add_object({"stream", current_card(), Stream{current_context().handle()}});
+  });
 }
 
 aclError aclrtDestroyStream(aclrtStream stream) {
   return guarded(__func__, [&] {
-    require(stream_at(stream).queued.empty() && !stream_at(stream).captured,
-            "the stream still has work");
+    const Stream& done = created_stream_at(stream);
+    require(done.queued.empty() && !done.captured, "the stream still has work");
     remove_object<Stream>(stream, "stream");
   });
 }
@@ -52,11 +59,13 @@ aclError aclrtSynchronizeStream(aclrtStream stream) {
   return guarded(__func__, [&] { synchronize(stream_at(stream)); });
 }
 
+// Despite its name, it waits for the current context alone.
 aclError aclrtSynchronizeDevice() {
   return guarded(__func__, [] {
+    synchronize(current_context().default_stream);
     for (auto& [handle, object] : state().objects) {
       auto* stream = std::any_cast<Stream>(&object.value);
-      if (stream != nullptr && object.card == current_card()) synchronize(*stream);
+      if (stream != nullptr && stream->context == current_context().handle()) synchronize(*stream);
     }
   });
 }
@@ -86,7 +95,7 @@ aclError aclrtEventElapsedTime(float* milliseconds, aclrtEvent start, aclrtEvent
 
 aclError aclmdlRICaptureBegin(aclrtStream stream, aclmdlRICaptureMode /*mode*/) {
   return guarded(__func__, [&] {
-    require(!stream_at(stream).captured, "the stream is being captured already");
+    require(!created_stream_at(stream).captured, "the stream is being captured already");
     stream_at(stream).captured.emplace();
     ++state().captures;
   });

@@ -117,7 +117,34 @@ TEST(runtime_finds_misused_memory) {
   });
 }
 
+TEST(runtime_enforces_alignment) {
+  expect_broken_rule("source is not aligned", [](AclDevice& card, void* memory) {
+    card.copy(memory, static_cast<uint8_t*>(memory) + 32, 8, nullptr);
+  });
+  expect_broken_rule("target is not aligned", [](AclDevice& card, void* memory) {
+    card.copy(static_cast<uint8_t*>(memory) + 32, memory, 8, nullptr);
+  });
+  expect_broken_rule("workspace is not aligned", [](AclDevice& card, void* memory) {
+    card.launch(copy_of_floats(memory, memory, 1), nullptr,
+                [memory](size_t) { return static_cast<uint8_t*>(memory) + 32; });
+  });
+}
+
+TEST(runtime_refuses_the_stream_of_another_context) {
+  expect_broken_rule("another context", [](AclDevice&, void*) {
+    aclrtStream stream = nullptr;
+    aclrtContext created = nullptr;
+    aclrtCreateStream(&stream);
+    aclrtCreateContext(&created, 0);
+    aclrtSynchronizeStream(stream);
+    aclrtDestroyContext(created);
+  });
+}
+
 TEST(runtime_enforces_the_rules_of_capture) {
+  expect_broken_rule("default stream cannot", [](AclDevice&, void*) {
+    aclmdlRICaptureBegin(nullptr, ACL_MODEL_RI_CAPTURE_MODE_GLOBAL);
+  });
   expect_broken_rule("synchronised during its capture", [](AclDevice& card, void*) {
     card.capture([&card] { card.synchronize(nullptr); });
   });

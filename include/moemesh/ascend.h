@@ -11,7 +11,9 @@ namespace moemesh {
 /// While it lives, this thread's ops and copies on an Ascend card go on the caller's aclrtStream,
 /// behind whatever the caller has put there.
 ///
-/// The stream must belong to the card's default context. ascend-sim has no streams and ignores it.
+/// The stream must belong to the thread's current context, or to the card's default context if the
+/// thread has none on that card. Null is that context's default stream, as in ACL. ascend-sim has
+/// no streams and ignores it.
 class MOEMESH_API AscendStreamScope {
  public:
   /// Calls are complete when they return.
@@ -19,8 +21,9 @@ class MOEMESH_API AscendStreamScope {
 
   /// Calls are only queued, so a graph can capture them. They never wait, allocate on the card or
   /// copy to or from the host, and throw where they would have to. All their memory comes from
-  /// `workspace`, a contiguous array on the card: also any result that has no `out`, which the
-  /// next scope or replay on that workspace overwrites. A bad id or an overflow gives NaN.
+  /// `workspace`, a contiguous array on the card that is aligned to 64 bytes (512 is fastest): also
+  /// any result that has no `out`, which the next scope or replay on that workspace overwrites. A
+  /// bad id or an overflow gives NaN.
   AscendStreamScope(void* stream, const Tensor& workspace);
 
   ~AscendStreamScope();

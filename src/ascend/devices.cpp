@@ -74,7 +74,18 @@ class AscendMemory final : public DeviceMemory {
   }
 
   void copy(int index, std::byte* target, const std::byte* source, int64_t bytes) override {
-    transfer(index, &moe_ascend::Device::copy, target, source, bytes);
+    if (is_aligned_for_card(target) && is_aligned_for_card(source)) {
+      return transfer(index, &moe_ascend::Device::copy, target, source, bytes);
+    }
+    if (is_queued()) {
+      fail(
+          "a queued call cannot copy {} bytes on the device unless both ends are aligned to 64 "
+          "bytes",
+          bytes);
+    }
+    const auto staged = allocate_host(bytes, "a copy between unaligned addresses of a device");
+    download(index, staged.get(), source, bytes);
+    upload(index, target, staged.get(), bytes);
   }
 
   [[nodiscard]] bool reaches_host() const override { return !is_queued(); }

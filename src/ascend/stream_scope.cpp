@@ -18,9 +18,10 @@ class Arena {
   /// Returns where the block begins and ends.
   std::pair<int64_t, int64_t> take(int64_t bytes) {
     constexpr int64_t kAlignment = 512;  // transfers are fastest from such addresses
+    constexpr int64_t kSpare = 32;       // what aclrtMalloc adds, and asks us to add to each piece
     const auto lock = brief_lock();
     const int64_t begin = ends_.empty() ? 0 : ends_.rbegin()->second;
-    const int64_t end = ends_[begin] = begin + round_up(std::max<int64_t>(bytes, 1), kAlignment);
+    const int64_t end = ends_[begin] = begin + round_up(bytes + kSpare, kAlignment);
     peak_ = std::max(peak_, end);
     return {begin, end};
   }
@@ -40,7 +41,7 @@ class Arena {
 }  // namespace ascend
 
 struct AscendStreamScope::State {
-  void* stream;
+  moe_ascend::CallerStream stream;
   Tensor workspace;  // none while calls block
   State* enclosing;
   std::shared_ptr<ascend::Arena> arena = std::make_shared<ascend::Arena>();
@@ -52,16 +53,16 @@ struct AscendStreamScope::State {
 };
 
 AscendStreamScope::AscendStreamScope(void* stream)
-    : state_(std::make_unique<State>(State{stream, {}, State::innermost()})) {
+    : state_(std::make_unique<State>(State{{stream}, {}, State::innermost()})) {
   State::innermost() = state_.get();
 }
 
 AscendStreamScope::AscendStreamScope(void* stream, const Tensor& workspace)
     : AscendStreamScope(stream) {
   if (workspace.device() == Device{} || !workspace.is_contiguous() ||
-      !workspace.storage().is_plain() || reinterpret_cast<uintptr_t>(workspace.bytes()) % 8 != 0) {
+      !workspace.storage().is_plain() || !ascend::is_aligned_for_card(workspace.bytes())) {
     fail(
-        "AscendStreamScope: workspace must be a contiguous array on a device, aligned to 8 bytes; "
+        "AscendStreamScope: workspace must be a contiguous array on a device, aligned to 64 bytes; "
         "got {} on {}",
         describe(workspace), device_name(workspace.device()));
   }
@@ -74,9 +75,9 @@ int64_t AscendStreamScope::workspace_bytes() const { return state_->arena->peak(
 
 namespace ascend {
 
-void* current_stream() {
+moe_ascend::Stream current_stream() {
   const auto* scope = AscendStreamScope::State::innermost();
-  return scope == nullptr ? nullptr : scope->stream;
+  return scope == nullptr ? nullptr : &scope->stream;
 }
 
 bool is_queued() {

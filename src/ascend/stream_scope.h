@@ -3,12 +3,18 @@
 
 #include <memory>
 
+#include "host/device.h"
 #include "moemesh/tensor.h"
 
 namespace moemesh::ascend {
 
-/// Null is the library's own.
-void* current_stream();
+/// A card needs this of both ends of a copy, and of any piece of a larger allocation.
+inline bool is_aligned_for_card(const std::byte* address) {
+  return reinterpret_cast<uintptr_t>(address) % 64 == 0;
+}
+
+/// None outside a scope.
+moe_ascend::Stream current_stream();
 
 /// Whether this thread's calls must return without waiting.
 bool is_queued();

@@ -4,8 +4,10 @@
 
 #include <cmath>
 #include <random>
+#include <thread>
 
 #include "acl_test.h"
+#include "core/memory.h"
 #include "layer/wave.h"
 #include "moemesh/moemesh.h"
 
@@ -136,6 +138,25 @@ class AscendCard : public testing::Test {
     EXPECT_EQ(read_back(y_), expected);
   }
 
+  /// Puts a copy into x_ on the stream, and expects a layer in a scope to see it.
+  void check_runs_behind_the_caller(aclrtStream stream, bool queued) {
+    const MoeLayer layer(plain_layer(false), {.device = kCard});
+    const Tensor next_x = noise(x_.shape(), 1).to(kCard);
+    const std::vector<float> expected = read_back(layer(next_x));
+    aclrtContext before = nullptr, after = nullptr;
+    aclrtGetCurrentContext(&before);
+    aclrtMemcpyAsync(x_.bytes(), x_.nbytes(), next_x.bytes(), x_.nbytes(),
+                     ACL_MEMCPY_DEVICE_TO_DEVICE, stream);
+    {
+      const auto scope = queued ? AscendStreamScope(stream, workspace_) : AscendStreamScope(stream);
+      EXPECT_NO_THROW(layer.forward_out(y_, x_));
+    }
+    aclrtGetCurrentContext(&after);
+    EXPECT_EQ(after, before);
+    aclrtSynchronizeStream(stream);
+    EXPECT_EQ(read_back(y_), expected);
+  }
+
   Tensor x_ = noise({kTokens, kHidden}, 1).to(kCard);
   Tensor y_ = Tensor::empty(x_.shape(), x_.dtype(), kCard);
   Tensor workspace_ = Tensor::empty({20 << 20}, DType::UInt8, kCard);
@@ -147,6 +168,67 @@ TEST_F(AscendCard, WholeLayersAreCapturedAndReplayed) {
     check_captured(make(false), 5e-3);
     check_captured(make(true), 1.5e-2);
   }
+}
+
+TEST_F(AscendCard, ANullStreamIsTheDefaultStream) {
+  for (const bool queued : {false, true}) check_runs_behind_the_caller(nullptr, queued);
+}
+
+TEST_F(AscendCard, AScopeKeepsACreatedContext) {
+  aclrtContext original = nullptr, created = nullptr;
+  aclrtStream stream = nullptr;
+  aclrtGetCurrentContext(&original);
+  aclrtCreateContext(&created, kCard.index);
+  aclrtCreateStream(&stream);
+  for (const bool queued : {false, true}) {
+    check_runs_behind_the_caller(stream, queued);
+    check_runs_behind_the_caller(nullptr, queued);
+  }
+  aclrtDestroyStream(stream);
+  aclrtDestroyContext(created);
+  aclrtSetCurrentContext(original);
+}
+
+TEST_F(AscendCard, AThreadWithNoContextOnTheCardGetsItsDefault) {
+  for (const bool on_other_card : {false, true}) {
+    std::thread([&] {
+      if (on_other_card) aclrtSetDevice(0);
+      const AscendStreamScope scope(stream_);
+      EXPECT_NO_THROW((void)read_back(x_));
+      if (on_other_card) aclrtResetDevice(0);
+    }).join();
+  }
+}
+
+TEST_F(AscendCard, AWorkspaceIsAlignedTo64Bytes) {
+  const auto from = [&](int64_t offset) { return workspace_.slice(0, offset, workspace_.size(0)); };
+  EXPECT_THAT([&] { const AscendStreamScope queued(stream_, from(32)); },
+              testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("aligned to 64 bytes")));
+  workspace_ = from(64);
+  check_runs_behind_the_caller(stream_, true);
+}
+
+TEST_F(AscendCard, PiecesOfAWorkspaceHaveTheSpareBytesOfAnAllocation) {
+  const AscendStreamScope queued(stream_, workspace_);
+  const Tensor first = Tensor::empty({512}, DType::UInt8, kCard);
+  const Tensor second = Tensor::empty({512}, DType::UInt8, kCard);
+  EXPECT_GE(second.bytes() - first.bytes(), 512 + 32);
+}
+
+TEST_F(AscendCard, ACopyBetweenUnalignedAddressesGoesThroughTheHost) {
+  const Tensor values = noise({64}, 1);
+  const Tensor source = values.to(kCard);
+  const Tensor target = Tensor::empty({64}, values.dtype(), kCard);
+  const auto part = [](const Tensor& all, int64_t begin) { return all.slice(0, begin, begin + 9); };
+  for (const auto& [to, from] : {std::pair(0, 16), std::pair(1, 32)}) {
+    EXPECT_NO_THROW(overwrite(part(target, to), part(source, from)));
+    EXPECT_EQ(read_back(part(target, to)), read_back(part(values, from)));
+  }
+  const AscendStreamScope queued(stream_, workspace_);
+  overwrite(part(target, 0), part(source, 32));
+  EXPECT_THAT([&] { overwrite(part(target, 16), part(source, 0)); },
+              testing::ThrowsMessage<InvalidArgument>(testing::HasSubstr("aligned to 64 bytes")));
+  aclrtSynchronizeStream(stream_);
 }
 
 TEST_F(AscendCard, BlockingCallsLeakNothing) {
