@@ -63,7 +63,9 @@ check_host() {
   done
 }
 
-for part in ${*:-$(operator_names) definitions programs}; do
+mapfile -t operators < <(operator_names)
+(($#)) || set -- "${operators[@]}" definitions programs
+for part; do
   case $part in
     definitions) check_host c++11 op_host/*.cpp ;;
     programs) check_host c++17 aclnn/*.cpp ;;

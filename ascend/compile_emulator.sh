@@ -36,7 +36,7 @@ compile() {
     emulator/cube.cpp | emulator/vector*.cpp | host/*) flags=(-std=c++17 -O3) ;;
     # Narrowing into an 8- or 16-bit parameter wraps silently on the device.
     emulator/kernels.cpp) flags+=(-Wconversion -Wno-sign-conversion -Werror=conversion) ;;
-    tests/*) flags=(-std=c++17 -O0) ;;
+    tests/* | aclnn/*) flags=(-std=c++17 -O0) ;;
   esac
   "${cxx[@]}" "${flags[@]}" -Wall -Wextra -ffp-contract=off -pthread -fPIC -fvisibility=hidden \
     -I. -Iemulator/include -Itest_runtime/include \

@@ -1,13 +1,18 @@
 #!/usr/bin/env bash
-# make_package.sh SOC FOLDER: leaves custom_opp_*.run in FOLDER. CMakeLists.txt calls this.
+# make_package.sh SOC FOLDER [OPERATOR]: leaves custom_opp_*.run in FOLDER, with that operator or
+# with all. CMakeLists.txt and report.sh call this.
 #
 # The build files of an operator project are the vendor's and differ from release to release. So the
 # installed msopgen makes a skeleton (CMake files, installer, framework/), our sources replace its
 # stubs, and its own build derives the operator info and the aclnn functions from op_host/.
 set -euo pipefail
-soc=$1
 output=$2
+operator=${3-}
 here=$(cd "$(dirname "$0")" && pwd)
+source "$here/soc_names.sh"
+unit=$(compute_unit_of "$1")
+# msopgen wants one member of the family.
+if [[ $unit == ascend910b ]]; then soc=Ascend910B1; else soc=Ascend910_9391; fi
 source "$here/find_toolkit.sh"
 
 load_toolkit_environment
@@ -37,12 +42,16 @@ for folder in op_host op_kernel; do
   rm -f "$project/$folder"/*.{cpp,h}
   cp "$here/$folder"/*.{cpp,h} "$project/$folder"
 done
-python3 - "$project/CMakePresets.json" "$toolkit" <<'PYTHON'
+# The toolkit compiles a kernel for each operator that is registered, and no other.
+if [[ -n $operator ]]; then
+  sed -i "/^OP_ADD($operator);/! s/^OP_ADD(.*//" "$project"/op_host/*.cpp
+fi
+python3 - "$project/CMakePresets.json" "$toolkit" "$unit" <<'PYTHON'
 import json, sys
-path, toolkit = sys.argv[1:]
+path, toolkit, unit = sys.argv[1:]
 with open(path) as file:
     presets = json.load(file)
-settings = {"ASCEND_CANN_PACKAGE_PATH": toolkit, "ASCEND_COMPUTE_UNIT": "ascend910b", "vendor_name": "moemesh"}
+settings = {"ASCEND_CANN_PACKAGE_PATH": toolkit, "ASCEND_COMPUTE_UNIT": unit, "vendor_name": "moemesh"}
 for name, value in settings.items():
     presets["configurePresets"][0]["cacheVariables"][name] = {"type": "STRING", "value": value}
 with open(path, "w") as file:

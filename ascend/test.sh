@@ -11,10 +11,11 @@ build_simulator
 build_program libcust_opapi.so test_runtime/*.cpp "${emulator[@]}" -shared
 on_test_runtime=(aclnn/acl_device.cpp host/*.cpp "-L$build" -lcust_opapi -ldl "-Wl,-rpath,\$ORIGIN")
 build_program moe_aclnn_check aclnn/main.cpp "${on_test_runtime[@]}"
+build_program moe_vendor_matmul aclnn/vendor_matmul.cpp "${on_test_runtime[@]}"
 build_program moe_tests tests/*.cpp "${emulator[@]}" "${on_test_runtime[@]}"
 
 unset ASCEND_CUSTOM_OPP_PATH ASCEND_OPP_PATH
 "$build/moe_tests" "$@"
 (($# == 0)) || exit 0
 "$build/moe_cpu_sim" small
-./report.sh --rehearse "$build/moe_aclnn_check" | grep -E '^ok|FAILED|DIFFERS|^error'
+ASCEND_TEST_PROGRAMS=$build python3 -B tests/test_report.py

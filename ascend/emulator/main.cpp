@@ -119,7 +119,7 @@ bool check_shape(const std::string& shape, const Flags& flags) {
 
   std::printf(
       "\nThe FFN, counted                     weight    busiest core /   roofline ms\n"
-      "                                      reads    mean: bytes, cycles  (estimate)\n");
+      "                                      reads    mean: bytes, cycles (lower bound)\n");
   print_costs("as routed: blocks", blocks.costs);
   print_costs("as routed: task per expert", tasks.costs);
   print_costs("same experts: blocks", same_blocks.costs);

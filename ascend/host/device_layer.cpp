@@ -51,7 +51,7 @@ Array advanced(Array array, int64_t elements) {
 }  // namespace
 
 DeviceLayer::DeviceLayer(Device& device, const Problem& problem)
-    : device_(device), weight_input_(problem.weight_input) {
+    : DeviceArrays(device), weight_input_(problem.weight_input) {
   const auto [tokens, hidden, width, experts, top_k] = problem.size;
   const Shape router =
       problem.routing.transpose_gate ? Shape{experts, hidden} : Shape{hidden, experts};
@@ -136,14 +136,6 @@ void DeviceLayer::run_all() {
   combine();
 }
 
-Array DeviceLayer::make_array(Type type, const Shape& shape, const void* values) {
-  Array array{nullptr, type, shape};
-  array.data = device_.allocate(array.bytes());
-  memory_.emplace_back(array.data, [&device = device_](void* data) { device.release(data); });
-  if (values != nullptr) device_.upload(array.data, values, array.bytes(), nullptr);
-  return array;
-}
-
 Array DeviceLayer::optional_floats(const std::vector<float>& values) {
   if (values.empty()) return {};
   return make_array(Type::kFloat32, {static_cast<int64_t>(values.size())}, values.data());
@@ -164,19 +156,6 @@ std::vector<int32_t> DeviceLayer::ids() const {
   std::vector<int32_t> ids(ffn_.expert_ids.bytes() / sizeof(int32_t));
   device_.download(ids.data(), ffn_.expert_ids.data, ffn_.expert_ids.bytes(), nullptr);
   return ids;
-}
-
-std::vector<double> DeviceLayer::values_of(const Array& array) const {
-  const size_t size = size_of(array.type);
-  std::vector<uint8_t> bytes(array.bytes());
-  device_.download(bytes.data(), array.data, bytes.size(), nullptr);
-  std::vector<double> values(bytes.size() / size);
-  for (size_t i = 0; i < values.size(); ++i) {
-    uint32_t bits = 0;  // hosts of these cards are little-endian
-    std::memcpy(&bits, &bytes[i * size], size);
-    values[i] = decode(array.type, bits);
-  }
-  return values;
 }
 
 }  // namespace moe_ascend

@@ -1,14 +1,12 @@
 // A problem's arrays in a device's memory, and its run through the three operators.
 #pragma once
 
-#include <memory>
-
-#include "host/device.h"
+#include "host/device_arrays.h"
 #include "host/problem.h"
 
 namespace moe_ascend {
 
-class DeviceLayer {
+class DeviceLayer : private DeviceArrays {
  public:
   DeviceLayer(Device& device, const Problem& problem);
 
@@ -25,14 +23,10 @@ class DeviceLayer {
   std::vector<double> y() const { return values_of(y_); }
 
  private:
-  Array make_array(Type type, const Shape& shape, const void* values = nullptr);
   Array optional_floats(const std::vector<float>& values);
   void upload_experts(const Problem& problem);
-  std::vector<double> values_of(const Array& array) const;
 
-  Device& device_;
   bool weight_input_;
-  std::vector<std::shared_ptr<void>> memory_;
   RouteCall<> routing_;
   FfnCall<> ffn_{};
   Array stack_;  // only for Holding::kStack
