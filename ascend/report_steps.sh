@@ -3,7 +3,6 @@
 # shellcheck shell=bash
 verdicts=()
 failures=0
-running_step=
 
 # begin_report FOLDER: sets $work to an empty folder in it.
 begin_report() {
@@ -11,7 +10,14 @@ begin_report() {
   work=$1/report
   rm -rf "$work" && mkdir -p "$work/logs" && : >"$work/details" || return
   ulimit -c 0
-  trap 'stop_step; echo "Interrupted. $report_file has what ran so far."; exit 130' INT TERM HUP
+  trap interrupt_report INT TERM HUP
+}
+
+interrupt_report() {
+  local pid
+  for pid in $(jobs -p); do kill -KILL -- "-$pid" "$pid" 2>/dev/null; done
+  echo "Interrupted. $report_file has what ran so far."
+  exit 130
 }
 
 write_report() {
@@ -32,12 +38,6 @@ record() {
   verdicts+=("$line")
   echo "$line"
   [[ $1 != FAILED ]] || ((++failures))
-}
-
-# A step leads a process group of its own, so this ends its children too.
-stop_step() {
-  [[ -z $running_step ]] || kill -KILL -- "-$running_step" 2>/dev/null
-  running_step=
 }
 
 # excerpt LINES FILE: that many from each end, and as many errors from between them.
@@ -61,9 +61,9 @@ step() {
   step_timed_out=false
   write_report "The report ends early, during: $label"
   timeout --kill-after=10 "$limit" "$@" >"$step_log" 2>&1 </dev/null &
-  running_step=$!
-  wait "$running_step" 2>/dev/null || status=$?
-  stop_step
+  wait $! 2>/dev/null || status=$?
+  # `timeout` leads a process group, so this ends any child that has outlived it.
+  kill -KILL -- "-$!" 2>/dev/null
   if ((status == 124 || (status == 137 && SECONDS - began >= limit))); then step_timed_out=true; fi
   if ((status == 0)); then
     lines=40

@@ -25,12 +25,12 @@ inline std::vector<int32_t> random_ids(const Dimensions& size) {
   return ids;
 }
 
-// Seeded numbers within `reach` of 0, as a dtype holds them.
+// Seeded numbers within `reach` of `centre`, as a dtype holds them.
 struct Samples {
-  Samples(Type type, int64_t count, float reach, uint64_t seed) {
+  Samples(Type type, int64_t count, float reach, uint64_t seed, float centre = 0) {
     const size_t size = size_of(type);
     bytes.resize(static_cast<size_t>(count) * size);
-    for (const float wanted : random_floats(count, 0, reach, seed)) {
+    for (const float wanted : random_floats(count, centre, reach, seed)) {
       const bool is_code = type == Type::kInt8;
       const uint32_t bits =
           is_code ? static_cast<uint32_t>(std::lrint(wanted)) : encode(type, wanted);

@@ -42,8 +42,8 @@ class GroupedProduct {
     const Samples x(type, rows * depth, is_int8 ? 127 : 1, 1);
     // Each expert's matrix starts one value further into these.
     const Samples w(type, depth * columns + experts, is_int8 ? 127 : 1, 2);
-    const Samples of_rows(Type::kFloat32, rows, 0.01f, 3);
-    const Samples of_columns(Type::kBfloat16, experts * columns, 0.01f, 4);
+    const Samples of_rows(Type::kFloat32, rows, 0.002f, 3, 0.01f);
+    const Samples of_columns(Type::kBfloat16, experts * columns, 0.002f, 4, 0.01f);
     x_ = arrays_.make_array(type, {rows, depth}, x.bytes.data());
     w_ = arrays_.make_array(type, {experts, depth, columns});
     ends_ = arrays_.make_array(Type::kInt64, {experts}, ends.data());

@@ -35,7 +35,11 @@ TOOLS = {
         exit 1""",
     "timeout": f"""
         export ACL_TEST_WATCHDOG=$$ REPORT_PID=$PPID
-        exec {shutil.which("timeout")} "$@" """,
+        exec {shutil.which("timeout")} "$1" "$2" watched "${{@:3}}" """,
+    # `timeout` takes an alarm for the end of the time only once it is waiting.
+    "watched": """
+        until read -r _ _ state _ </proc/$PPID/stat && [[ $state == S ]]; do :; done
+        exec "$@" """,
     "npu-smi": "fail_at npu-smi || exit",
     "mock-c++": """
         source=${!#}
@@ -43,10 +47,11 @@ TOOLS = {
     "cmake": """
         [[ $1 == --build ]] || { fail_at "cmake$1"; exit; }
         fail_at "$4" && mkdir -p "$2" || exit
-        printf '#!/bin/sh\\nexec "%s" "$@" --repeats 1\\n' "$PROGRAMS/$4" >"$2/$4"
+        printf '#!/bin/bash\\n[[ ${!#} != card ]] || fail_at card || exit\\n' >"$2/$4"
+        printf 'exec "%s" "$@" --repeats 1\\n' "$PROGRAMS/$4" >>"$2/$4"
         chmod +x "$2/$4" """,
     "make": "true",
-    "mock-python": "false",
+    "mock-python": '[[ $HAS_TORCH ]] && fail_at "python$1" || exit',
     "msopgen": """
         mkdir -p "${!#}"/{op_host,op_kernel,build_out} && cd "${!#}" || exit
         echo '{"configurePresets": [{"cacheVariables": {}}]}' >CMakePresets.json
@@ -55,7 +60,9 @@ TOOLS = {
     "mock-build": r"""
         name=$(sed -n 's/^OP_ADD(\(.*\));/\1/p' op_host/*.cpp)
         [[ $name != *$'\n'* ]] || name=all
-        echo "$name $(grep -o 'ascend910[b_][0-9]*' CMakePresets.json)" >>"$MOCK/built"
+        unit=$(grep -o 'ascend910[b_][0-9]*' CMakePresets.json)
+        grep -qF "AddConfig(\"$unit\")" op_host/* || exit
+        echo "$name $unit" >>"$MOCK/built"
         fail_at "compile:$name" || exit
         printf '#!/bin/bash\nfail_at install:%s || exit\n' "$name" >build_out/custom_opp_mock.run
         chmod +x build_out/custom_opp_mock.run""",
@@ -165,7 +172,7 @@ class ReportTest(unittest.TestCase):
 
     def test_a_failure_on_the_card_hides_no_other_operator(self):
         self.keep_one_case_of_each()
-        failures = "MoemeshRoute=hang MoemeshCombine=crash MoeExpertFfn=error"
+        failures = "MoemeshRoute=hang MoemeshCombine=crash MoeExpertFfn=error GroupedMatmulV4=hang"
         status = self.report("--shapes", f"{SHAPE} 1,16,16,2,1", ACL_TEST_FAILURES=failures)
         self.assertEqual(status, 1)
         self.assertEqual(
@@ -177,10 +184,13 @@ class ReportTest(unittest.TestCase):
                 f"check MoeExpertFfn f16 plain {SHAPE}: status 1",
                 "check MoeExpertFfn f16 plain 1,16,16,2,1: status 1",
                 f"check layer f16 plain {SHAPE}: no end after 300 s",
+                f"check aclnnGroupedMatmulV4 f16 {SHAPE}: no end after 300 s",
+                f"check aclnnGroupedMatmulV4 bf16 {SHAPE}: no end after 300 s",
+                f"check aclnnGroupedMatmulV4 int8 {SHAPE}: no end after 300 s",
             },
         )
         broken = {"MoemeshRoute", "MoemeshCombine", "MoeExpertFfn"}
-        self.assertEqual(self.timed(), OPERATORS - broken | {"aclnnGroupedMatmulV4"})
+        self.assertEqual(self.timed(), OPERATORS - broken)
         self.assertIn(
             "check MoemeshRoute f16 plain 1,16,16,2,1: an earlier shape hung",
             self.verdicts("not run"),
@@ -201,6 +211,7 @@ class ReportTest(unittest.TestCase):
         for arguments, variables, failures, reason in [
             (["--compile-only"], {}, 0, "--compile-only was given"),
             (["7"], {}, 1, "card 7 did not open"),
+            ([], {"FAILURES": "card=hang"}, 1, "card 0 did not open"),
             ([], {"ACL_TEST_SOC": "Ascend310P3"}, 1, "the card is not supported"),
             (
                 [],
@@ -217,6 +228,15 @@ class ReportTest(unittest.TestCase):
                 self.assertIn("build package for Ascend910_93", self.verdicts("ok"))
                 self.assertIn(f"check MoeCombine: {reason}", self.verdicts("not run"))
                 self.assertEqual(self.timed(), set())
+
+    def test_the_binding_is_checked_where_torch_is(self):
+        self.keep_one_case_of_each({"MoeCombine"})
+        (self.ascend / "torch/build.sh").write_text("#!/bin/bash\ntrue\n")
+        self.assertEqual(self.report(HAS_TORCH="1", FAILURES="python-m=hang"), 1)
+        self.assertIn("build the PyTorch binding", self.verdicts("ok"))
+        self.assertEqual(
+            self.verdicts("FAILED"), {"check the PyTorch binding: no end after 3600 s"}
+        )
 
     def test_a_report_that_cannot_go_on_says_why(self):
         self.assertEqual(self.report(ASCEND_CANN_PACKAGE_PATH=str(self.mock / "absent")), 1)
