@@ -48,6 +48,7 @@ TOOLS = {
         [[ $1 == --build ]] || { fail_at "cmake$1"; exit; }
         fail_at "$4" && mkdir -p "$2" || exit
         printf '#!/bin/bash\\n[[ ${!#} != card ]] || fail_at card || exit\\n' >"$2/$4"
+        echo '[[ $* != *--layer* || -d $ASCEND_CUSTOM_OPP_PATH ]] || exit' >>"$2/$4"
         printf 'exec "%s" "$@" --repeats 1\\n' "$PROGRAMS/$4" >>"$2/$4"
         chmod +x "$2/$4" """,
     "make": "true",
@@ -65,6 +66,7 @@ TOOLS = {
         echo "$name $unit" >>"$MOCK/built"
         fail_at "compile:$name" || exit
         printf '#!/bin/bash\nfail_at install:%s || exit\n' "$name" >build_out/custom_opp_mock.run
+        echo 'mkdir -p "${2#--install-path=}/vendors/moemesh"' >>build_out/custom_opp_mock.run
         chmod +x build_out/custom_opp_mock.run""",
 }
 
