@@ -116,7 +116,8 @@ struct Core {
   UnifiedBuffer ub;
   const Matmul* active_matmul = nullptr;
   size_t phase = 0;
-  Report report;  // this core's share; each phase has one entry
+  std::vector<uint64_t> moved_bytes;  // by region
+  Report report;                      // this core's share; each phase has one entry
 
   // Guarded by Chip::mutex.
   std::array<std::deque<Clock>, kCrossCoreIds> sent;  // waiting for the other senders

@@ -9,18 +9,22 @@
 namespace ascend_sim {
 
 struct FfnCosts {
-  double weight_reads;  // bytes read from GM, for each byte of the experts that have tokens
+  double weight_reads;   // bytes read from GM, for each byte of the experts that have tokens
+  double moved_bytes;    // to and from GM, the workspace included
+  double vector_cycles;  // of the busiest vector core
   // The busiest Cube core against the mean of all the chip's.
   double byte_imbalance;
   double cycle_imbalance;
   // A lower bound on the time: inputs and outputs cross HBM at its peak, the workspace stays in L2,
-  // and the Cube never waits.
+  // and no core waits.
   double roofline_seconds;
 };
 
 struct CubeLoad {
   double total = 0;
   double critical = 0;  // a barrier waits for the busiest core, so the phases' maxima are added
+
+  double imbalance(int cores) const { return total == 0 ? 1 : critical * cores / total; }
 };
 
 inline CubeLoad cube_load(const Report& report, uint64_t CubeWork::*measure) {
@@ -41,10 +45,24 @@ inline FfnCosts ffn_costs(const Soc& soc, const Report& report, const moe_ascend
   const CubeLoad bytes = cube_load(report, &CubeWork::weight_bytes);
   const CubeLoad cycles = cube_load(report, &CubeWork::cycles);
   const int cores = soc.platform.cube_cores;
-  return {bytes.total / static_cast<double>(touched_weight_bytes(problem, ids)),
-          bytes.critical * cores / bytes.total, cycles.critical * cores / cycles.total,
-          std::max(static_cast<double>(report.tensor_bytes) / soc.hbm_bytes_per_second,
-                   cycles.critical / soc.clock_hz)};
+  const auto moved = [&report](const std::string& name) {
+    const auto found = report.moved_bytes.find(name);
+    return found == report.moved_bytes.end() ? 0 : static_cast<double>(found->second);
+  };
+  double all = 0, quantised = 0;
+  for (const auto& entry : report.moved_bytes) all += moved(entry.first);
+  for (const std::string name : {"gate", "up", "down"}) {
+    quantised += moved(name) + moved(name + "_group_scales") + moved(name + "_zero_points");
+  }
+  const auto vector_cycles = static_cast<double>(report.vector_cycles);
+  return {(problem.has_groups() ? quantised : bytes.total) /
+              static_cast<double>(touched_weight_bytes(problem, ids)),
+          all,
+          vector_cycles,
+          bytes.imbalance(cores),
+          cycles.imbalance(cores),
+          std::max((all - moved(kWorkspace)) / soc.hbm_bytes_per_second,
+                   std::max(cycles.critical, vector_cycles) / soc.clock_hz)};
 }
 
 }  // namespace ascend_sim

@@ -75,6 +75,27 @@ uint8_t* touch_matrix(Core& core, const Instruction& by, Access access, const Ma
   return first;
 }
 
+// An int8 B in the format NZ lies in strips of 32 columns, each with all of its rows. Leaves it in
+// `rows`, with a pitch of org_n.
+const uint8_t* read_fractals(Core& core, const Instruction& by, const Matmul& matmul,
+                             std::vector<uint8_t>& rows) {
+  core.require(matmul.n % kFractalRowBytes == 0 && matmul.k % kFractalRowBytes == 0 &&
+                   matmul.n <= matmul.org_n,
+               Rule::kMatmul, by.site, "the emulated NZ takes N and K in multiples of 32");
+  rows.resize(static_cast<size_t>(matmul.k * matmul.org_n));
+  for (int64_t column = 0; column < matmul.n; column += kFractalRowBytes) {
+    Global at = matmul.b;
+    at.offset += static_cast<uint64_t>(column * divide_up(matmul.org_kb, kSide) * kSide);
+    const uint8_t* strip =
+        touch(core, by, Access::kRead, at, static_cast<uint64_t>(matmul.k * kFractalRowBytes));
+    for (int64_t row = 0; row < matmul.k; ++row) {
+      std::copy_n(strip + row * kFractalRowBytes, kFractalRowBytes,
+                  rows.begin() + row * matmul.org_n + column);
+    }
+  }
+  return rows.data();
+}
+
 void decode_row(Type type, const uint8_t* source, size_t count, float* target) {
   for (size_t i = 0; i < count; ++i) {
     uint16_t bits = 0;
@@ -176,11 +197,13 @@ void run_matmul(const Matmul& matmul, Global result, bool atomic, Site site) {
   const Instruction load = core.issue(Pipe::kLoad, site);
   const uint8_t* a_data = nullptr;
   const uint8_t* b_data = nullptr;
+  std::vector<uint8_t> b_rows;
   for (int64_t column = 0; column < matmul.n; column += t.baseN) {
     a_data = touch_matrix(core, load, Access::kRead, a);
   }
   for (int64_t row = 0; row < matmul.m; row += t.baseM) {
-    b_data = touch_matrix(core, load, Access::kRead, b);
+    b_data = matmul.b_is_fractal ? read_fractals(core, load, matmul, b_rows)
+                                 : touch_matrix(core, load, Access::kRead, b);
     work.weight_bytes += static_cast<uint64_t>(matmul.n * matmul.k * size);
   }
   work.cycles += static_cast<uint64_t>(divide_up(matmul.m, kSide) * divide_up(matmul.n, kSide) *

@@ -122,6 +122,8 @@ enum class Op : uint8_t {
   kExp,
   kSqrt,
   kAbs,
+  kAnd,
+  kOr,
   kShiftLeft,
   kShiftRight
 };
@@ -132,14 +134,19 @@ void binary(Op op, const Operand& target, const Operand& a, const Operand& b, Ex
 void with_scalar(Op op, const Operand& target, const Operand& a, uint32_t scalar, Extent extent,
                  Site site);
 void axpy(const Local& target, const Local& source, uint32_t scalar, int64_t count, Site site);
+void multiply_add(const Operand& sums, const Operand& a, const Operand& b, Extent extent,
+                  Site site);
 void duplicate(const Local& target, uint32_t bits, int64_t count, Site site);
 void create_index(const Local& target, int32_t first, int64_t count, Site site);
 void cast(const Local& target, const Local& source, bool rounds, int64_t count, Site site);
+void cast_nibbles(const Local& target, const Local& source, bool rounds, int64_t count, Site site);
 void compare_equal(const Local& bits, const Local& a, const Local& b, int64_t count, Site site);
 void select(const Local& target, const Local& bits, const Local& a, uint32_t otherwise,
             int64_t count, Site site);
 void reduce_repeats(Op op, const Local& target, int64_t target_stride, const Operand& source,
                     Extent extent, Site site);
+void add_up_blocks(const Local& target, int64_t target_stride, const Operand& source, Extent extent,
+                   Site site);
 void broadcast(const Operand& target, const Local& source, int64_t repeats, Site site);
 uint64_t gather_alternate(const Local& target, const Operand& source, int pattern, Extent extent,
                           Site site);
@@ -154,6 +161,7 @@ void merge_sorted(const Local& target, const Local (&lists)[4], const uint16_t (
 struct Matmul {
   Type type;
   bool may_transpose;
+  bool b_is_fractal;
   bool ready = false;
   TCubeTiling tiling{};
   int64_t org_n = 0, org_ka = 0, org_kb = 0, org_kc = 0;

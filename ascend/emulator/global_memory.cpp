@@ -97,7 +97,7 @@ uint8_t* touch(Core& core, const Instruction& by, Access access, Global at, uint
               std::to_string(bytes) + " bytes at offset " + std::to_string(at.offset) +
                   " pass the end of " + region.name + ", of " + std::to_string(region.bytes));
   }
-  if (region.kind != Region::Kind::kWorkspace) core.report.tensor_bytes += bytes;
+  core.moved_bytes[static_cast<size_t>(at.region)] += bytes;
   if (region.kind == Region::Kind::kInput) {
     if (access == Access::kWrite) core.fail(Rule::kBounds, by.site, region.name + " is an input");
   } else {

@@ -39,12 +39,14 @@ static void call_entry(const std::vector<uint8_t*>& addresses) {
 #include "op_kernel/moe_combine.cpp"
 #include "op_kernel/moemesh_combine.cpp"
 #include "op_kernel/moemesh_ffn.cpp"
+#include "op_kernel/moemesh_quant_ffn.cpp"
 
 std::vector<ascend_sim::CompiledKernel> ascend_sim::compiled_kernels() {
   std::vector<CompiledKernel> all = {{"MoeCombine", -1, {}, call_entry<moe_combine>},
                                      {"MoemeshCombine", -1, {}, call_entry<moemesh_combine>},
-                                     {"MoemeshFfn", 2, Type::kInt8, call_entry<moemesh_ffn>}};
-  add_kernels(all, half{});
+                                     {"MoemeshFfn", 2, Type::kInt8, call_entry<moemesh_ffn>},
+                                     {"MoemeshQuantFfn", -1, {}, call_entry<moemesh_quant_ffn>}};
+  add_kernels(all, half());
   add_kernels(all, bfloat16_t{});
   return all;
 }

@@ -112,6 +112,7 @@ void add_cores(Chip& chip) {
     core->index = static_cast<int>(core->is_cube ? i : i - chip.cube_count);
     core->first_agent = static_cast<uint32_t>(i * kPipes);
     core->known.fill(Clock(total * kPipes));
+    core->moved_bytes.resize(chip.launch.tensors.size() + 1);
     core->known_at_invalidation = core->known[0];
     chip.ready.push_back(core.get());
     chip.cores.push_back(std::move(core));
@@ -152,7 +153,10 @@ Report merge_reports(const Chip& chip) {
     for (const auto buffer : {&Report::ub, &Report::l1, &Report::l0a, &Report::l0b, &Report::l0c}) {
       all.*buffer = std::max(all.*buffer, own.*buffer);
     }
-    all.tensor_bytes += own.tensor_bytes;
+    for (size_t i = 0; i < chip.regions.size(); ++i) {
+      all.moved_bytes[chip.regions[i].name] += core->moved_bytes[i];
+    }
+    all.vector_cycles = std::max(all.vector_cycles, own.vector_cycles);
     all.syncs.insert(own.syncs.begin(), own.syncs.end());
     for (size_t phase = 0; phase < own.phases.size(); ++phase) {
       // Cores that were not started count as idle.
@@ -201,8 +205,8 @@ Report run(const Soc& soc, const Launch& launch, const LaunchOptions& options) {
   // Left uninitialised: every read is checked against what has been written.
   const std::unique_ptr<uint8_t[]> own(
       launch.workspace == nullptr ? new uint8_t[launch.workspace_bytes + 1] : nullptr);
-  chip.regions.push_back({"the workspace", own ? own.get() : launch.workspace,
-                          launch.workspace_bytes, Region::Kind::kWorkspace});
+  chip.regions.push_back({kWorkspace, own ? own.get() : launch.workspace, launch.workspace_bytes,
+                          Region::Kind::kWorkspace});
   for (const TensorArgument& tensor : launch.tensors) {
     chip.regions.push_back({tensor.name, static_cast<uint8_t*>(tensor.data), tensor.bytes,
                             tensor.is_output ? Region::Kind::kOutput : Region::Kind::kInput});

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <map>
 #include <set>
 #include <stdexcept>
 #include <string>
@@ -91,12 +92,16 @@ struct CubeWork {
   uint64_t cycles = 0;        // one for each 16 x 16 x 16 product, or 16 x 16 x 32 of int8
 };
 
+inline constexpr const char* kWorkspace = "the workspace";
+
 struct Report {
   int cube_cores = 0;
   int vector_cores = 0;
   // The most that any core reserved.
   uint64_t ub = 0, l1 = 0, l0a = 0, l0b = 0, l0c = 0;
-  uint64_t tensor_bytes = 0;  // read from inputs and written to outputs
+  // Read and written, by the tensor's name or kWorkspace.
+  std::map<std::string, uint64_t> moved_bytes;
+  uint64_t vector_cycles = 0;  // of the busiest vector core
   // [phase][Cube core]. A barrier over all cores ends a phase.
   std::vector<std::vector<CubeWork>> phases;
   std::set<SourceLine> syncs;  // with LaunchOptions::list_syncs

@@ -12,9 +12,12 @@ namespace {
 using namespace moe_ascend;
 
 constexpr const char* kUsage =
-    "usage: moe_cpu_sim [SHAPE...] [--soc 910B1|910B2|910B3|910B4] [--dtype f16|bf16|int8]\n"
+    "usage: moe_cpu_sim [SHAPE...] [--soc 910B1|910B2|910B3|910B4] [--dtype DTYPE]\n"
     "                   [--layer plain|deepseek|gpt-oss] [--threads N]\n"
-    "SHAPE is small (the default), base, qwen3-30b or T,H,I,E,K.\n";
+    "SHAPE is small (the default), base, qwen3-30b or T,H,I,E,K.\n"
+    "DTYPE is f16, bf16, int8, int8-nz, q4_0, q8_0, awq or act-order. After the last four, -cube "
+    "or\n"
+    "-vector chooses the cores that multiply.\n";
 
 // The targets for `base`, which is bound by memory bandwidth.
 constexpr double kMostWeightReads = 1.05;
@@ -52,6 +55,10 @@ void print_ffn(const SimDevice& device) {
   print_launch("FFN", device);
   std::printf("  blocks of up to %d x %d, %d rows in UB at a time\n", tiling.tile_rows,
               kMaxBlockColumns, tiling.step_rows);
+  if (tiling.expand_rows > 0) {
+    std::printf("  weights expanded %d x %d at a time, and multiplied by the %s cores\n",
+                tiling.expand_rows, kExpandColumns, tiling.vector_rows > 0 ? "vector" : "Cube");
+  }
   print_cube_tiling("gate, up", tiling.first_cube);
   print_cube_tiling("down", tiling.second_cube);
 }
@@ -75,8 +82,9 @@ FfnRun run_ffn(SimDevice& device, DeviceLayer& layer, const Problem& problem, Sc
 }
 
 void print_costs(const char* name, const FfnCosts& costs) {
-  std::printf("  %-34s %6.3f %8.3f %8.3f %10.4f\n", name, costs.weight_reads, costs.byte_imbalance,
-              costs.cycle_imbalance, 1e3 * costs.roofline_seconds);
+  std::printf("  %-34s %6.3f %8.3f %8.3f %8.2f %8.0f %10.4f\n", name, costs.weight_reads,
+              costs.byte_imbalance, costs.cycle_imbalance, costs.moved_bytes / 1e6,
+              costs.vector_cycles, 1e3 * costs.roofline_seconds);
 }
 
 bool meets_targets(const FfnCosts& costs) {
@@ -91,7 +99,7 @@ bool check_shape(const std::string& shape, const Flags& flags) {
   const Problem problem = problem_of(shape, flags);
   const Dimensions& size = problem.size;
   std::printf("== %s on an emulated %s, %s: T %ld, H %ld, I %ld, E %ld, K %ld\n", shape.c_str(),
-              device.soc().name.c_str(), name_of(problem.matrix_type), size.tokens, size.hidden,
+              device.soc().name.c_str(), problem.format.c_str(), size.tokens, size.hidden,
               size.width, size.experts, size.top_k);
   DeviceLayer layer(device, problem);
   const double routing_seconds = seconds_of([&] { layer.route(); });
@@ -118,8 +126,10 @@ bool check_shape(const std::string& shape, const Flags& flags) {
   std::printf("  the two schedules %s\n", agree ? "agree bit for bit" : "DIFFER");
 
   std::printf(
-      "\nThe FFN, counted                     weight    busiest core /   roofline ms\n"
-      "                                      reads    mean: bytes, cycles (lower bound)\n");
+      "\nThe FFN, counted                     weight    busiest core /     MB   vector   roofline "
+      "ms\n"
+      "                                      reads    mean: bytes, cycles  moved cycles (lower "
+      "bound)\n");
   print_costs("as routed: blocks", blocks.costs);
   print_costs("as routed: task per expert", tasks.costs);
   print_costs("same experts: blocks", same_blocks.costs);

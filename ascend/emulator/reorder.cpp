@@ -7,6 +7,8 @@
 namespace ascend_sim {
 namespace {
 
+constexpr int kSortCycles = 16;  // two records in a cycle
+
 struct SortRecord {
   float key;
   uint32_t id;
@@ -35,17 +37,19 @@ void write_records(VectorInstruction& instruction, const Local& target,
 
 void broadcast(const Operand& target, const Local& source, int64_t repeats, Site site) {
   VectorInstruction instruction(site);
-  instruction.require_type(source.type, {Type::kFloat32, Type::kInt32, Type::kUint32});
+  instruction.require_type(source.type,
+                           {Type::kFloat16, Type::kFloat32, Type::kInt32, Type::kUint32});
+  const size_t in_block = kBlock / size_of(source.type);
   Lanes lanes;
   for (const Lane& lane : instruction.read({source}, dense(8 * repeats))) {
-    lanes.insert(lanes.end(), 8, lane);
+    lanes.insert(lanes.end(), in_block, lane);
   }
-  instruction.write(target, {false, 64, repeats}, lanes);
+  instruction.write(target, {false, static_cast<int64_t>(8 * in_block), repeats}, lanes);
 }
 
 uint64_t gather_alternate(const Local& target, const Operand& source, int pattern, Extent extent,
                           Site site) {
-  VectorInstruction instruction(site);
+  VectorInstruction instruction(site, 2);
   instruction.require_type(target.type, {Type::kFloat32, Type::kInt32, Type::kUint32});
   instruction.core().require_range("the emulated pattern", pattern, 1, 2, site);
   const Lanes lanes = instruction.read(source, extent);
@@ -60,7 +64,7 @@ uint64_t gather_alternate(const Local& target, const Operand& source, int patter
 
 void gather(const Local& target, const Local& source, const Local& offsets, uint32_t base,
             int64_t count, Site site) {
-  VectorInstruction instruction(site);
+  VectorInstruction instruction(site, 13);  // five elements in a cycle
   instruction.require_type(
       source.type, {Type::kFloat16, Type::kBfloat16, Type::kFloat32, Type::kInt32, Type::kUint32});
   require_aligned(instruction.core(), source, kBlock, site);
@@ -74,7 +78,7 @@ void gather(const Local& target, const Local& source, const Local& offsets, uint
 }
 
 void sort32(const Local& target, const Local& keys, const Local& ids, int64_t repeats, Site site) {
-  VectorInstruction instruction(site);
+  VectorInstruction instruction(site, kSortCycles);
   instruction.require_type(keys.type, {Type::kFloat32});
   instruction.core().require_range("the repeat count", repeats, 1, 255, site);
   const Lanes key_lanes = instruction.read_defined({keys}, dense(32 * repeats), 128);
@@ -91,7 +95,7 @@ void sort32(const Local& target, const Local& keys, const Local& ids, int64_t re
 
 void merge_sorted(const Local& target, const Local (&lists)[4], const uint16_t (&lengths)[4],
                   int valid, Site site) {
-  VectorInstruction instruction(site);
+  VectorInstruction instruction(site, kSortCycles);
   const Core& core = instruction.core();
   instruction.require_type(target.type, {Type::kFloat32});
   core.require(valid == 3 || valid == 7 || valid == 15, Rule::kParameter, site,

@@ -30,6 +30,7 @@ void SimDevice::launch(const moe_ascend::Call& call, Stream /*stream*/,
     last_ = prepare(soc_, op, {Argument(arguments)...});
   });
   const bool is_ffn = std::holds_alternative<moe_ascend::FfnCall<>>(call) ||
+                      std::holds_alternative<moe_ascend::QuantFfnCall<>>(call) ||
                       std::holds_alternative<moe_ascend::MoeExpertFfnCall>(call);
   if (is_ffn && schedule_ == Schedule::kTaskPerExpert) {
     auto tiling = last_tiling<MoeExpertFfnTilingData>();

@@ -7,12 +7,17 @@
 namespace ascend_sim {
 namespace {
 
+using moe_ascend::bits_of;
 using moe_ascend::decode;
+using moe_ascend::decode_float16;
 using moe_ascend::encode;
+using moe_ascend::float_from;
 
 void require_support(const VectorInstruction& instruction, Op op, Type type) {
   if (op == Op::kShiftLeft || op == Op::kShiftRight) {
     instruction.require_type(type, {Type::kUint32});
+  } else if (op == Op::kAnd || op == Op::kOr || (op == Op::kSub && type == Type::kInt16)) {
+    instruction.require_type(type, {Type::kInt16});
   } else if (op == Op::kDiv || op == Op::kExp || op == Op::kSqrt || op == Op::kAbs) {
     instruction.require_type(type, {Type::kFloat16, Type::kFloat32});
   } else {
@@ -57,6 +62,10 @@ uint32_t apply_to_integers(Op op, uint32_t a, uint32_t b) {
       return less ? b : a;
     case Op::kMin:
       return less ? a : b;
+    case Op::kAnd:
+      return a & b;
+    case Op::kOr:
+      return a | b;
     case Op::kShiftLeft:
       return b < 32 ? a << b : 0;
     default:
@@ -65,7 +74,7 @@ uint32_t apply_to_integers(Op op, uint32_t a, uint32_t b) {
 }
 
 Lane apply(Op op, Type type, Lane a, Lane b) {
-  const bool integer = type == Type::kInt32 || type == Type::kUint32;
+  const bool integer = type == Type::kInt32 || type == Type::kUint32 || type == Type::kInt16;
   return {integer ? apply_to_integers(op, a.bits, b.bits)
                   : encode(type, apply_to_floats(op, decode(type, a.bits), decode(type, b.bits))),
           a.undefined || b.undefined};
@@ -74,13 +83,14 @@ Lane apply(Op op, Type type, Lane a, Lane b) {
 // Of the 910B's casts, those that the kernels use.
 void require_cast(const Core& core, Type to, Type from, bool rounds, Site site) {
   const auto is_half = [](Type type) { return type == Type::kFloat16 || type == Type::kBfloat16; };
-  const bool widens = to == Type::kFloat32 && is_half(from);
+  const bool widens =
+      (to == Type::kFloat32 && is_half(from)) || (to == Type::kFloat16 && from == Type::kInt8);
   core.require(widens || (is_half(to) && from == Type::kFloat32) ||
                    (to == Type::kFloat32 && from == Type::kInt32) ||
                    (to == Type::kInt8 && from == Type::kFloat16),
                Rule::kDtype, site,
-               "a cast goes between a 16-bit float and float32, from int32 to float32, or from "
-               "float16 to int8");
+               "a cast goes between a 16-bit float and float32, from int32 to float32, from "
+               "float16 to int8, or from int8 to float16");
   core.require(widens ? !rounds : rounds || to != Type::kBfloat16, Rule::kDtype, site,
                "widening takes CAST_NONE, and narrowing to bfloat16 takes CAST_RINT");
 }
@@ -88,6 +98,28 @@ void require_cast(const Core& core, Type to, Type from, bool rounds, Site site) 
 float saturated(float value, float lowest, float largest) {
   return std::isnan(value) ? 0 : std::clamp(value, lowest, largest);
 }
+
+float value_of(Type type, uint32_t bits) {
+  if (type == Type::kInt32) return static_cast<float>(static_cast<int32_t>(bits));
+  return type == Type::kInt8 ? static_cast<int8_t>(bits) : decode(type, bits);
+}
+
+// Leaves one result for each `width` lanes. Neighbours are combined first.
+Lanes reduced(Op op, Type type, Lanes lanes, size_t width) {
+  Lanes results;
+  for (size_t first = 0; first < lanes.size(); first += width) {
+    Lane* row = &lanes[first];
+    for (size_t gap = 1; gap < width; gap *= 2) {
+      for (size_t i = 0; i + gap < width; i += 2 * gap) {
+        row[i] = apply(op, type, row[i], row[i + gap]);
+      }
+    }
+    results.push_back(row[0]);
+  }
+  return results;
+}
+
+int cycles_of(Op op) { return op == Op::kDiv || op == Op::kExp || op == Op::kSqrt ? 2 : 1; }
 
 void require_whole_repeats(const Core& core, Type type, int64_t count, Site site) {
   core.require(static_cast<size_t>(count) * size_of(type) % 256 == 0, Rule::kAlignment, site,
@@ -102,7 +134,7 @@ void unary(Op op, const Operand& target, const Operand& a, Extent extent, Site s
 
 void with_scalar(Op op, const Operand& target, const Operand& a, uint32_t scalar, Extent extent,
                  Site site) {
-  VectorInstruction instruction(site);
+  VectorInstruction instruction(site, cycles_of(op));
   require_support(instruction, op, a.at.type);
   Lanes lanes = instruction.read(a, extent, &target);
   for (Lane& lane : lanes) lane = apply(op, a.at.type, lane, {scalar, false});
@@ -111,7 +143,7 @@ void with_scalar(Op op, const Operand& target, const Operand& a, uint32_t scalar
 
 void binary(Op op, const Operand& target, const Operand& a, const Operand& b, Extent extent,
             Site site) {
-  VectorInstruction instruction(site);
+  VectorInstruction instruction(site, cycles_of(op));
   require_support(instruction, op, a.at.type);
   Lanes lanes = instruction.read(a, extent, &target);
   const Lanes others = instruction.read(b, extent, &target);
@@ -132,10 +164,25 @@ void axpy(const Local& target, const Local& source, uint32_t scalar, int64_t cou
   instruction.write(sums, dense(count), lanes);
 }
 
+// The product is not rounded to float16: see the example in the vendor's page on MulAddDst.
+void multiply_add(const Operand& sums, const Operand& a, const Operand& b, Extent extent,
+                  Site site) {
+  VectorInstruction instruction(site, 2);
+  Lanes lanes = instruction.read(sums, extent, &sums);
+  const Lanes left = instruction.read(a, extent);
+  const Lanes right = instruction.read(b, extent);
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    const float product = decode_float16(left[i].bits) * decode_float16(right[i].bits);
+    lanes[i] = {bits_of(float_from(lanes[i].bits) + product),
+                lanes[i].undefined || left[i].undefined || right[i].undefined};
+  }
+  instruction.write(sums, extent, lanes);
+}
+
 void duplicate(const Local& target, uint32_t bits, int64_t count, Site site) {
   VectorInstruction instruction(site);
-  instruction.require_type(
-      target.type, {Type::kFloat16, Type::kBfloat16, Type::kFloat32, Type::kInt32, Type::kUint32});
+  instruction.require_type(target.type, {Type::kInt16, Type::kFloat16, Type::kBfloat16,
+                                         Type::kFloat32, Type::kInt32, Type::kUint32});
   instruction.core().require_range("the count", count, 1, 1 << 20, site);
   instruction.write({target}, dense(count), Lanes(static_cast<size_t>(count), {bits, false}));
 }
@@ -162,8 +209,7 @@ void cast(const Local& target, const Local& source, bool rounds, int64_t count, 
   const Operand result{target};
   Lanes lanes = instruction.read({source}, dense(count), &result);
   for (Lane& lane : lanes) {
-    float value = source.type == Type::kInt32 ? static_cast<float>(static_cast<int32_t>(lane.bits))
-                                              : decode(source.type, lane.bits);
+    float value = value_of(source.type, lane.bits);
     if (target.type == Type::kInt8) {
       lane.bits = static_cast<uint32_t>(std::lrint(saturated(value, INT8_MIN, INT8_MAX)));
       continue;
@@ -174,6 +220,22 @@ void cast(const Local& target, const Local& source, bool rounds, int64_t count, 
     lane.bits = encode(target.type, value);
   }
   instruction.write(result, dense(count), lanes);
+}
+
+void cast_nibbles(const Local& target, const Local& source, bool rounds, int64_t count, Site site) {
+  VectorInstruction instruction(site);
+  instruction.core().require(!rounds, Rule::kDtype, site, "widening takes CAST_NONE");
+  instruction.core().require(count % 2 == 0, Rule::kParameter, site, "the count of int4 is odd");
+  std::array<uint32_t, 16> halves{};
+  for (size_t nibble = 0; nibble < halves.size(); ++nibble) {
+    halves[nibble] = encode(Type::kFloat16, static_cast<float>(nibble ^ 8U) - 8);
+  }
+  const Lanes bytes = instruction.read({source}, dense(count / 2));
+  Lanes lanes(2 * bytes.size());
+  for (size_t i = 0; i < lanes.size(); ++i) {
+    lanes[i] = {halves[bytes[i / 2].bits >> (i % 2 * 4) & 15U], bytes[i / 2].undefined};
+  }
+  instruction.write({target}, dense(count), lanes);
 }
 
 void compare_equal(const Local& bits, const Local& a, const Local& b, int64_t count, Site site) {
@@ -206,23 +268,22 @@ void select(const Local& target, const Local& bits, const Local& a, uint32_t oth
 
 void reduce_repeats(Op op, const Local& target, int64_t target_stride, const Operand& source,
                     Extent extent, Site site) {
-  VectorInstruction instruction(site);
+  VectorInstruction instruction(site, 7);
   const Type type = source.at.type;
   instruction.require_type(type, {Type::kFloat16, Type::kFloat32});
   instruction.core().require_range("the emulated dstRepStride", target_stride, 1, 1, site);
-  Lanes lanes = instruction.read_defined(source, extent);
-  const auto width = static_cast<size_t>(extent.lanes);
-  Lanes results;
-  for (size_t first = 0; first < lanes.size(); first += width) {
-    Lane* row = &lanes[first];
-    for (size_t gap = 1; gap < width; gap *= 2) {
-      for (size_t i = 0; i + gap < width; i += 2 * gap) {
-        row[i] = apply(op, type, row[i], row[i + gap]);
-      }
-    }
-    results.push_back(row[0]);
-  }
+  const Lanes results = reduced(op, type, instruction.read_defined(source, extent),
+                                static_cast<size_t>(extent.lanes));
   instruction.write({target}, dense(extent.repeats), results, size_of(type));
+}
+
+void add_up_blocks(const Local& target, int64_t target_stride, const Operand& source, Extent extent,
+                   Site site) {
+  VectorInstruction instruction(site);
+  instruction.core().require_range("the emulated dstRepStride", target_stride, 1, 1, site);
+  instruction.core().require_range("the emulated mask", extent.lanes, 64, 64, site);
+  instruction.write({target}, dense(8 * extent.repeats),
+                    reduced(Op::kAdd, Type::kFloat32, instruction.read_defined(source, extent), 8));
 }
 
 }  // namespace ascend_sim

@@ -50,6 +50,8 @@ void VectorInstruction::for_each_run(const Operand& operand, Extent extent, Acce
                   "the target's block stride is 0");
   }
   const auto lanes = static_cast<uint64_t>(extent.lanes);
+  repeats_ = std::max(repeats_, (lanes * size + kRepeatBytes - 1) / kRepeatBytes *
+                                    static_cast<uint64_t>(extent.repeats));
   const uint64_t run = operand.block_stride == 1 ? lanes : kBlock / size;
   for (uint64_t repeat = 0; repeat < static_cast<uint64_t>(extent.repeats); ++repeat) {
     Local at = operand.at;
@@ -66,6 +68,8 @@ Lanes VectorInstruction::read(const Operand& source, Extent extent, const Operan
                               uint64_t alignment) {
   const bool is_target = in_place != nullptr && coincide(source, *in_place);
   Lanes lanes;
+  lanes.reserve(
+      static_cast<size_t>(std::clamp<int64_t>(extent.lanes * extent.repeats, 0, 1 << 17)));
   for_each_run(source, extent, is_target ? Access::kPeek : Access::kRead, alignment,
                [&](uint64_t address, uint64_t count) {
                  lanes.resize(lanes.size() + count);
@@ -108,6 +112,7 @@ void VectorInstruction::write(const Operand& target, Extent extent, const Lanes&
     });
     lane += count;
   });
+  core_.report.vector_cycles += repeats_ * static_cast<uint64_t>(cycles_);
 }
 
 }  // namespace ascend_sim

@@ -20,8 +20,9 @@ inline Extent dense(int64_t count) { return {true, count, 1}; }
 
 class VectorInstruction {
  public:
-  explicit VectorInstruction(Site site)
-      : core_(vector_core(site)), instruction_(core_.issue(Pipe::kVector, site)) {}
+  // `cycles` are for each 256 bytes of its widest operand, by the vendor's table of peak rates.
+  explicit VectorInstruction(Site site, int cycles = 1)
+      : core_(vector_core(site)), instruction_(core_.issue(Pipe::kVector, site)), cycles_(cycles) {}
 
   Core& core() const { return core_; }
   void require_type(Type type, std::initializer_list<Type> supported) const;
@@ -39,6 +40,8 @@ class VectorInstruction {
 
   Core& core_;
   Instruction instruction_;
+  int cycles_;
+  uint64_t repeats_ = 0;
 };
 
 }  // namespace ascend_sim

@@ -31,8 +31,11 @@ struct RouteCall {
 // The first three are the flat runs of memory that the strided arrays span.
 template <typename Tensor = Array>
 struct ProjectionArrays {
-  Tensor matrices, row_scales, bias, scale;
+  Tensor matrices, scales, bias, scale;
   Shape strides = Shape(kStridesOfProjection);
+  // For QuantFfnCall. The zero points lie as the scales do.
+  Tensor zero_points{}, order{};
+  int64_t bits = 0, group_size = 0;
 };
 
 template <typename Tensor = Array>
@@ -44,18 +47,45 @@ struct FfnCall {
   FfnOptions options;
   Tensor expert_out;
 
-  auto arguments(int64_t out_dtype) const {
+  auto inputs() const {
+    return std::tuple(x, expert_ids, up.matrices, down.matrices, gate.matrices, input_weights,
+                      gate.scales, gate.bias, gate.scale, up.scales, up.bias, up.scale, down.scales,
+                      down.bias, down.scale);
+  }
+
+  auto attributes(int64_t out_dtype) const {
     Shape strides;
     for (const auto* projection : {&gate, &up, &down}) {
       strides.insert(strides.end(), projection->strides.begin(), projection->strides.end());
     }
-    return std::tuple(x, expert_ids, up.matrices, down.matrices, gate.matrices, input_weights,
-                      gate.row_scales, gate.bias, gate.scale, up.row_scales, up.bias, up.scale,
-                      down.row_scales, down.bias, down.scale, experts, width, strides,
-                      static_cast<int64_t>(options.activation), double{options.alpha},
-                      double{options.clamp}, double{options.up_offset}, out_dtype, expert_out);
+    return std::tuple(experts, width, strides, static_cast<int64_t>(options.activation),
+                      double{options.alpha}, double{options.clamp}, double{options.up_offset},
+                      out_dtype);
+  }
+
+  auto arguments(int64_t out_dtype) const {
+    return std::tuple_cat(inputs(), attributes(out_dtype), std::tuple(expert_out));
   }
   auto arguments() const { return arguments(dtype_code(expert_out)); }
+};
+
+template <typename Tensor = Array>
+struct QuantFfnCall {
+  static constexpr const char* kOperator = "MoemeshQuantFfn";
+  FfnCall<Tensor> ffn;
+  Cores cores;
+
+  auto arguments(int64_t out_dtype) const {
+    const ProjectionArrays<Tensor>&gate = ffn.gate, &up = ffn.up, &down = ffn.down;
+    return std::tuple_cat(ffn.inputs(),
+                          std::tuple(gate.zero_points, gate.order, up.zero_points, up.order,
+                                     down.zero_points, down.order),
+                          ffn.attributes(out_dtype),
+                          std::tuple(Shape{gate.bits, up.bits, down.bits},
+                                     Shape{gate.group_size, up.group_size, down.group_size},
+                                     static_cast<int64_t>(cores), ffn.expert_out));
+  }
+  auto arguments() const { return arguments(dtype_code(ffn.expert_out)); }
 };
 
 template <typename Tensor = Array>

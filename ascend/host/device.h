@@ -8,8 +8,8 @@
 
 namespace moe_ascend {
 
-using Call = std::variant<RouteCall<>, FfnCall<>, CombineCall<>, MatmulCall, MoeRoutingTopKCall,
-                          MoeExpertFfnCall, MoeCombineCall>;
+using Call = std::variant<RouteCall<>, FfnCall<>, QuantFfnCall<>, CombineCall<>, MatmulCall,
+                          MoeRoutingTopKCall, MoeExpertFfnCall, MoeCombineCall>;
 
 // Calls use(the operator's name, its arguments...).
 template <typename Use>

@@ -3,6 +3,7 @@
 #include <array>
 #include <stdexcept>
 
+#include "host/group_formats.h"
 #include "op_host/moe_layout.h"
 
 namespace moe_ascend {
@@ -42,6 +43,24 @@ std::vector<Value> arranged(const uint16_t* stacked, const std::array<Place, kPr
   return values;
 }
 
+// One expert of kFusedColumns, with each of its two matrices in strips of columns.
+std::vector<uint8_t> in_fractals(const std::vector<uint8_t>& by_column, const Dimensions& size) {
+  std::vector<uint8_t> strips;
+  auto matrix = by_column.begin();
+  for (const auto& [rows, columns] :
+       {std::pair{size.hidden, 2 * size.width}, {size.width, size.hidden}}) {
+    for (int64_t column = 0; column < columns; column += kStripColumns) {
+      for (int64_t row = 0; row < rows; ++row) {
+        const auto first = matrix + row * columns + column;
+        strips.insert(strips.end(), first,
+                      first + std::min<int64_t>(kStripColumns, columns - column));
+      }
+    }
+    matrix += rows * columns;
+  }
+  return strips;
+}
+
 Array advanced(Array array, int64_t elements) {
   array.data =
       static_cast<uint8_t*>(array.data) + elements * static_cast<int64_t>(size_of(array.type));
@@ -51,7 +70,7 @@ Array advanced(Array array, int64_t elements) {
 }  // namespace
 
 DeviceLayer::DeviceLayer(Device& device, const Problem& problem)
-    : DeviceArrays(device), weight_input_(problem.weight_input) {
+    : DeviceArrays(device), weight_input_(problem.weight_input), cores_(problem.cores) {
   const auto [tokens, hidden, width, experts, top_k] = problem.size;
   const Shape router =
       problem.routing.transpose_gate ? Shape{experts, hidden} : Shape{hidden, experts};
@@ -72,6 +91,10 @@ DeviceLayer::DeviceLayer(Device& device, const Problem& problem)
   y_ = make_array(problem.y_type, {tokens, hidden});
   if (problem.holding == Holding::kStack) {
     stack_ = make_array(problem.type, {experts, 3 * width, hidden}, problem.expert_weights.data());
+  } else if (problem.has_groups()) {
+    if (problem.gated) ffn_.gate = upload_groups(problem, kGateProjection);
+    ffn_.up = upload_groups(problem, kUpProjection);
+    ffn_.down = upload_groups(problem, kDownProjection);
   } else {
     upload_experts(problem);
   }
@@ -81,7 +104,8 @@ DeviceLayer::DeviceLayer(Device& device, const Problem& problem)
 void DeviceLayer::upload_experts(const Problem& problem) {
   const Dimensions& size = problem.size;
   const int64_t each = 3 * size.width * size.hidden;
-  const auto places = places_in(problem.holding, size.width, size.hidden);
+  const auto places = places_in(problem.in_fractals ? Holding::kFusedColumns : problem.holding,
+                                size.width, size.hidden);
   const Array all = make_array(problem.matrix_type, {size.experts * each});
   for (int64_t expert = 0; expert < size.experts; ++expert) {
     const auto send = [&](const auto& values) {
@@ -89,7 +113,9 @@ void DeviceLayer::upload_experts(const Problem& problem) {
                      values.size() * sizeof values[0], nullptr);
     };
     const uint16_t* stacked = problem.expert_weights.data() + expert * each;
-    if (all.type == Type::kInt8) {
+    if (problem.in_fractals) {
+      send(in_fractals(arranged<uint8_t>(stacked, places, size), size));
+    } else if (all.type == Type::kInt8) {
       send(arranged<uint8_t>(stacked, places, size));
     } else {
       send(arranged<uint16_t>(stacked, places, size));
@@ -98,7 +124,9 @@ void DeviceLayer::upload_experts(const Problem& problem) {
 
   ProjectionArrays<>* const projections[] = {&ffn_.gate, &ffn_.up, &ffn_.down};
   for (int i = problem.gated ? kGateProjection : kUpProjection; i < kProjections; ++i) {
-    const auto [first, along_width, along_hidden] = places[static_cast<size_t>(i)];
+    const auto [first, along_width, along_hidden] =
+        problem.in_fractals ? Place{i * each / 3, kFractalStride, kFractalStride}
+                            : places[static_cast<size_t>(i)];
     const Matrices m =
         i == kDownProjection
             ? Matrices{size.experts, size.hidden, size.width, each, along_hidden, along_width}
@@ -112,6 +140,30 @@ void DeviceLayer::upload_experts(const Problem& problem) {
   }
 }
 
+ProjectionArrays<> DeviceLayer::upload_groups(const Problem& problem, int projection) {
+  const auto flat = [this](Type type, const auto& values) {
+    if (values.empty()) return Array();
+    return make_array(type, {static_cast<int64_t>(values.size())}, values.data());
+  };
+  const Groups& groups = problem.groups[projection];
+  const StoredCodes codes = stored_codes(problem, projection);
+  const int64_t experts = problem.size.experts;
+  const int64_t outputs = problem.outputs_of(projection);
+  const int64_t inputs = problem.inputs_of(projection);
+  const int64_t row_bytes = inputs * groups.bits / 8;
+  const auto scales = static_cast<int64_t>(groups.scales.size()) / experts;
+  return {flat(Type::kUint8, codes.bytes),
+          flat(Type::kFloat16, groups.scales),
+          optional_floats(problem.vectors[projection].bias),
+          optional_floats(problem.vectors[projection].scale),
+          {outputs * row_bytes, row_bytes, 1, scales, outputs},
+          flat(Type::kInt8, groups.zero_points),
+          codes.order.empty() ? Array()
+                              : make_array(Type::kInt32, {experts, inputs}, codes.order.data()),
+          groups.bits,
+          groups.size};
+}
+
 void DeviceLayer::route() {
   const RouteCall<>& c = routing_;
   const MoeRoutingTopKCall plain{c.x, c.w_gate, c.options, c.expert_ids, c.weights};
@@ -119,6 +171,7 @@ void DeviceLayer::route() {
 }
 
 void DeviceLayer::expert_ffn() {
+  if (ffn_.up.bits != 0) return device_.launch(QuantFfnCall<>{ffn_, cores_}, nullptr, {});
   const MoeExpertFfnCall stacked{ffn_.x, ffn_.expert_ids, routing_.weights,
                                  stack_, weight_input_,   ffn_.expert_out};
   device_.launch(stack_.defined() ? Call(stacked) : Call(ffn_), nullptr, {});

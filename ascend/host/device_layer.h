@@ -25,8 +25,10 @@ class DeviceLayer : private DeviceArrays {
  private:
   Array optional_floats(const std::vector<float>& values);
   void upload_experts(const Problem& problem);
+  ProjectionArrays<> upload_groups(const Problem& problem, int projection);
 
   bool weight_input_;
+  Cores cores_;
   RouteCall<> routing_;
   FfnCall<> ffn_{};
   Array stack_;  // only for Holding::kStack

@@ -7,7 +7,17 @@
 
 namespace moe_ascend {
 
-enum class Type : uint8_t { kFloat16, kBfloat16, kFloat32, kInt32, kUint32, kUint8, kInt8, kInt64 };
+enum class Type : uint8_t {
+  kFloat16,
+  kBfloat16,
+  kFloat32,
+  kInt32,
+  kUint32,
+  kUint8,
+  kInt8,
+  kInt64,
+  kInt16
+};
 
 struct TypeFacts {
   const char* name;
@@ -16,8 +26,8 @@ struct TypeFacts {
 };
 
 inline constexpr TypeFacts kTypeFacts[] = {
-    {"float16", 2, 1}, {"bfloat16", 2, 27}, {"float32", 4, 0}, {"int32", 4, 3},
-    {"uint32", 4, 8},  {"uint8", 1, 4},     {"int8", 1, 2},    {"int64", 8, 9}};
+    {"float16", 2, 1}, {"bfloat16", 2, 27}, {"float32", 4, 0}, {"int32", 4, 3}, {"uint32", 4, 8},
+    {"uint8", 1, 4},   {"int8", 1, 2},      {"int64", 8, 9},   {"int16", 2, 6}};
 
 constexpr const char* name_of(Type type) { return kTypeFacts[static_cast<size_t>(type)].name; }
 constexpr size_t size_of(Type type) { return kTypeFacts[static_cast<size_t>(type)].size; }

@@ -6,6 +6,8 @@
 #include <sstream>
 #include <stdexcept>
 
+#include "host/group_formats.h"
+
 namespace moe_ascend {
 namespace {
 
@@ -55,15 +57,20 @@ Type parse_type(const std::string& text) {
   if (text == "f16") return Type::kFloat16;
   if (text == "bf16") return Type::kBfloat16;
   if (text == "int8") return Type::kInt8;
-  throw std::invalid_argument("the dtype is f16, bf16 or int8; got '" + text + "'");
+  throw std::invalid_argument("there is no dtype '" + text + "' here");
+}
+
+double Problem::weight_deviation(int projection) const {
+  constexpr double kDownGain = 2.0;  // SwiGLU and the weighted mean each shrink their input
+  return (projection == kDownProjection ? kDownGain : 1) / std::sqrt(inputs_of(projection));
 }
 
 Problem make_problem(const Dimensions& size, Type matrix_type, uint64_t seed) {
-  constexpr double kDownGain = 2.0;  // SwiGLU and the weighted mean each shrink their input
   const Type type = matrix_type == Type::kInt8 ? Type::kBfloat16 : matrix_type;
   Problem problem;
   problem.size = size;
   problem.matrix_type = matrix_type;
+  problem.format = name_of(matrix_type);
   problem.type = problem.weights_type = problem.expert_out_type = problem.y_type = type;
   problem.routing.top_k = size.top_k;
   const int64_t matrix = size.width * size.hidden;
@@ -71,8 +78,8 @@ Problem make_problem(const Dimensions& size, Type matrix_type, uint64_t seed) {
   problem.w_gate.resize(static_cast<size_t>(size.hidden * size.experts));
   problem.expert_weights.resize(static_cast<size_t>(size.experts * 3 * matrix));
 
-  const double per_input = 1 / std::sqrt(size.hidden);
-  const double per_activation = kDownGain / std::sqrt(size.width);
+  const double per_input = problem.weight_deviation(kUpProjection);
+  const double per_activation = problem.weight_deviation(kDownProjection);
   fill_random(problem.x.data(), size.tokens * size.hidden, type, 1, seed);
   fill_random(problem.w_gate.data(), size.hidden * size.experts, type, per_input, seed);
   for (int64_t expert = 0; expert < size.experts; ++expert) {
@@ -84,11 +91,31 @@ Problem make_problem(const Dimensions& size, Type matrix_type, uint64_t seed) {
 
   hold(problem, Holding::kFusedRows);
   for (int i = 0; i < kProjections; ++i) {
-    const auto usual =
-        static_cast<float>((i == kDownProjection ? per_activation : per_input) / kCodeDeviation);
+    const auto usual = static_cast<float>(problem.weight_deviation(i) / kCodeDeviation);
     problem.vectors[i].row_scales =
         random_floats(size.experts * problem.outputs_of(i), usual, usual / 2, seed + i);
   }
+  return problem;
+}
+
+Problem make_problem(const Dimensions& size, const std::string& format) {
+  for (const auto& [suffix, cores] :
+       {std::pair{"", Cores::kByTokens}, {"-cube", Cores::kCube}, {"-vector", Cores::kVector}}) {
+    for (const char* name : kGroupFormats) {
+      if (format != std::string(name) + suffix) continue;
+      Problem problem = make_problem(size, Type::kFloat16);
+      problem.format = format;
+      problem.matrix_type = Type::kUint8;
+      problem.cores = cores;
+      hold(problem, Holding::kApart);
+      for (int i = 0; i < kProjections; ++i) fill_groups(problem, i, name);
+      return problem;
+    }
+  }
+  if (format != "int8-nz") return make_problem(size, parse_type(format));
+  Problem problem = make_problem(size, Type::kInt8);
+  problem.format = format;
+  problem.in_fractals = true;
   return problem;
 }
 
@@ -130,8 +157,16 @@ void apply_style(Problem& problem, const std::string& style) {
 int64_t touched_weight_bytes(const Problem& problem, const std::vector<int32_t>& ids) {
   std::set<int32_t> touched(ids.begin(), ids.end());
   touched.erase(-1);
-  return static_cast<int64_t>(touched.size() * size_of(problem.matrix_type)) *
-         (problem.gated ? 3 : 2) * problem.size.width * problem.size.hidden;
+  int64_t each = 0;
+  for (int i = problem.gated ? kGateProjection : kUpProjection; i < kProjections; ++i) {
+    const Groups& groups = problem.groups[i];
+    const auto bits =
+        problem.has_groups() ? groups.bits : static_cast<int64_t>(8 * size_of(problem.matrix_type));
+    each += problem.size.width * problem.size.hidden * bits / 8 +
+            static_cast<int64_t>(2 * groups.scales.size() + groups.zero_points.size()) /
+                problem.size.experts;
+  }
+  return static_cast<int64_t>(touched.size()) * each;
 }
 
 }  // namespace moe_ascend

@@ -35,11 +35,23 @@ struct ProjectionVectors {
   std::vector<float> scale;             // [E]
 };
 
+// A weight is (code - zero point) * scale. Codes of 4 bits are unsigned, and 8 is their zero point
+// unless they have their own.
+struct Groups {
+  int64_t bits = 0, size = 0;
+  std::vector<uint16_t> scales;     // float16 [E, out, groups]
+  std::vector<int8_t> zero_points;  // the same, or empty
+  std::vector<int32_t> of_inputs;   // [E, in]: each one's group, or empty if they follow each other
+};
+
 struct Problem {
   Dimensions size{};
   Holding holding = Holding::kStack;
-  Type type = Type::kFloat16;  // of x and the router
-  Type matrix_type = Type::kFloat16;
+  Type type = Type::kFloat16;         // of x and the router
+  Type matrix_type = Type::kFloat16;  // kUint8 for codes with Groups
+  std::string format = "float16";     // its name, for reports
+  bool in_fractals = false;           // kFusedColumns in the format NZ, whatever the holding
+  Cores cores = Cores::kByTokens;
   Type weights_type = Type::kFloat16;
   Type expert_out_type = Type::kFloat16;
   Type y_type = Type::kFloat16;
@@ -48,11 +60,17 @@ struct Problem {
   bool gated = true;
   bool weight_input = false;
   std::vector<uint16_t> x, w_gate;
-  // [E, 3I, H] whatever the holding: gate, up and an [I, H] down. An int8 is the low byte.
+  // [E, 3I, H] whatever the holding: gate, up and an [I, H] down. A code is the low byte.
   std::vector<uint16_t> expert_weights;
   std::vector<float> logit_bias, select_bias;
   ProjectionVectors vectors[kProjections];
+  Groups groups[kProjections];
 
+  bool has_groups() const { return matrix_type == Type::kUint8; }
+  int64_t inputs_of(int projection) const {
+    return projection == kDownProjection ? size.width : size.hidden;
+  }
+  double weight_deviation(int projection) const;
   int64_t outputs_of(int projection) const {
     return projection == kDownProjection ? size.hidden : size.width;
   }
@@ -60,6 +78,10 @@ struct Problem {
 
 // Seeded values, scaled so that the logits and y are of order 1. int8 goes with bfloat16 tokens.
 Problem make_problem(const Dimensions& size, Type matrix_type, uint64_t seed = 1);
+
+// A type's name, "int8-nz", or a format with groups. That goes with float16 tokens, and "-cube" or
+// "-vector" after it chooses the cores.
+Problem make_problem(const Dimensions& size, const std::string& format);
 
 // Any holding but kStack runs on the operators that take float32 routing weights only.
 void hold(Problem& problem, Holding holding);

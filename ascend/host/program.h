@@ -23,7 +23,7 @@ inline int parse_count(const Flags& flags, const std::string& name, int lowest) 
 
 // The problem that a shape and the flags --dtype and --layer name.
 inline Problem problem_of(const std::string& shape, const Flags& flags) {
-  Problem problem = make_problem(parse_dimensions(shape), parse_type(flags.at("--dtype")));
+  Problem problem = make_problem(parse_dimensions(shape), flags.at("--dtype"));
   apply_style(problem, flags.at("--layer"));
   return problem;
 }

@@ -173,7 +173,9 @@ class ExpertReference {
     // The second part stands for the rounding of float32 sums.
     const double deviation =
         (is_int8() ? int8_deviation(x) : 0) + kFloatStep * std::sqrt(dot(x, x));
-    slots_.push_back({slot, x, deviation, Values(width_), Values(width_)});
+    Values squares(hidden_);
+    std::transform(x.begin(), x.end(), squares.begin(), square);
+    slots_.push_back({slot, x, squares, deviation, Values(width_), Values(width_)});
   }
 
   void write(Expected& out) {
@@ -182,11 +184,13 @@ class ExpertReference {
     Values variances(slots_.size() * hidden_);
     for (size_t i = 0; i < width_; ++i) {
       const Values down = stacked_row(kDownProjection, i);
+      const Values roundings = rounding_variances(down);
       for (size_t n = 0; n < slots_.size(); ++n) {
         double* sum = &out.values[slots_[n].number * hidden_];
         for (size_t h = 0; h < hidden_; ++h) {
           sum[h] += slots_[n].activations[i] * down[h];
-          variances[n * hidden_ + h] += slots_[n].variances[i] * down[h] * down[h];
+          variances[n * hidden_ + h] += slots_[n].variances[i] * down[h] * down[h] +
+                                        square(slots_[n].activations[i]) * roundings[h];
         }
       }
     }
@@ -202,7 +206,7 @@ class ExpertReference {
  private:
   struct Slot {
     size_t number;
-    Values x;
+    Values x, x_squares;
     double x_deviation;
     Values activations, variances;
   };
@@ -210,8 +214,34 @@ class ExpertReference {
   bool is_int8() const { return problem_.matrix_type == Type::kInt8; }
 
   Values stacked_row(size_t projection, size_t i) const {
-    return row_of(problem_.matrix_type, problem_.expert_weights,
-                  (3 * expert_ + projection) * width_ + i, hidden_);
+    const size_t row = (3 * expert_ + projection) * width_ + i;
+    if (!problem_.has_groups()) {
+      return row_of(problem_.matrix_type, problem_.expert_weights, row, hidden_);
+    }
+    const Groups& groups = problem_.groups[projection];
+    const bool is_down = projection == kDownProjection;
+    const size_t inputs = is_down ? width_ : hidden_;
+    const auto size = static_cast<size_t>(groups.size);
+    Values weights = row_of(Type::kInt8, problem_.expert_weights, row, hidden_);
+    for (size_t h = 0; h < hidden_; ++h) {
+      const size_t in = is_down ? i : h;
+      const size_t out = is_down ? expert_ * hidden_ + h : expert_ * width_ + i;
+      const size_t group = groups.of_inputs.empty()
+                               ? in / size
+                               : static_cast<size_t>(groups.of_inputs[expert_ * inputs + in]);
+      const size_t at = out * ((inputs + size - 1) / size) + group;
+      if (groups.bits == 4) weights[h] -= groups.zero_points.empty() ? 8 : groups.zero_points[at];
+      weights[h] *= decode_float16(groups.scales[at]);
+    }
+    return weights;
+  }
+
+  // Weights with groups are rounded to float16.
+  Values rounding_variances(Values weights) const {
+    for (double& weight : weights) {
+      weight = problem_.has_groups() ? square(rounding_deviation(Type::kFloat16, weight)) : 0;
+    }
+    return weights;
   }
 
   Noisy finished(int projection, size_t output, Noisy sum) const {
@@ -227,9 +257,12 @@ class ExpertReference {
     for (size_t i = 0; i < width_; ++i) {
       const Values rows[] = {stacked_row(kGateProjection, i), stacked_row(kUpProjection, i)};
       const double norms[] = {std::sqrt(dot(rows[0], rows[0])), std::sqrt(dot(rows[1], rows[1]))};
+      const Values roundings[] = {rounding_variances(rows[0]), rounding_variances(rows[1])};
       for (Slot& slot : slots_) {
         const auto project = [&](int p) {
-          return finished(p, i, {dot(slot.x, rows[p]), slot.x_deviation * norms[p]});
+          const double of_weights =
+              problem_.has_groups() ? std::sqrt(dot(slot.x_squares, roundings[p])) : 0;
+          return finished(p, i, {dot(slot.x, rows[p]), slot.x_deviation * norms[p] + of_weights});
         };
         const Noisy a =
             noisy_activation(problem_, project(kGateProjection), project(kUpProjection));
@@ -239,9 +272,10 @@ class ExpertReference {
     }
     for (Slot& slot : slots_) {
       const double step_deviation = int8_deviation(slot.activations);
+      const Type type = problem_.has_groups() ? Type::kFloat16 : problem_.type;
       for (size_t i = 0; i < width_; ++i) {
-        slot.variances[i] += square(
-            is_int8() ? step_deviation : rounding_deviation(problem_.type, slot.activations[i]));
+        slot.variances[i] +=
+            square(is_int8() ? step_deviation : rounding_deviation(type, slot.activations[i]));
       }
     }
   }

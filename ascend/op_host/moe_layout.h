@@ -8,19 +8,27 @@
 
 namespace moe_ascend {
 
+// As both strides within a matrix, this says that it lies in Order::kFractal.
+constexpr int64_t kFractalStride = -1;
+
 // [experts, out, in], with strides that count elements.
 struct Matrices {
   int64_t experts, out, in;
   int64_t expert_stride, out_stride, in_stride;
 
+  bool is_fractal() const { return out_stride == kFractalStride && in_stride == kFractalStride; }
+
   // The elements from the first to the last.
   int64_t span() const {
+    if (is_fractal()) return (experts - 1) * expert_stride + out * in;
     return 1 + (experts - 1) * expert_stride + (out - 1) * out_stride + (in - 1) * in_stride;
   }
 
   // The distance between stored rows, or 0 if the matrices do not lie in this order.
   int64_t pitch(Order order) const {
     if (order == Order::kUnreadable || (experts > 1 && expert_stride < 0)) return 0;
+    if (is_fractal() != (order == Order::kFractal)) return 0;
+    if (is_fractal()) return out % kStripColumns == 0 && in % kStripColumns == 0 ? out : 0;
     const bool by_row = order == Order::kByRow;
     const int64_t step = order == Order::kInterleaved ? 2 : 1;
     const int64_t length = by_row ? in : out;

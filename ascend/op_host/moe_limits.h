@@ -12,4 +12,10 @@ constexpr int64_t kMaxRowLength = 65535;  // the Cube's row pitch is a 16-bit fi
 constexpr int64_t kMaxSlots = int64_t(1) << 24;
 constexpr int64_t kMaxCombineColumns = int64_t(1) << 30;
 
+// Of quantised weights. A larger group is several of these with one scale.
+constexpr int64_t kMaxGroupSize = 128;
+constexpr bool is_group_size(int64_t size) {
+  return size == 32 || size == 64 || size == kMaxGroupSize;
+}
+
 }  // namespace moe_ascend

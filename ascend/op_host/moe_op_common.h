@@ -17,7 +17,8 @@ namespace moe_ascend {
 constexpr int64_t kLikeInput = -1;
 
 constexpr ge::DataType kF16 = ge::DT_FLOAT16, kBf16 = ge::DT_BF16, kF32 = ge::DT_FLOAT,
-                       kI8 = ge::DT_INT8, kI32 = ge::DT_INT32, kI64 = ge::DT_INT64;
+                       kI8 = ge::DT_INT8, kU8 = ge::DT_UINT8, kI32 = ge::DT_INT32,
+                       kI64 = ge::DT_INT64;
 
 // Entry i of every tensor's list of dtypes together make kernel variant i.
 using Types = std::vector<ge::DataType>;

@@ -29,13 +29,13 @@ struct FfnOptions {
   float up_offset = 0.0f;
 };
 
-// The attribute `strides` of MoemeshFfn has these for gate, then for up, then for down. The last
-// two lead from one expert to the next.
+// The FFN's attribute `strides` has these for gate, then for up, then for down. The last two
+// lead from one expert to the next.
 enum Stride : uint8_t {
   kExpertStride,
   kOutStride,
   kInStride,
-  kRowScalesStride,
+  kScalesStride,
   kBiasStride,
   kStridesOfProjection
 };

@@ -10,7 +10,6 @@ constexpr int64_t kFloatBytes = 4;
 constexpr int64_t kHalfBytes = 2;
 constexpr int64_t kMaxTileRows = 128;  // with kMaxBlockColumns, fills L0C
 constexpr int64_t kMaxStepRows = 24;
-constexpr int64_t kTransferAlignment = 512;  // GM transfers are fastest from such addresses
 
 // The API keeps the top 8 KiB of UB for itself.
 int64_t ub_room(const Platform& platform) { return static_cast<int64_t>(platform.ub) - 8192; }
@@ -42,7 +41,13 @@ int32_t rows_per_step(const Platform& platform, int64_t fixed_bytes, int64_t byt
   return clamp_to(wanted, 1, std::min(rows, kMaxStepRows));
 }
 
-ProjectionTiling plan_projection(const char* name, const Matrices& matrices, Order order) {
+ProjectionTiling plan_projection(const char* name, const Matrices& matrices, Order order,
+                                 Element type) {
+  if (matrices.is_fractal() && (type != Element::kInt8 || matrices.pitch(Order::kFractal) == 0)) {
+    reject(std::string(name) +
+           " in FRACTAL_NZ must be int8, with sides that are multiples of 32; " + "got " +
+           to_text({matrices.out, matrices.in}));
+  }
   if (order == Order::kUnreadable) {
     reject(std::string(name) + " must lie by row or by column, at most 65535 elements apart; " +
            "gate and up must lie alike, or in alternate columns; got strides " +
@@ -51,6 +56,7 @@ ProjectionTiling plan_projection(const char* name, const Matrices& matrices, Ord
   ProjectionTiling tiling = ProjectionTiling();
   tiling.expert_stride = matrices.expert_stride;
   tiling.pitch = static_cast<int32_t>(matrices.pitch(order));
+  tiling.block_columns = kMaxBlockColumns;
   tiling.order = order;
   return tiling;
 }
@@ -69,19 +75,27 @@ class WorkspaceLayout {
 };
 
 uint64_t lay_out_workspace(MoeExpertFfnTilingData& t, int64_t groups, int64_t operand_bytes) {
-  const int64_t quantized_tokens = t.matrix_type == Element::kInt8 ? t.slots / t.top_k : 0;
+  const int64_t scaled_tokens = t.scales_tokens ? t.slots / t.top_k : 0;
   const int64_t scaled_rows = t.matrix_type == Element::kBfloat16 ? 0 : t.slots;
   WorkspaceLayout layout;
   layout.add(groups * kRingSlots * t.tile_rows * kSlotColumns * kFloatBytes);
   t.counts_at = layout.add(kFloatBytes * t.group_cores * t.count_pitch);
   t.offsets_at = layout.add(kFloatBytes * t.count_pitch);
   t.row_slots_at = layout.add(kFloatBytes * t.slots);
-  t.tokens_at = layout.add(operand_bytes * quantized_tokens * t.hidden);
-  t.token_scales_at = layout.add(kFloatBytes * quantized_tokens);
+  t.tokens_at = layout.add(operand_bytes * scaled_tokens * t.hidden);
+  t.token_scales_at = layout.add(kFloatBytes * scaled_tokens);
   t.sorted_x_at = layout.add(operand_bytes * t.slots * t.hidden);
   t.unscaled_at = layout.add(kFloatBytes * scaled_rows * t.width);
   t.row_scales_at = layout.add(kFloatBytes * scaled_rows);
   t.activations_at = layout.add(operand_bytes * t.slots * t.width);
+  const auto inputs_of = [&](ProjectionTiling& projection, uint64_t given_at, int64_t inputs) {
+    projection.inputs_at =
+        projection.has_order ? layout.add(operand_bytes * t.slots * inputs) : given_at;
+  };
+  inputs_of(t.gate, t.sorted_x_at, t.hidden);
+  inputs_of(t.up, t.sorted_x_at, t.hidden);
+  inputs_of(t.down, t.activations_at, t.width);
+  t.panels_at = layout.add(groups * kPanelSlots * t.panel_bytes);
   return layout.size();
 }
 
@@ -161,11 +175,12 @@ Plan<MoeExpertFfnTilingData> plan_expert_ffn(const Platform& platform, const Sha
     reject("alpha must be above 0 for SiTU");
   }
   const Order order = experts.gated ? order_of(experts.gate, experts.up) : order_of(experts.up);
-  t.up = plan_projection("up", experts.up, order);
-  if (experts.gated) t.gate = plan_projection("gate", experts.gate, order);
-  t.down = plan_projection("down", experts.down, order_of(experts.down));
+  t.up = plan_projection("up", experts.up, order, experts.type);
+  if (experts.gated) t.gate = plan_projection("gate", experts.gate, order, experts.type);
+  t.down = plan_projection("down", experts.down, order_of(experts.down), experts.type);
   t.gated = experts.gated;
   t.matrix_type = experts.type;
+  t.scales_tokens = experts.type == Element::kInt8 || experts.quantization != nullptr;
   t.activation = options.activation;
   t.alpha = options.alpha;
   t.clamp = options.clamp;
@@ -174,9 +189,8 @@ Plan<MoeExpertFfnTilingData> plan_expert_ffn(const Platform& platform, const Sha
   // An expert sees each token at most once, unless ids repeat. With up to 128 tokens it therefore
   // has one row tile, and its weights are read once.
   t.tile_rows = clamp_to(align_up(tokens, 16), 16, kMaxTileRows);
-  // Gate and up three times, the result twice, and their scales and biases twice.
-  const int64_t eight_rows = 8 * kFloatBytes * kMaxBlockColumns;
-  t.step_rows = rows_per_step(platform, eight_rows, eight_rows, t.tile_rows / 2);
+  t.step_rows = rows_per_step(platform, kStepRowBytes, kStepRowBytes, t.tile_rows / 2);
+  if (experts.quantization != nullptr) plan_expansion(t, *experts.quantization, ub_room(platform));
   const int64_t operand_bytes = experts.type == Element::kInt8 ? 1 : kHalfBytes;
   t.first_cube = make_cube_tiling(platform, t.tile_rows, std::min(t.width, kMaxBlockColumns),
                                   t.hidden, operand_bytes);

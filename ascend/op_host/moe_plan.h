@@ -30,11 +30,29 @@ struct Plan {
   uint64_t workspace_bytes;  // without the system's share
 };
 
+// Integer codes, with a scale for each `size` inputs of an output.
+struct GroupFormat {
+  int64_t bits, size;
+  bool has_zero_points, has_order;
+};
+
+struct Quantization {
+  GroupFormat gate, up, down;
+  Cores cores;
+};
+
 struct Experts {
   Matrices gate, up, down;
   bool gated;
-  Element type;
+  Element type;                      // the Cube's
+  const Quantization* quantization;  // if not null, the matrices are the bytes of codes
 };
+
+constexpr int64_t kTransferAlignment = 512;  // GM transfers are fastest from such addresses
+
+// What the FFN's activation needs of UB for each row of a step, and once more: gate and up three
+// times and the result twice, or their scales and biases twice.
+constexpr int64_t kStepRowBytes = int64_t(8) * 4 * kMaxBlockColumns;
 
 // Each of these throws std::invalid_argument, naming the argument at fault. They leave the other
 // dtypes and the optional inputs for the operator to fill in.
@@ -49,6 +67,11 @@ Plan<MoeCombineTilingData> plan_combine(const Platform& platform, const Shape& t
 
 Plan<MoeMatmulTilingData> plan_matmul(const Platform& platform, const Shape& x, const Shape& w,
                                       bool transpose_w);
+
+// The part of plan_expert_ffn that is for quantised weights, and the bytes in a row of those.
+void plan_expansion(MoeExpertFfnTilingData& tiling, const Quantization& quantization,
+                    int64_t ub_room);
+int64_t bytes_of_codes(const std::string& name, int64_t inputs, int64_t bits);
 
 void require_rank(const char* name, const Shape& shape, size_t rank);
 void require_shape(const char* name, const Shape& shape, const Shape& expected);

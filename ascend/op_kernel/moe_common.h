@@ -143,7 +143,8 @@ __aicore__ inline void reduce_rows(const LocalTensor<float>& result, const Local
 }
 
 // Fills block r of `blocks` with values[r]: the form in which apply_rows takes its operand.
-__aicore__ inline void spread(const LocalTensor<float>& blocks, const LocalTensor<float>& values,
+template <typename T>
+__aicore__ inline void spread(const LocalTensor<T>& blocks, const LocalTensor<T>& values,
                               int32_t count) {
   Brcb(blocks, values, static_cast<uint8_t>(ceil_div(count, kBlockFloats)),
        BrcbRepeatParams(1, kBlockFloats));
@@ -151,26 +152,31 @@ __aicore__ inline void spread(const LocalTensor<float>& blocks, const LocalTenso
 
 enum class Apply : uint8_t { kAdd, kSubtract, kMultiply, kDivide };
 
+template <Apply kind, typename T>
+__aicore__ inline void apply_in_place(const LocalTensor<T>& target, const LocalTensor<T>& other,
+                                      uint64_t lanes, int32_t count,
+                                      const BinaryRepeatParams& params) {
+  const auto repeats = static_cast<uint8_t>(count);
+  if constexpr (kind == Apply::kAdd) {
+    Add(target, target, other, lanes, repeats, params);
+  } else if constexpr (kind == Apply::kSubtract) {
+    Sub(target, target, other, lanes, repeats, params);
+  } else if constexpr (kind == Apply::kMultiply) {
+    Mul(target, target, other, lanes, repeats, params);
+  } else {
+    Div(target, target, other, lanes, repeats, params);
+  }
+}
+
 // With a block stride of 0, row r meets block r of `operand`; with 1, column c meets its value c.
 template <Apply kind>
 __aicore__ inline void apply_strips(const LocalTensor<float>& tile, const Rows& rows,
                                     const LocalTensor<float>& operand, uint8_t block_stride) {
   const uint8_t stride = repeat_stride(rows);
-  const auto repeats = static_cast<uint8_t>(rows.count);
   const BinaryRepeatParams params(1, 1, block_stride, stride, stride, block_stride == 0 ? 1 : 0);
   for (int32_t column = 0; column < rows.columns; column += kRepeatFloats) {
-    const uint64_t lanes = lesser(kRepeatFloats, rows.columns - column);
-    const LocalTensor<float> strip = tile[column];
-    const LocalTensor<float> other = operand[column * block_stride];
-    if constexpr (kind == Apply::kAdd) {
-      Add(strip, strip, other, lanes, repeats, params);
-    } else if constexpr (kind == Apply::kSubtract) {
-      Sub(strip, strip, other, lanes, repeats, params);
-    } else if constexpr (kind == Apply::kMultiply) {
-      Mul(strip, strip, other, lanes, repeats, params);
-    } else {
-      Div(strip, strip, other, lanes, repeats, params);
-    }
+    apply_in_place<kind>(tile[column], operand[column * block_stride],
+                         lesser(kRepeatFloats, rows.columns - column), rows.count, params);
   }
 }
 

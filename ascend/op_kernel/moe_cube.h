@@ -1,4 +1,4 @@
-// The Cube core's matmul, and the ring that carries its results to the vector cores.
+// The Cube core's matmul.
 #pragma once
 
 #include "kernel_operator.h"
@@ -30,9 +30,9 @@ struct ProductSize {
   int32_t depth;
 };
 
-// With may_transpose, B can be stored [N, K]; for int8 it then must be. Multipliers share L1 and
-// L0, so one must finish before the next starts.
-template <typename T, bool may_transpose>
+// With may_transpose, B can be stored [N, K]; for int8 it then must be. `format` is B's.
+// Multipliers share L1 and L0, so one must finish before the next starts.
+template <typename T, bool may_transpose, CubeFormat format = CubeFormat::ND>
 class Multiplier {
  public:
   using Sum = typename SumOf<T>::Type;
@@ -56,66 +56,10 @@ class Multiplier {
 
  private:
   MatmulImpl<MatmulType<TPosition::GM, CubeFormat::ND, T>,
-             MatmulType<TPosition::GM, CubeFormat::ND, T, may_transpose>,
+             MatmulType<TPosition::GM, format, T, may_transpose>,
              MatmulType<TPosition::GM, CubeFormat::ND, Sum>,
              MatmulType<TPosition::GM, CubeFormat::ND, Sum>, CFG_MDL>
       matmul_;
-};
-
-// No path leads from L0C to UB, so each Cube core writes its tiles to a few slots in GM, which
-// stay in L2, and its two vector cores read them from there. All three visit the same slots in the
-// same order, and a vector core with no rows in a tile must still take and release it.
-class TileRing {
- public:
-  __aicore__ inline TileRing(GM_ADDR rings, int32_t slot_values)
-      : slot_bytes_(slot_values * kSizeOf<float>),
-        slots_(rings + row_start(group_index() * kRingSlots, slot_bytes_)) {}
-
-  // The Cube core's side.
-  template <typename Sum>
-  __aicore__ inline GlobalTensor<Sum> acquire() {
-    if (turn_ >= kRingSlots) {
-      CrossCoreWaitFlag(kSlotFree);
-    }
-    return global_tensor<Sum>(current());
-  }
-
-  __aicore__ inline void publish() {
-    CrossCoreSetFlag<kWithinGroup, PIPE_FIX>(kSlotFull);
-    ++turn_;
-  }
-
-  // A flag left set would release a wait of the next kernel.
-  __aicore__ inline void drain() const {
-    for (int32_t i = 0; i < lesser(turn_, kRingSlots); ++i) {
-      CrossCoreWaitFlag(kSlotFree);
-    }
-  }
-
-  // The vector cores' side.
-  __aicore__ inline GlobalTensor<float> take() {
-    CrossCoreWaitFlag(kSlotFull);
-    return global_tensor<float>(current());
-  }
-
-  __aicore__ inline void release() {
-    CrossCoreSetFlag<kWithinGroup, PIPE_MTE2>(kSlotFree);
-    ++turn_;
-  }
-
- private:
-  static constexpr uint8_t kWithinGroup = 2;
-  // Clear of the ids that the vendor's Matmul (from 0) and SyncAll (from 11) take.
-  static constexpr uint16_t kSlotFull = 8;
-  static constexpr uint16_t kSlotFree = 9;
-
-  __aicore__ inline GM_ADDR current() const {
-    return slots_ + row_start(turn_ % kRingSlots, slot_bytes_);
-  }
-
-  int32_t slot_bytes_;
-  GM_ADDR slots_;
-  int32_t turn_ = 0;
 };
 
 }  // namespace moe_ascend

@@ -1,4 +1,4 @@
-// The Cube cores' part of the FFN: the three projections, block by block, into the ring.
+// The Cube cores' part of the FFN: a stage's projections, block by block, into the ring.
 #pragma once
 
 #include "moe_cube.h"
@@ -6,27 +6,21 @@
 
 namespace moe_ascend {
 
-template <typename T>
-class FfnProjections {
+template <typename T, Weights weights>
+class CubeStage {
  public:
-  __aicore__ inline FfnProjections(const FfnArguments& arguments,
-                                   const MoeExpertFfnTilingData& tiling, TileRing& ring,
-                                   TPipe& pipe)
-      : arguments_(arguments), tiling_(tiling), ring_(ring), pipe_(pipe) {}
+  __aicore__ inline CubeStage(const FfnStage& stage, FfnRings& rings, TPipe& pipe)
+      : stage_(stage), rings_(rings), pipe_(pipe) {}
 
-  __aicore__ inline void project_gate_and_up() {
-    if (tiling_.up.order == Order::kByRow) {
-      project_gate_and_up<true>();
-    } else {
-      project_gate_and_up<false>();
-    }
-  }
-
-  __aicore__ inline void project_down() {
-    if (tiling_.down.order == Order::kByRow) {
-      project_down<true>();
-    } else {
-      project_down<false>();
+  __aicore__ inline void run() {
+    if constexpr (weights == Weights::kExpanded) {
+      if (stage_.tiling().vector_rows == 0) project<true, CubeFormat::ND>();
+    } else if (stage_.order() == Order::kByRow) {
+      project<true, CubeFormat::ND>();
+    } else if (stage_.order() != Order::kFractal) {
+      project<false, CubeFormat::ND>();
+    } else if constexpr (IsSameType<T, int8_t>::value) {
+      project<false, CubeFormat::NZ>();
     }
   }
 
@@ -35,60 +29,48 @@ class FfnProjections {
 
   // Of interleaved matrices, the two products take the first and the second half of the block's
   // mixed columns, and leave them side by side. The vector cores part them.
-  template <bool by_row>
-  __aicore__ inline void project_gate_and_up() {
-    Multiplier<T, by_row> multiplier(tiling_.first_cube, pipe_);
-    const bool interleaved = tiling_.up.order == Order::kInterleaved;
-    BlockWalk walk(arguments_, tiling_, tiling_.width);
+  template <bool by_row, CubeFormat format>
+  __aicore__ inline void project() {
+    Multiplier<T, by_row, format> multiplier(stage_.cube_tiling(), pipe_);
+    const bool interleaved = stage_.order() == Order::kInterleaved;
+    BlockWalk walk = stage_.walk();
     for (Block block{}; walk.next(block);) {
-      const GlobalTensor<Sum> slot = ring_.acquire<Sum>();
-      const Matrix<T> x = rows_of(block, tiling_.sorted_x_at, tiling_.hidden);
-      const ProductSize size{block.rows, block.columns, tiling_.hidden};
-      const int32_t gate_column = interleaved ? 2 * block.column : block.column;
-      const int32_t up_column = interleaved ? gate_column + block.columns - 1 : block.column;
-      if (tiling_.gated) {
-        multiplier.multiply({slot, kSlotColumns}, x,
-                            weights_of(block, arguments_.gate, tiling_.gate, gate_column), size);
+      const GlobalTensor<Sum> slot = rings_.tiles.acquire<Sum>();
+      for (int32_t i = 0; i < stage_.projections(); ++i) {
+        const FfnProjection projection = stage_.projection(i);
+        const int32_t column =
+            interleaved ? 2 * block.column + i * (block.columns - 1) : block.column;
+        multiplier.multiply(
+            {slot[interleaved ? i * block.columns : projection.slot_column], kSlotColumns},
+            {stage_.rows_for<T>(projection, block.row), projection.inputs},
+            weights_of(block, projection, column), {block.rows, block.columns, projection.inputs});
+        if constexpr (weights == Weights::kExpanded) rings_.panels.release();
       }
-      multiplier.multiply({slot[interleaved ? block.columns : kMaxBlockColumns], kSlotColumns}, x,
-                          weights_of(block, arguments_.up, tiling_.up, up_column), size);
-      ring_.publish();
+      rings_.tiles.publish();
     }
     multiplier.finish();
-  }
-
-  template <bool by_row>
-  __aicore__ inline void project_down() {
-    Multiplier<T, by_row> multiplier(tiling_.second_cube, pipe_);
-    BlockWalk walk(arguments_, tiling_, tiling_.hidden);
-    for (Block block{}; walk.next(block);) {
-      multiplier.multiply({ring_.acquire<Sum>(), kSlotColumns},
-                          rows_of(block, tiling_.activations_at, tiling_.width),
-                          weights_of(block, arguments_.down, tiling_.down, block.column),
-                          {block.rows, block.columns, tiling_.width});
-      ring_.publish();
-    }
-    multiplier.finish();
-  }
-
-  __aicore__ inline Matrix<T> rows_of(const Block& block, uint64_t array_at, int32_t pitch) const {
-    return {global_tensor<T>(arguments_.workspace + array_at)[row_start(block.row, pitch)], pitch};
   }
 
   // Weights that are read once bypass L2, where they would evict the activations and the ring.
-  __aicore__ inline static Matrix<T> weights_of(const Block& block,
-                                                const ProjectionArguments& arguments,
-                                                const ProjectionTiling& tiling, int32_t column) {
-    const int64_t first = tiling.start + block.expert * tiling.expert_stride +
-                          row_start(column, tiling.order == Order::kByRow ? tiling.pitch : 1);
-    GlobalTensor<T> weights = global_tensor<T>(arguments.matrices)[first];
-    if (block.only_reader) weights.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);
-    return {weights, tiling.pitch};
+  __aicore__ inline Matrix<T> weights_of(const Block& block, const FfnProjection& projection,
+                                         int32_t column) {
+    if constexpr (weights == Weights::kExpanded) {
+      return {rings_.panels.take<T>(), projection.inputs};
+    } else {
+      const ProjectionTiling& tiling = projection.tiling;
+      const int32_t step = tiling.order == Order::kByRow     ? tiling.pitch
+                           : tiling.order == Order::kFractal ? projection.inputs
+                                                             : 1;
+      GlobalTensor<T> first = global_tensor<T>(
+          projection.arguments.matrices)[tiling.start + block.expert * tiling.expert_stride +
+                                         row_start(column, step)];
+      if (block.only_reader) first.SetL2CacheHint(CacheMode::CACHE_MODE_DISABLE);
+      return {first, tiling.pitch};
+    }
   }
 
-  const FfnArguments& arguments_;
-  const MoeExpertFfnTilingData& tiling_;
-  TileRing& ring_;
+  const FfnStage& stage_;
+  FfnRings& rings_;
   TPipe& pipe_;
 };
 

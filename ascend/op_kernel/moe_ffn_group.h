@@ -9,7 +9,7 @@ namespace moe_ascend {
 
 class TokenGrouper {
  public:
-  // `tokens` are in the type of the matrices.
+  // `tokens` are in the Cube's type.
   __aicore__ inline TokenGrouper(const FfnArguments& arguments, GM_ADDR tokens,
                                  const MoeExpertFfnTilingData& tiling, TPipe& pipe)
       : tiling_(tiling),

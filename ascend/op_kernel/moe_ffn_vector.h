@@ -3,7 +3,6 @@
 #pragma once
 
 #include "moe_arrays.h"
-#include "moe_cube.h"
 #include "moe_ffn_activation.h"
 #include "moe_ffn_blocks.h"
 
@@ -17,21 +16,24 @@ struct Step {
   Rows rows;
 };
 
-// Calls stage.take(the rows in the ring, their Step) for this core's share of a stage.
-template <typename Stage>
-__aicore__ inline void take_steps(Stage& stage, TileRing& ring, BlockWalk walk, int32_t step_rows) {
-  for (Block block{}; walk.next(block);) {
-    const GlobalTensor<float> slot = ring.take();
-    const Span own = own_half(block.rows);
-    for (int32_t row = own.begin; row < own.end; row += step_rows) {
-      // A pitch of whole fractals keeps the rows aligned after they are narrowed to 16 bits.
-      const Rows rows{lesser(step_rows, own.end - row), block.columns,
-                      round_up(block.columns, kFractal)};
-      stage.take(slot[row_start(row, kSlotColumns)],
-                 Step{block.expert, block.row + row, block.column, rows});
-    }
-    ring.release();
+// Calls taker.take(sums, their Step) for some rows of a block that lies in `slot`.
+template <typename Taker>
+__aicore__ inline void take_rows(Taker& taker, const GlobalTensor<float>& slot, const Block& block,
+                                 const Span& own) {
+  for (int32_t row = own.begin; row < own.end; row += taker.step_rows()) {
+    // A pitch of whole fractals keeps the rows aligned after they are narrowed to 16 bits.
+    const Rows rows{lesser(taker.step_rows(), own.end - row), block.columns,
+                    round_up(block.columns, kFractal)};
+    taker.take(slot[row_start(row, kSlotColumns)],
+               Step{block.expert, block.row + row, block.column, rows});
   }
+}
+
+// The same for this core's share of the Cube's next block.
+template <typename Taker>
+__aicore__ inline void take_block(Taker& taker, TileRing& ring, const Block& block) {
+  take_rows(taker, ring.take<float>(), block, own_half(block.rows));
+  ring.release();
 }
 
 // Turns the Cube's sums into a projection's values: all its scales, then its bias.
@@ -44,13 +46,13 @@ class Finisher {
                              Element matrix_type)
       : tiling_(tiling),
         quantized_(matrix_type == Element::kInt8),
-        row_scales_(global_tensor<float>(arguments.row_scales)),
+        row_scales_(global_tensor<float>(arguments.scales)),
         bias_(global_tensor<float>(arguments.bias)),
         scale_(global_tensor<float>(arguments.scale)) {}
 
   __aicore__ inline void load_vectors(const LocalTensor<float>& vectors, const Step& step) const {
     if (quantized_) {
-      load(vectors, row_scales_[step.expert * tiling_.row_scales_stride + step.column],
+      load(vectors, row_scales_[step.expert * tiling_.scales_stride + step.column],
            step.rows.columns);
     }
     if (tiling_.has_bias) {
@@ -59,10 +61,10 @@ class Finisher {
     }
   }
 
-  // stage.input_scale(row) is what a row of the other operand stands to be multiplied by.
-  template <typename Stage>
+  // taker.input_scale(row) is what a row of the other operand stands to be multiplied by.
+  template <typename Taker>
   __aicore__ inline void finish(const LocalTensor<float>& tile, const LocalTensor<float>& vectors,
-                                const Step& step, const Stage& stage) const {
+                                const Step& step, const Taker& taker) const {
     const Rows& rows = step.rows;
     if (quantized_) {
       Cast(tile, tile.ReinterpretCast<int32_t>(), RoundMode::CAST_RINT, rows.count * rows.pitch);
@@ -70,10 +72,10 @@ class Finisher {
       apply_columns<Apply::kMultiply>(tile, rows, vectors);
       PipeBarrier<PIPE_V>();
     }
-    if (tiling_.has_scale || stage.scales_input()) {
+    if (tiling_.has_scale || taker.scales_input()) {
       const float scale = tiling_.has_scale ? scale_.GetValue(step.expert) : 1.0f;
       for (int32_t i = 0; i < rows.count; ++i) {
-        Muls(tile[i * rows.pitch], tile[i * rows.pitch], scale * stage.input_scale(step.row + i),
+        Muls(tile[i * rows.pitch], tile[i * rows.pitch], scale * taker.input_scale(step.row + i),
              rows.columns);
       }
       PipeBarrier<PIPE_V>();
@@ -96,8 +98,7 @@ class Activator {
  public:
   __aicore__ inline Activator(const FfnArguments& arguments, const MoeExpertFfnTilingData& tiling,
                               TPipe& pipe)
-      : arguments_(arguments),
-        tiling_(tiling),
+      : tiling_(tiling),
         tile_floats_(tiling.step_rows * kMaxBlockColumns),
         gate_(arguments.gate, tiling.gate, tiling.matrix_type),
         up_(arguments.up, tiling.up, tiling.matrix_type),
@@ -113,9 +114,7 @@ class Activator {
     pipe.InitBuffer(spare_, 2 * tile_floats_ * kSizeOf<float>);
   }
 
-  __aicore__ inline void run(TileRing& ring) {
-    take_steps(*this, ring, BlockWalk(arguments_, tiling_, tiling_.width), tiling_.step_rows);
-  }
+  __aicore__ inline int32_t step_rows() const { return tiling_.step_rows; }
 
   __aicore__ inline void take(const GlobalTensor<float>& source, const Step& step) {
     const int32_t count = step.rows.count * step.rows.pitch;
@@ -142,18 +141,18 @@ class Activator {
     PipeBarrier<PIPE_V>();
   }
 
-  __aicore__ inline bool scales_input() const { return tiling_.weight_input || is_quantized(); }
+  __aicore__ inline bool scales_input() const {
+    return tiling_.weight_input || tiling_.scales_tokens;
+  }
 
   // The projections are linear, so weighting their float results equals weighting x.
   __aicore__ inline float input_scale(int32_t row) const {
     const int32_t slot = row_slots_.GetValue(row);
-    return (is_quantized() ? token_scales_.GetValue(slot / tiling_.top_k) : 1.0f) *
+    return (tiling_.scales_tokens ? token_scales_.GetValue(slot / tiling_.top_k) : 1.0f) *
            (tiling_.weight_input ? weights_.value(slot) : 1.0f);
   }
 
  private:
-  __aicore__ inline bool is_quantized() const { return tiling_.matrix_type == Element::kInt8; }
-
   // Returns the tiles of gate and up, and behind them the vectors of up and gate.
   __aicore__ inline LocalTensor<float> fetch(const GlobalTensor<float>& source, const Step& step) {
     const Rows& rows = step.rows;
@@ -181,7 +180,6 @@ class Activator {
     PipeBarrier<PIPE_V>();
   }
 
-  const FfnArguments& arguments_;
   const MoeExpertFfnTilingData& tiling_;
   int32_t tile_floats_;
   Finisher gate_;
@@ -199,8 +197,7 @@ class Scatterer {
  public:
   __aicore__ inline Scatterer(const FfnArguments& arguments, const MoeExpertFfnTilingData& tiling,
                               TPipe& pipe)
-      : arguments_(arguments),
-        tiling_(tiling),
+      : tiling_(tiling),
         tile_floats_(tiling.step_rows * kMaxBlockColumns),
         down_(arguments.down, tiling.down, tiling.matrix_type),
         expert_out_(arguments.expert_out, tiling.out_type),
@@ -211,9 +208,7 @@ class Scatterer {
     pipe.InitBuffer(tile_out_, kDoubleBuffer, tile_floats_ * kSizeOf<float>);
   }
 
-  __aicore__ inline void run(TileRing& ring) {
-    take_steps(*this, ring, BlockWalk(arguments_, tiling_, tiling_.hidden), tiling_.step_rows);
-  }
+  __aicore__ inline int32_t step_rows() const { return tiling_.step_rows; }
 
   __aicore__ inline void take(const GlobalTensor<float>& source, const Step& step) {
     const Rows& rows = step.rows;
@@ -244,7 +239,6 @@ class Scatterer {
   }
 
  private:
-  const FfnArguments& arguments_;
   const MoeExpertFfnTilingData& tiling_;
   int32_t tile_floats_;
   Finisher down_;

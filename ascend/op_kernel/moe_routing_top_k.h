@@ -4,6 +4,7 @@
 
 #include "moe_arrays.h"
 #include "moe_cube.h"
+#include "moe_ring.h"
 #include "moe_routing_groups.h"
 
 namespace moe_ascend {
@@ -79,7 +80,7 @@ class ExpertChooser {
     const int32_t stride = block_count() * tiling_.tile_rows;
     for (int32_t first = group_index() * tiling_.tile_rows; first < tiling_.tokens;
          first += stride) {
-      const GlobalTensor<float> logits = ring.take();
+      const GlobalTensor<float> logits = ring.take<float>();
       const Span own = own_half(lesser(tiling_.tile_rows, tiling_.tokens - first));
       for (int32_t row = own.begin; row < own.end; row += tiling_.step_rows) {
         const int32_t rows = lesser(tiling_.step_rows, own.end - row);
@@ -259,7 +260,7 @@ __aicore__ inline void run_routing(const RoutingArguments& arguments,
                                    const MoeRoutingTilingData& tiling) {
   keep_infinities();
   TPipe pipe;
-  TileRing ring(arguments.workspace, tiling.tile_rows * tiling.pitch);
+  TileRing ring(arguments.workspace, tiling.tile_rows * tiling.pitch * kSizeOf<float>);
   if ASCEND_IS_AIC {
     compute_logits<T>(arguments, tiling, ring, pipe);
   }

@@ -10,6 +10,8 @@ namespace moe_ascend {
 
 // Result tiles that a Cube core may be ahead of its two vector cores.
 constexpr int32_t kRingSlots = 4;
+// Panels of expanded weights: the vector cores fill one while their Cube core multiplies the other.
+constexpr int32_t kPanelSlots = 2;
 
 // Sorted records that routing keeps from every run, and so the largest top_k.
 constexpr int32_t kMaxTopK = 32;
@@ -21,13 +23,24 @@ constexpr int32_t kMinBlockColumns = 64;
 // A row of the FFN's ring holds a block of gate and one of up.
 constexpr int32_t kSlotColumns = 2 * kMaxBlockColumns;
 
-// Strides count elements.
+// The inputs in a tile of quantised weights, which make 512 bytes of 4-bit codes, and the most
+// groups among them.
+constexpr int32_t kExpandColumns = 1024;
+constexpr int32_t kTileGroups = 32;
+
+// Strides count elements, which for quantised weights are bytes.
 struct ProjectionTiling {
   int64_t start;
   int64_t expert_stride;
-  int64_t row_scales_stride;
+  int64_t scales_stride;
   int64_t bias_stride;
+  uint64_t inputs_at;  // in the workspace: T [rows, inputs], in the order of the matrix's columns
   int32_t pitch;
+  int32_t block_columns;  // the most
+  int32_t group_size;     // this and the next three are for quantised weights
+  int32_t bits;
+  bool has_zero_points;
+  bool has_order;
   Order order;
   bool has_bias;
   bool has_scale;
@@ -66,16 +79,21 @@ struct alignas(8) MoeExpertFfnTilingData {
   moe_ascend::ProjectionTiling up;
   moe_ascend::ProjectionTiling down;
   // Byte offsets into the workspace, which starts with the rings. A "row" is a place in the order
-  // sorted by expert; a "slot" is a place in expert_ids. T is the type of the matrices.
+  // sorted by expert; a "slot" is a place in expert_ids. T is the Cube's type.
   uint64_t counts_at;        // int32 [group_cores, count_pitch]: slots by core and expert
   uint64_t offsets_at;       // int32 [count_pitch]: each expert's first row
   uint64_t row_slots_at;     // int32 [rows]
-  uint64_t tokens_at;        // T [tokens, hidden], for int8
-  uint64_t token_scales_at;  // float [tokens], for int8
+  uint64_t tokens_at;        // T [tokens, hidden], with scales_tokens
+  uint64_t token_scales_at;  // float [tokens], with scales_tokens
   uint64_t sorted_x_at;      // T [rows, hidden]
   uint64_t unscaled_at;      // float [rows, width], for float16 and int8
   uint64_t row_scales_at;    // float [rows], for float16 and int8
   uint64_t activations_at;   // T [rows, width]
+  uint64_t panels_at;        // T [Cube cores, kPanelSlots, block columns, inputs]
+  int32_t panel_bytes;
+  int32_t expand_rows;  // in a tile of quantised weights
+  int32_t vector_rows;  // that a vector core multiplies at once, or 0 if the Cube multiplies
+  int32_t most_bits;
   int32_t slots;
   int32_t top_k;
   int32_t hidden;
@@ -97,6 +115,7 @@ struct alignas(8) MoeExpertFfnTilingData {
   moe_ascend::Element weights_type;
   moe_ascend::Element out_type;
   bool gated;
+  bool scales_tokens;  // into the range of T
   bool weight_input;
   bool task_per_expert;  // the baseline schedule, which only the emulator sets, to measure against
 };

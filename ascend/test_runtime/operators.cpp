@@ -140,6 +140,21 @@ OPERATOR(MoemeshFfn,
          up_row_scales, up_bias, up_scale, down_row_scales, down_bias, down_scale, experts, width,
          strides, activation, alpha, clamp, up_offset, out_dtype, out)
 
+OPERATOR(MoemeshQuantFfn,
+         (Tensor x, Tensor ids, Tensor up, Tensor down, Tensor gate, Tensor input_weights,
+          Tensor gate_group_scales, Tensor gate_bias, Tensor gate_scale, Tensor up_group_scales,
+          Tensor up_bias, Tensor up_scale, Tensor down_group_scales, Tensor down_bias,
+          Tensor down_scale, Tensor gate_zero_points, Tensor gate_order, Tensor up_zero_points,
+          Tensor up_order, Tensor down_zero_points, Tensor down_order, int64_t experts,
+          int64_t width, const aclIntArray* strides, int64_t activation, double alpha, double clamp,
+          double up_offset, int64_t out_dtype, const aclIntArray* bits,
+          const aclIntArray* group_sizes, int64_t cores, Tensor out),
+         x, ids, up, down, gate, input_weights, gate_group_scales, gate_bias, gate_scale,
+         up_group_scales, up_bias, up_scale, down_group_scales, down_bias, down_scale,
+         gate_zero_points, gate_order, up_zero_points, up_order, down_zero_points, down_order,
+         experts, width, strides, activation, alpha, clamp, up_offset, out_dtype, bits, group_sizes,
+         cores, out)
+
 OPERATOR(MoemeshCombine,
          (Tensor terms, Tensor ids, Tensor weights, Tensor addend, int64_t out_dtype, Tensor y),
          terms, ids, weights, addend, out_dtype, y)

@@ -18,9 +18,10 @@ void expect_one_percent_to_fail(const std::string& what, const std::vector<doubl
 }  // namespace
 
 TEST(a_planted_error_of_one_percent_fails_in_each_operator) {
-  for (const Type type : kMatrixTypes) {
+  for (const char* format : {"f16", "bf16", "int8", "q4_0"}) {
     for (const char* style : {"plain", "deepseek", "gpt-oss"}) {
-      const Problem problem = problem_like(style, parse_dimensions("small"), type);
+      Problem problem = make_problem(parse_dimensions("small"), format);
+      apply_style(problem, style);
       SimDevice device(soc_with(2));
       DeviceLayer layer(device, problem);
       layer.run_all();

@@ -16,7 +16,8 @@ void plan_routing_of(const Shape& x, const Shape& w_gate, int64_t top_k) {
 
 Experts experts_by_row(int64_t count, int64_t width, int64_t hidden) {
   const Matrices up{count, width, hidden, width * hidden, hidden, 1};
-  return {up, up, {count, hidden, width, width * hidden, width, 1}, true, Element::kFloat16};
+  return {up,     up, {count, hidden, width, width * hidden, width, 1}, true, Element::kFloat16,
+          nullptr};
 }
 
 }  // namespace
@@ -65,7 +66,7 @@ TEST(definitions_refuse_arrays_that_do_not_fit) {
       [](FfnCall<>& c) { c.gate.strides[kExpertStride] = 65; },
       [&](FfnCall<>& c) { c.up.bias = array(Type::kFloat32, {31}); },
       [&](FfnCall<>& c) { c.up.scale = array(Type::kFloat32, {3}); },
-      [&](FfnCall<>& c) { c.up.row_scales = array(Type::kFloat32, {32}); },
+      [&](FfnCall<>& c) { c.up.scales = array(Type::kFloat32, {32}); },
       [&](FfnCall<>& c) {
         c.input_weights = array(Type::kFloat32, {1, 1});
       },

@@ -1,8 +1,11 @@
 // Ways to edit a problem and to check its run, shared by the tests of the operators.
 #pragma once
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <cmath>
+#include <cstdio>
 
 #include "emulator/sim_device.h"
 #include "host/reference.h"
@@ -58,12 +61,32 @@ inline void add_expert_scales(Problem& problem) {
 }
 
 inline std::string text_of(const Problem& p) {
-  std::string text = name_of(p.matrix_type);
+  std::string text = p.format;
   for (const int64_t n :
        {p.size.tokens, p.size.hidden, p.size.width, p.size.experts, p.size.top_k}) {
     text += " " + std::to_string(n);
   }
-  return text + ", holding " + std::to_string(static_cast<int>(p.holding));
+  return text + ", holding " + std::to_string(static_cast<int>(p.holding)) + ", cores " +
+         std::to_string(static_cast<int>(p.cores));
+}
+
+// An operator's definition can give its reason only on stderr.
+inline void expect_refusal(const std::string& words, const std::function<void()>& call) {
+  const std::unique_ptr<FILE, int (*)(FILE*)> file(std::tmpfile(), std::fclose);
+  const int original = dup(STDERR_FILENO);
+  std::string message;
+  {
+    const std::shared_ptr<void> restore(nullptr, [original](void* /*none*/) {
+      dup2(original, STDERR_FILENO);
+      close(original);
+    });
+    dup2(fileno(file.get()), STDERR_FILENO);
+    message = rejection_of(call);
+  }
+  std::rewind(file.get());
+  for (int letter = 0; (letter = std::fgetc(file.get())) != EOF;)
+    message += static_cast<char>(letter);
+  expect(message.find(words) != std::string::npos, "'" + message + "' lacks '" + words + "'");
 }
 
 inline void expect_close(const std::string& what, const std::vector<double>& result,

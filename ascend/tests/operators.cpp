@@ -117,6 +117,17 @@ TEST(the_holding_changes_no_bit) {
   }
 }
 
+// The blocks are 96 columns wide, where 80 would be best without the strips.
+TEST(int8_in_fractals_changes_no_bit) {
+  Problem problem = make_problem({19, 320, 160, 1, 1}, "int8-nz");
+  const std::vector<double> y = run_layer(soc_with(4), problem);
+  problem.in_fractals = false;
+  CHECK(run_layer(soc_with(4), problem) == y);
+  expect_refusal("up in FRACTAL_NZ must be int8, with sides that are multiples of 32", [] {
+    run_layer(soc_with(1), make_problem({1, 64, 48, 1, 1}, "int8-nz"));
+  });
+}
+
 TEST(every_option_of_the_ffn) {
   for (const Type type : kMatrixTypes) {
     for (const auto activation : kActivations) {

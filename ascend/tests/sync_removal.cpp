@@ -104,6 +104,9 @@ std::vector<Probe> make_probes() {
   std::vector<Probe> probes;
   add_routing_probes(probes);
   add_ffn_probes(probes);
+  for (const char* format : {"act-order-vector", "act-order-cube", "q8_0-vector", "q8_0-cube"}) {
+    probes.push_back({make_problem({2, 96, 96, 3, 2}, format), &DeviceLayer::expert_ffn});
+  }
   probes.push_back({make_problem({9, 8, 8, 4, 2}, Type::kFloat16), &DeviceLayer::combine});
   for (const auto op : {&DeviceLayer::expert_ffn, &DeviceLayer::combine}) {
     probes.push_back(

@@ -13,7 +13,7 @@ from pathlib import Path
 
 ASCEND = Path(__file__).resolve().parent.parent
 PROGRAMS = Path(os.environ["ASCEND_TEST_PROGRAMS"]).resolve()
-SHAPE = "3,32,16,4,2"
+SHAPE = "3,32,32,4,2"
 OPERATORS = {
     name
     for path in ASCEND.glob("op_host/*.cpp")
@@ -175,17 +175,19 @@ class ReportTest(unittest.TestCase):
     def test_a_failure_on_the_card_hides_no_other_operator(self):
         self.keep_one_case_of_each()
         failures = "MoemeshRoute=hang MoemeshCombine=crash MoeExpertFfn=error GroupedMatmulV4=hang"
-        status = self.report("--shapes", f"{SHAPE} 1,16,16,2,1", ACL_TEST_FAILURES=failures)
+        status = self.report("--shapes", f"{SHAPE} 1,32,32,2,1", ACL_TEST_FAILURES=failures)
         self.assertEqual(status, 1)
         self.assertEqual(
             self.verdicts("FAILED"),
             {
                 f"check MoemeshRoute f16 plain {SHAPE}: no end after 300 s",
                 f"check MoemeshCombine f16 plain {SHAPE}: killed by SIGSEGV",
-                "check MoemeshCombine f16 plain 1,16,16,2,1: killed by SIGSEGV",
+                "check MoemeshCombine f16 plain 1,32,32,2,1: killed by SIGSEGV",
                 f"check MoeExpertFfn f16 plain {SHAPE}: status 1",
-                "check MoeExpertFfn f16 plain 1,16,16,2,1: status 1",
+                "check MoeExpertFfn f16 plain 1,32,32,2,1: status 1",
                 f"check layer f16 plain {SHAPE}: no end after 300 s",
+                f"check layer int8-nz plain {SHAPE}: no end after 300 s",
+                f"check layer q4_0 plain {SHAPE}: no end after 300 s",
                 f"check aclnnGroupedMatmulV4 f16 {SHAPE}: no end after 300 s",
                 f"check aclnnGroupedMatmulV4 bf16 {SHAPE}: no end after 300 s",
                 f"check aclnnGroupedMatmulV4 int8 {SHAPE}: no end after 300 s",
@@ -194,7 +196,7 @@ class ReportTest(unittest.TestCase):
         broken = {"MoemeshRoute", "MoemeshCombine", "MoeExpertFfn"}
         self.assertEqual(self.timed(), OPERATORS - broken)
         self.assertIn(
-            "check MoemeshRoute f16 plain 1,16,16,2,1: an earlier shape hung",
+            "check MoemeshRoute f16 plain 1,32,32,2,1: an earlier shape hung",
             self.verdicts("not run"),
         )
         self.assertIn("an injected error", self.text)

@@ -1,25 +1,29 @@
-// Ascend C's MatmulImpl, for row-major operands in GM, and float or int32 results.
+// Ascend C's MatmulImpl, for operands in GM, and float or int32 results.
 #pragma once
 
 #include "kernel_operator.h"
 
-enum class CubeFormat : uint8_t { ND };
+enum class CubeFormat : uint8_t { ND, NZ };
 
 struct MatmulConfig {};
 inline constexpr MatmulConfig CFG_MDL{};
 
 namespace AscendC {
 
-template <TPosition position, CubeFormat format, typename Element, bool transposable = false>
+template <TPosition position, CubeFormat layout, typename Element, bool transposable = false>
 struct MatmulType {
   static_assert(position == TPosition::GM, "a Cube core cannot reach UB");
   using T = Element;
+  static constexpr CubeFormat format = layout;
   static constexpr bool isTrans = transposable;
 };
 
 template <typename A, typename B, typename C, typename Bias, const MatmulConfig& config>
 class MatmulImpl {
   static_assert(std::is_same_v<typename A::T, typename B::T> && !A::isTrans);
+  static_assert(A::format == CubeFormat::ND && C::format == CubeFormat::ND);
+  static_assert(B::format == CubeFormat::ND ||
+                (std::is_same_v<typename B::T, int8_t> && !B::isTrans));
   using Sum = std::conditional_t<std::is_same_v<typename A::T, int8_t>, int32_t, float>;
   static_assert(std::is_same_v<typename C::T, Sum> && std::is_same_v<typename Bias::T, Sum>);
 
@@ -61,7 +65,8 @@ class MatmulImpl {
   void End(ASCEND_SIM_SITE) { ascend_sim::end_matmul(state_, site); }
 
  private:
-  ascend_sim::Matmul state_{ascend_sim::kTypeOf<typename A::T>, B::isTrans};
+  ascend_sim::Matmul state_{ascend_sim::kTypeOf<typename A::T>, B::isTrans,
+                            B::format == CubeFormat::NZ};
 };
 
 }  // namespace AscendC

@@ -16,6 +16,7 @@ enum DataType {
   DT_FLOAT16 = 1,
   DT_INT8 = 2,
   DT_INT32 = 3,
+  DT_UINT8 = 4,
   DT_INT64 = 9,
   DT_BF16 = 27
 };
@@ -163,7 +164,7 @@ struct OpAttrDef {
   void Int(int64_t /*otherwise*/ = 0) { kind = Kind::kInt; }
   void Bool(bool /*otherwise*/) { kind = Kind::kBool; }
   void Float(float /*otherwise*/) { kind = Kind::kFloat; }
-  void ListInt() { kind = Kind::kListInt; }
+  void ListInt(const std::vector<int64_t>& /*otherwise*/ = {}) { kind = Kind::kListInt; }
 
   const char* name;
   Kind kind;

@@ -29,6 +29,8 @@
 
 // Neither type has scalar arithmetic on the device.
 struct half {
+  half() = default;
+  explicit half(float value) : bits(static_cast<uint16_t>(moe_ascend::encode_float16(value))) {}
   uint16_t bits;
   explicit operator float() const { return moe_ascend::decode_float16(bits); }
 };
@@ -36,6 +38,9 @@ struct half {
 struct bfloat16_t {
   uint16_t bits;
 };
+
+// Only as the source of a Cast: two in a byte, the low one first.
+struct int4b_t {};
 
 using pipe_t = ascend_sim::Pipe;
 constexpr pipe_t PIPE_S = pipe_t::kScalar;
@@ -59,6 +64,8 @@ constexpr Type type_of(const bfloat16_t* /*tag*/) { return Type::kBfloat16; }
 constexpr Type type_of(const float* /*tag*/) { return Type::kFloat32; }
 constexpr Type type_of(const int32_t* /*tag*/) { return Type::kInt32; }
 constexpr Type type_of(const uint32_t* /*tag*/) { return Type::kUint32; }
+constexpr Type type_of(const int16_t* /*tag*/) { return Type::kInt16; }
+constexpr Type type_of(const int4b_t* /*tag*/) { return Type::kUint8; }
 constexpr Type type_of(const int8_t* /*tag*/) { return Type::kInt8; }
 constexpr Type type_of(const uint8_t* /*tag*/) { return Type::kUint8; }
 

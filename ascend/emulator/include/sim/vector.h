@@ -7,7 +7,7 @@ namespace ascend_sim {
 
 template <typename T>
 uint32_t raw_bits(const T& scalar) {
-  if constexpr (sizeof(T) == 2) {
+  if constexpr (std::is_class_v<T>) {
     return scalar.bits;
   } else if constexpr (std::is_same_v<T, float>) {
     return moe_ascend::bits_of(scalar);
@@ -89,6 +89,8 @@ ASCEND_SIM_BINARY(Mul, kMul)
 ASCEND_SIM_BINARY(Div, kDiv)
 ASCEND_SIM_BINARY(Max, kMax)
 ASCEND_SIM_BINARY(Min, kMin)
+ASCEND_SIM_BINARY(And, kAnd)
+ASCEND_SIM_BINARY(Or, kOr)
 ASCEND_SIM_WITH_SCALAR(Adds, kAdd)
 ASCEND_SIM_WITH_SCALAR(Muls, kMul)
 ASCEND_SIM_WITH_SCALAR(Maxs, kMax)
@@ -106,6 +108,14 @@ void Axpy(const LocalTensor<T>& dst, const LocalTensor<T>& src, const T& scalar,
   ascend_sim::axpy(dst.at(), src.at(), ascend_sim::raw_bits(scalar), count, site);
 }
 
+inline void MulAddDst(const LocalTensor<float>& dst, const LocalTensor<half>& a,
+                      const LocalTensor<half>& b, uint64_t mask, uint8_t repeats,
+                      const BinaryRepeatParams& p, ASCEND_SIM_SITE) {
+  ascend_sim::multiply_add({dst.at(), p.block[0], p.repeat[0]}, {a.at(), p.block[1], p.repeat[1]},
+                           {b.at(), p.block[2], p.repeat[2]},
+                           {false, static_cast<int64_t>(mask), repeats}, site);
+}
+
 template <typename T>
 void Duplicate(const LocalTensor<T>& dst, const T& scalar, int32_t count, ASCEND_SIM_SITE) {
   ascend_sim::duplicate(dst.at(), ascend_sim::raw_bits(scalar), count, site);
@@ -120,6 +130,11 @@ template <typename To, typename From>
 void Cast(const LocalTensor<To>& dst, const LocalTensor<From>& src, RoundMode mode, uint32_t count,
           ASCEND_SIM_SITE) {
   ascend_sim::cast(dst.at(), src.at(), mode == RoundMode::CAST_RINT, count, site);
+}
+
+inline void Cast(const LocalTensor<half>& dst, const LocalTensor<int4b_t>& src, RoundMode mode,
+                 uint32_t count, ASCEND_SIM_SITE) {
+  ascend_sim::cast_nibbles(dst.at(), src.at(), mode == RoundMode::CAST_RINT, count, site);
 }
 
 template <typename T>
@@ -140,6 +155,15 @@ void WholeReduceSum(const LocalTensor<T>& dst, const LocalTensor<T>& src, int32_
                     int32_t repeat_stride, ASCEND_SIM_SITE) {
   ascend_sim::reduce_repeats(
       ascend_sim::Op::kAdd, dst.at(), dst_stride,
+      {src.at(), static_cast<uint32_t>(block_stride), static_cast<uint32_t>(repeat_stride)},
+      {false, mask, repeats}, site);
+}
+
+inline void BlockReduceSum(const LocalTensor<float>& dst, const LocalTensor<float>& src,
+                           int32_t repeats, int32_t mask, int32_t dst_stride, int32_t block_stride,
+                           int32_t repeat_stride, ASCEND_SIM_SITE) {
+  ascend_sim::add_up_blocks(
+      dst.at(), dst_stride,
       {src.at(), static_cast<uint32_t>(block_stride), static_cast<uint32_t>(repeat_stride)},
       {false, mask, repeats}, site);
 }
