@@ -84,6 +84,112 @@ def test_experts_as_engines_hold_them(holder, int8):
     assert_close(out, expected, 2e-2 if int8 else 4e-3)
 
 
+def in_fractals(matrices):
+    """What vllm-ascend makes of its [E, in, out]."""
+    if matrices.device.type != "cpu":
+        import torch_npu
+
+        torch.npu.config.allow_internal_format = True
+        return torch_npu.npu_format_cast(matrices, 29)
+    strip = 32 // matrices.element_size()
+    stored = matrices.unflatten(2, (-1, strip)).unflatten(1, (-1, 16)).permute(0, 3, 1, 2, 4)
+    stored = stored.contiguous()
+    torch.ops.npu_stand_in.mark_as_fractals(stored)
+    return stored.view(matrices.shape)
+
+
+def test_the_int8_experts_of_vllm_ascend_in_the_format_nz():
+    x, ids = torch.randn(T, 64).bfloat16(), torch.randint(E - 1, (T, K))
+    w13 = torch.randint(-127, 128, (E, 64, 2 * 96), dtype=torch.int8)
+    w2 = torch.randint(-127, 128, (E, 96, 64), dtype=torch.int8)
+    sizes = {"gate": 96, "up": 96, "down": 64}
+    scales = {f"{name}_row_scales": (1 + torch.rand(E - 1, n)) / 800 for name, n in sizes.items()}
+
+    def experts(first, down):
+        return ops.moe_expert_ffn(x, ids, *first.mT[1:].chunk(2, 1), down.mT[1:], **scales)
+
+    assert torch.equal(experts(in_fractals(w13), in_fractals(w2)), experts(w13, w2))
+    for first in (
+        in_fractals(w13.mT.contiguous()).mT,
+        in_fractals(w13.repeat(1, 1, 2))[..., 16:208],
+        in_fractals(w13.repeat(1, 2, 1))[:, 64:],
+        in_fractals(w13.bfloat16()),
+    ):
+        with pytest.raises(ValueError, match="up in FRACTAL_NZ must be the transpose of int8"):
+            experts(first, w2)
+
+
+def quantised(rows, columns, kind, group):
+    """Codes, their other arguments, and the values that they mean."""
+    shape = E, rows, columns // group
+    parts = {"group_scales": ((1 + torch.rand(shape)) / (900 if kind == "q8_0" else 60)).half()}
+    groups = (torch.arange(columns) // group).repeat(E, 1)
+    if kind == "act-order":
+        groups = groups.gather(1, torch.rand(E, columns).argsort(1))
+        parts["order"] = groups.argsort(1)
+    each = groups[:, None].expand(E, rows, columns)
+    scales = parts["group_scales"].float().gather(2, each)
+    if kind == "q8_0":
+        codes = torch.randint(-128, 128, each.shape, dtype=torch.int8)
+        return codes, parts, codes * scales
+    codes, zeros = torch.randint(16, each.shape), torch.randint(16, shape)
+    values = (codes - (8 if kind == "q4_0" else zeros.gather(2, each))) * scales
+    if kind != "q4_0":
+        parts["zero_points"] = zeros.to(torch.int8)
+    if kind == "act-order":
+        codes = codes.gather(2, parts["order"][:, None].expand_as(codes))
+    return (codes[..., ::2] + 16 * codes[..., 1::2]).to(torch.uint8), parts, values
+
+
+def quantised_experts(kind, group=32):
+    """Gate and up are the halves of one tensor."""
+    first, parts, first_values = quantised(2 * 64, 128, kind, group)
+    down, down_parts, down_values = quantised(128, 64, kind, group)
+    options = {f"down_{name}": part for name, part in down_parts.items()} | {"group_size": group}
+    for name, part in parts.items():
+        halves = (part, part) if name == "order" else part.chunk(2, 1)
+        options[f"gate_{name}"], options[f"up_{name}"] = halves
+    return (*first.chunk(2, 1), down), options, (*first_values.chunk(2, 1), down_values)
+
+
+@pytest.mark.parametrize("cores", ["cube", "vector"])
+@pytest.mark.parametrize(
+    ("kind", "group"), [("q4_0", 32), ("q8_0", 32), ("awq", 64), ("act-order", 32)]
+)
+def test_experts_with_a_scale_for_each_group(kind, group, cores):
+    x, ids = torch.randn(T, 128).bfloat16(), torch.randint(-1, E, (T, K))
+    codes, options, values = quantised_experts(kind, group)
+    bias = {"up_bias": normal(E, 64)}
+    out = ops.moe_expert_ffn(x, ids, *codes, **options, **bias, cores=cores, dtype=torch.float32)
+    assert_close(out, expected_of(reference.expert_ffn, x, ids, *values, **bias), 1e-3)
+
+
+@pytest.mark.parametrize("place", [-(2**31), -1, 64, 2**31 - 1])
+def test_an_order_that_leaves_the_row_gives_nan(place):
+    codes, options, _ = quantised_experts("act-order")
+    options["down_order"][1, 5] = place
+    out = ops.moe_expert_ffn(normal(1, 128), torch.tensor([[0, 1]]), *codes, **options)
+    assert out[0, 0].isfinite().all()
+    assert out[0, 1].isnan().all()
+
+
+def test_wrong_groups_are_named():
+    x, ids = normal(T, 128), torch.zeros(T, K, dtype=torch.int32)
+    codes, right, _ = quantised_experts("awq")
+    scales, zero_points = right["up_group_scales"], right["up_zero_points"]
+    for words, wrong in [
+        ("group_size must be 32, 64 or 128; got 16", {"group_size": 16}),
+        (r"up_group_scales must be \[8, 64, 2\]", {"group_size": 64}),
+        ("up_group_scales must be Half", {"up_group_scales": scales.bfloat16()}),
+        ("contiguous for each expert", {"up_group_scales": scales.mT.contiguous().mT}),
+        ("must have the strides of its group scales", {"up_zero_points": zero_points.clone()}),
+        ("down must have group scales", {"down_group_scales": None}),
+        ("need up_group_scales", {"up_group_scales": None}),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            ops.moe_expert_ffn(x, ids, *codes, **(right | wrong))
+
+
 def test_a_layer_compiles_with_any_number_of_tokens():
     weights = normal(E, H), *held_as("vllm-ascend", normal(E, 2 * I, H), normal(E, H, I))
     compiled = torch.compile(layer, backend="aot_eager", fullgraph=True, dynamic=True)

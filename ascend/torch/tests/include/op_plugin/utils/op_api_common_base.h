@@ -4,16 +4,19 @@
 #include <ATen/core/Tensor.h>
 
 #include "emulator/framework.h"
+#include "torch_npu/csrc/core/npu/NPUFormat.h"
 
 namespace npu_stand_in {
 
 inline ascend_sim::Argument argument_of(const at::Tensor& tensor) {
   using moe_ascend::Type;
   if (!tensor.defined()) return moe_ascend::Array();
-  TORCH_CHECK(tensor.is_contiguous(), "the operators take dense tensors");
+  TORCH_CHECK(tensor.is_contiguous() && at_npu::native::get_npu_format(tensor) == ACL_FORMAT_ND,
+              "the operators take dense tensors in the format ND");
   const std::map<at::ScalarType, Type> types = {
       {at::kHalf, Type::kFloat16}, {at::kBFloat16, Type::kBfloat16}, {at::kFloat, Type::kFloat32},
-      {at::kChar, Type::kInt8},    {at::kInt, Type::kInt32},         {at::kLong, Type::kInt64}};
+      {at::kByte, Type::kUint8},   {at::kChar, Type::kInt8},         {at::kInt, Type::kInt32},
+      {at::kLong, Type::kInt64}};
   return moe_ascend::Array{tensor.data_ptr(), types.at(tensor.scalar_type()), tensor.sizes().vec()};
 }
 
