@@ -18,6 +18,12 @@ double rounding_error(DType dtype) {
   return dtype == DType::Float32 ? 2e-5 : dtype == DType::Float16 ? 1e-3 : 8e-3;
 }
 
+// A layer on a device has float16 scales for groups, whose weights it rounds to float16, and
+// float32 scales for W8A8.
+bool is_expanded(const Tensor& weight) {
+  return weight.device() != Device{} && weight.storage().scale_dtype == DType::Float16;
+}
+
 }  // namespace
 
 double promised_error(const LayerSpec& spec, DType x_dtype) {
@@ -25,14 +31,15 @@ double promised_error(const LayerSpec& spec, DType x_dtype) {
        {spec.experts.gate, spec.experts.up, spec.experts.down, spec.shared.gate, spec.shared.up,
         spec.shared.down, spec.latent_in, spec.latent_out}) {
     const bool is_fp8 = weight.dtype() == DType::FP8_E4M3 || weight.dtype() == DType::F8_E4M3;
-    const bool meets_int8 = !is_float_format(weight.dtype()) && !is_fp8;
+    const bool meets_int8 = !is_float_format(weight.dtype()) && !is_fp8 && !is_expanded(weight);
     // Rounding to int8 costs 1 to 2% on Gaussian input, and twice that with outlying channels.
     if (meets_int8 && !exact_activations()) return 5e-2;
   }
   // A device computes in the dtype of its weights, whatever that of x.
   const Tensor& up = spec.experts.up;
-  return std::max(rounding_error(x_dtype),
-                  up.device() == Device{} ? 0 : rounding_error(up.dtype()));
+  return std::max(
+      rounding_error(x_dtype),
+      up.device() == Device{} ? 0 : rounding_error(is_expanded(up) ? DType::Float16 : up.dtype()));
 }
 
 Check check_result(const LayerSpec& spec, const Tensor& x, const Tensor& ids, const Tensor& y,

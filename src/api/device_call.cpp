@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "core/check.h"
-#include "core/formats.h"
+#include "core/device_weights.h"
 #include "core/memory.h"
 #include "core/tracing.h"
 #include "core/views.h"
@@ -16,8 +16,9 @@ std::string obstacle(const OpType& op, const KernelKey& key, std::span<const Ten
                      Arguments arguments) {
   if (!op.has_kernel(key)) return "no kernel for " + describe(key);
   if (key.layout == Layout::Packed) return "packed weights stay on the CPU";
-  if (std::ranges::any_of(inputs, stays_on_cpu, &Tensor::dtype)) {
-    return "weights with separate scales stay on the CPU";
+  for (const Tensor& input : inputs) {
+    if (can_leave_cpu(input.dtype())) continue;
+    return fmt::format("{} weights stay on the CPU", dtype_name(input.dtype()));
   }
   return op.decline(key, arguments);
 }

@@ -4,12 +4,14 @@
 #include <algorithm>
 #include <cmath>
 
+#include "ascend/group_weights.h"
 #include "ascend/operands.h"
 #include "ascend/support.h"
 #include "ascend/weight_layout.h"
 #include "core/formats.h"
 #include "core/memory.h"
 #include "core/registry.h"
+#include "moemesh/runtime.h"
 
 namespace moemesh::ascend {
 namespace {
@@ -47,9 +49,10 @@ class FfnLaunches {
                                         : dense(queue, x, x.dtype())),
         ids_(dense(queue, ids, ids.dtype())) {
     const auto [gate, up, down] = readable_in_place(queue, experts);
-    call_.gate = projection(queue, gate, options.gate_bias, options.gate_scale);
-    call_.up = projection(queue, up, options.up_bias, options.up_scale);
-    call_.down = projection(queue, down, options.down_bias, options.down_scale);
+    const auto arrays_of = have_groups(experts) ? projection_in_groups : projection;
+    call_.gate = arrays_of(queue, gate, options.gate_bias, options.gate_scale);
+    call_.up = arrays_of(queue, up, options.up_bias, options.up_scale);
+    call_.down = arrays_of(queue, down, options.down_bias, options.down_scale);
     call_.experts = up.size(0);
     call_.width = up.size(1);
     call_.options = {same_choice<moe_ascend::Activation>(options.activation), options.alpha,
@@ -80,7 +83,11 @@ class FfnLaunches {
     call_.expert_ids = ids();
     call_.input_weights = input_weights;
     call_.expert_out = expert_out;
-    queue_.launch(call_);
+    if (call_.up.bits == 0) return queue_.launch(call_);
+    // The two kinds of core add in different orders.
+    using moe_ascend::Cores;
+    queue_.launch(
+        moe_ascend::QuantFfnCall<>{call_, batch_invariant() ? Cores::kCube : Cores::kByTokens});
   }
 
  private:

@@ -88,6 +88,14 @@ bool overflows(const Tensor& tensor, DType dtype) {
   });
 }
 
+void require_finite_float16(const Tensor& rounded) {
+  const auto* values = rounded.data<uint16_t>();
+  const auto is_infinite = [](uint16_t half) { return (half & 0x7fff) == 0x7c00; };
+  if (std::any_of(values, values + rounded.numel(), is_infinite)) {
+    fail("an expert weight does not fit float16; save the model in bfloat16");
+  }
+}
+
 Tensor dense_tokens(Queue& queue, const Tensor& x, DType dtype) {
   if (overflows(x, dtype)) {
     fail("x must fit float16, the dtype of the weights on {}; use bfloat16 weights",

@@ -24,6 +24,9 @@ void convert(Queue& queue, const Tensor& target, const Tensor& source, const Ten
 /// such as the outline of a shard, passes, and so does any in a queued call.
 bool overflows(const Tensor& tensor, DType dtype);
 
+/// Throws if rounding expert weights to these dense float16 values has overflowed.
+void require_finite_float16(const Tensor& rounded);
+
 /// dense(), for the tokens. Throws if they overflow.
 Tensor dense_tokens(Queue& queue, const Tensor& x, DType dtype);
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "ascend/group_weights.h"
 #include "ascend/operands.h"
 #include "ascend/weight_layout.h"
 #include "core/check.h"
@@ -54,6 +55,17 @@ std::string int8_obstacle(const Tensor& gate, const Tensor& up, const Tensor& do
   return exact_activations() ? "exact activations forbid rounding x to int8" : "";
 }
 
+std::string groups_obstacle(const Tensor& x, std::initializer_list<const Tensor*> stacks) {
+  for (const Tensor* stack : stacks) {
+    // Only moving them tells whether their groups are of one size.
+    if (stack->dtype() == DType::INT4_REORDERED && stack->device() == Device{}) {
+      return "int4_reordered weights must be on the device already";
+    }
+  }
+  const bool is_exact = x.dtype() == DType::Float16 || !exact_activations();
+  return is_exact ? "" : "exact activations forbid rounding x to float16";
+}
+
 }  // namespace
 
 std::string decline_routing(const Tensor& x, const Tensor& router, int64_t top_k,
@@ -68,15 +80,18 @@ std::string decline_routing(const Tensor& x, const Tensor& router, int64_t top_k
 
 std::string decline_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, const Tensor& up,
                         const Tensor& down, const ExpertOptions& options) {
+  const bool in_groups = have_groups({gate, up, down});
+  const bool is_mixed =
+      (gate.defined() && gate.dtype() != up.dtype()) || down.dtype() != up.dtype();
   std::string reason =
-      first_obstacle({{"weights of mixed dtypes", (gate.defined() && gate.dtype() != up.dtype()) ||
-                                                      down.dtype() != up.dtype()},
+      first_obstacle({{"weights of mixed dtypes", is_mixed && !in_groups},
                       {"down_bias with I = 0", up.size(1) == 0 && options.down_bias.defined()}},
                      {{"E", up.size(0), moe_ascend::kMaxFfnExperts},
                       {"I", up.size(1), moe_ascend::kMaxRowLength},
                       {"H", up.size(2), moe_ascend::kMaxRowLength},
                       {"K", ids.size(1), moe_ascend::kMaxSlots}});
   if (!reason.empty()) return reason;
+  if (in_groups) return groups_obstacle(x, {&gate, &up, &down});
   return up.dtype() == DType::INT8_SCALED ? int8_obstacle(gate, up, down)
                                           : dtype_obstacle(x, up.dtype());
 }

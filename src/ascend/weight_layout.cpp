@@ -2,8 +2,10 @@
 
 #include <algorithm>
 
+#include "ascend/group_weights.h"
 #include "ascend/operands.h"
 #include "core/check.h"
+#include "core/device_weights.h"
 #include "core/formats.h"
 #include "core/memory.h"
 #include "core/views.h"
@@ -101,19 +103,21 @@ bool stays_int8(const ExpertWeights& experts) {
          (!experts.gate.defined() || fits(experts.gate));
 }
 
-/// The Cube multiplies 16-bit floats, and one dtype for the layer spares converting its tokens.
-/// int8 experts take any, so beside them a matrix decides for itself.
-DType dtype_on_device(const Tensor& matrix, const ExpertWeights& routed) {
-  const DType stored = (stays_int8(routed) ? matrix : routed.up).dtype();
-  return stored == DType::BFloat16 ? DType::BFloat16 : DType::Float16;
+/// A shard of an act-order matrix's columns has groups of all sizes.
+bool keep_groups(const ExpertWeights& experts) {
+  return have_groups(experts) &&
+         std::ranges::all_of(std::array{&experts.gate, &experts.up, &experts.down},
+                             [](const Tensor* stack) {
+                               return stack->dtype() != DType::INT4_REORDERED ||
+                                      stack->device() != Device{} || has_equal_groups(*stack);
+                             });
 }
 
-void require_finite_float16(const Tensor& staged) {
-  const auto* values = staged.data<uint16_t>();
-  const auto is_infinite = [](uint16_t half) { return (half & 0x7fff) == 0x7c00; };
-  if (std::any_of(values, values + staged.numel(), is_infinite)) {
-    fail("MoeLayer: an expert weight does not fit float16; save the model in bfloat16");
-  }
+/// The Cube multiplies 16-bit floats, and one dtype for the layer spares converting its tokens.
+/// Quantised experts take any, so beside them a matrix decides for itself.
+DType dtype_on_device(const Tensor& matrix, const ExpertWeights& routed) {
+  const DType stored = (stays_int8(routed) || have_groups(routed) ? matrix : routed.up).dtype();
+  return stored == DType::BFloat16 ? DType::BFloat16 : DType::Float16;
 }
 
 void place_experts(ExpertWeights& experts, const ExpertWeights& routed, Device device,
@@ -124,8 +128,11 @@ void place_experts(ExpertWeights& experts, const ExpertWeights& routed, Device d
   };
   const DType dtype =
       stays_int8(experts) ? DType::INT8_SCALED : dtype_on_device(experts.up, routed);
+  const bool in_groups = keep_groups(experts);
   for (Tensor* matrix : {&experts.gate, &experts.up, &experts.down}) {
-    if (matrix->defined()) *matrix = copy_experts(*matrix, dtype, device, check_and_report);
+    if (!matrix->defined()) continue;
+    *matrix = in_groups ? in_group_form(*matrix, device, on_read)
+                        : copy_experts(*matrix, dtype, device, check_and_report);
   }
 }
 
@@ -145,6 +152,13 @@ bool is_int8_by_row(const Tensor& weight) {
 }
 
 ExpertWeights readable_in_place(Queue& queue, const ExpertWeights& experts) {
+  if (have_groups(experts)) {
+    const auto in_groups = [&queue](const Tensor& stack) {
+      if (!stack.defined() || is_in_group_form(stack)) return stack;
+      return queue.keep(in_group_form(stack, stack.device(), [](const Tensor&) {}));
+    };
+    return {in_groups(experts.gate), in_groups(experts.up), in_groups(experts.down)};
+  }
   const auto as_readable = [&queue](const Tensor& stack, bool in_place) {
     if (in_place || !stack.defined()) return stack;
     return queue.keep(
@@ -168,6 +182,25 @@ moe_ascend::ProjectionArrays<> projection(Queue& queue, const Tensor& matrices, 
           biases,
           array_of(dense(queue, scale, DType::Float32)),
           {m.expert_stride, m.out_stride, m.in_stride, row_scales_stride, bias_stride}};
+}
+
+moe_ascend::ProjectionArrays<> projection_in_groups(Queue& queue, const Tensor& matrices,
+                                                    const Tensor& bias, const Tensor& scale) {
+  if (!matrices.defined()) return {};
+  const Tensor& zero_points = matrices.side(Side::ZeroPoints);
+  const Tensor& order = matrices.side(Side::ColumnGroups);
+  const auto [biases, bias_stride] = float_rows(queue, bias);
+  const int64_t bits = matrices.dtype() == DType::INT8_SCALED ? 8 : 4;
+  return {{matrices.bytes(), moe_ascend::Type::kUint8, {spanned_bytes(matrices).second}},
+          array_of(span_of(matrices.scales())),
+          biases,
+          array_of(dense(queue, scale, DType::Float32)),
+          {matrices.size(0) == 1 ? 0 : matrices.stride(0), matrices.size(2) * bits / 8, 1,
+           element_stride(matrices.scales(), 0), bias_stride},
+          array_of(zero_points.defined() ? span_of(zero_points) : zero_points),
+          array_of(order.defined() ? order.select(1, 0) : order),
+          bits,
+          group_size(matrices)};
 }
 
 }  // namespace moemesh::ascend

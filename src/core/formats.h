@@ -101,11 +101,6 @@ constexpr bool is_plain(DType dtype) {
 constexpr bool is_quantized(DType dtype) { return !is_plain(dtype); }
 constexpr bool is_weight_format(DType dtype) { return is_float(dtype) || is_quantized(dtype); }
 
-/// Of the formats with separate scales, a device holds only int8.
-constexpr bool stays_on_cpu(DType dtype) {
-  return format_of(dtype).kind == FormatKind::ScalesApart && dtype != DType::INT8_SCALED;
-}
-
 /// Packed weights lie in panels of this many rows; see docs/architecture.md.
 inline constexpr int kPanelRows = 32;
 

@@ -5,6 +5,7 @@
 
 #include "core/check.h"
 #include "core/context.h"
+#include "core/device_weights.h"
 #include "core/formats.h"
 #include "core/half.h"
 #include "core/mapped_file.h"
@@ -126,6 +127,14 @@ Tensor download_span(const Tensor& tensor) {
                       host);
 }
 
+Tensor moved_with_sides(const Tensor& weight, Device device) {
+  Tensor::Sides sides;
+  std::ranges::transform(kSides, sides.begin(), [&](Side side) {
+    return weight.side(side).defined() ? weight.side(side).to(device) : Tensor();
+  });
+  return without_scales(weight).to(device).with_sides(std::move(sides), weight.scale_block());
+}
+
 }  // namespace
 
 CopyRow row_copier(DType to, DType from) {
@@ -206,11 +215,13 @@ Tensor Tensor::to(Device device) const {
   if (defined() && device == device_) return *this;
   require_local("move");
   if (is_recorded(*this)) return Recording::current()->copy(*this, dtype(), device);
-  if (device_ == Device{} && (storage_.is_packed() || stays_on_cpu(dtype()))) {
+  if (device_ == Device{} && (storage_.is_packed() || !can_leave_cpu(dtype()))) {
     fail("{} runs on the CPU only and cannot move to {}", describe(*this), device_name(device));
   }
   if (storage_.scale_dtype && !is_list()) {
-    return without_scales(*this).to(device).with_scales(scales().to(device), scale_block());
+    if (!format_of(dtype()).has_column_groups) return moved_with_sides(*this, device);
+    if (device_ == Device{}) return moved_with_sides(with_sorted_columns(*this), device);
+    return with_original_columns(moved_with_sides(*this, {})).to(device);
   }
   if (device_ != Device{}) {
     if (!is_list()) return download_span(*this).to(device);

@@ -32,6 +32,10 @@ void Tensor::view_sides(const View& view) {
 
 int64_t Tensor::granule(int dim) const {
   dim = checked_dim(dim);
+  // A device has sorted these columns.
+  if (device_ != Device{} && format_of(dtype()).has_column_groups && dim == ndim() - 1) {
+    return std::max<int64_t>(dims_[dim], 1);
+  }
   const int64_t span = storage_.values_per_item(Side::Scales, dim - ndim());
   // One scale for the whole dim serves any slice of it.
   return std::lcm(storage_.values_per_cell(dim - ndim()),

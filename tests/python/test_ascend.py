@@ -256,7 +256,7 @@ def test_the_command(arguments, tmp_path):
 def test_the_check_leaves_an_input_past_float16_as_it_is(tmp_path):
     require(COMMAND.exists(), "the moemesh command")
     np.save(tmp_path / "x.npy", 1e5 * np.random.default_rng(0).standard_normal((3, 64), np.float32))
-    command = [COMMAND, "run", "--shape", "small", "--format", "q8_0", "--input", "x.npy"]
+    command = [COMMAND, "run", "--shape", "small", "--format", "q5_0", "--input", "x.npy"]
     report = json.loads(run(*command, "--device", SIM, "--check", "--json", cwd=tmp_path).stdout)
     assert report["check"]["relative_error"] < report["check"]["tolerance"] == 1e-3
     assert "does not fit float16" in report["fallbacks"][0]

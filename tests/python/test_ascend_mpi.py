@@ -1,6 +1,7 @@
 """Sharded ops and layers on ascend-sim. Under mpirun, each rank runs this file as a script."""
 
 import sys
+from pathlib import Path
 
 import numpy as np
 
@@ -57,6 +58,22 @@ def check_layer(mesh, model):
         assert np.linalg.norm(y - expected) < bound * np.linalg.norm(expected), (model, plan)
 
 
+def check_groups(mesh, model):
+    whole = mm.MoeLayer.load(model, device=SIM)
+    x = np.random.default_rng(1).standard_normal((2, whole.spec.hidden_size), np.float32)
+    expected = whole(x)
+    for plan in ("ep", "tp"):
+        layer = mm.MoeLayer.load(model, device=SIM, mesh=mesh, plan=plan)
+        with mm.trace() as trace:
+            y = layer(x)
+        assert_ran_on_the_device(trace)
+        # A slice of act-order's columns has groups of all sizes.
+        is_expanded = plan == "tp" and model.endswith("reordered gptq")
+        held = "float16" if is_expanded else whole.spec.experts[1].dtype
+        assert layer.spec.experts[1].dtype == held
+        assert np.linalg.norm(y - expected) < 1e-3 * np.linalg.norm(expected), (model, plan)
+
+
 def check_overflow_on_one_rank(mesh):
     """A rank that raised alone would go on to its next batch, and mix it with the others' last."""
     rng = np.random.default_rng(2)
@@ -82,15 +99,20 @@ def check_overflow_on_one_rank(mesh):
 
 
 def test_two_ranks(tmp_path):
+    from model_files import write_folder
     from test_ascend_layers import write_w8a8
     from test_dist_mpi import mpirun
+    from test_makers import quantised_layer
     from tiny_families import tiny_model
 
     write_w8a8(tmp_path)
     names = ["qwen2", "gpt-oss", "nemotron-latent"]
     for name in names:
         tiny_model(name)[0].save_pretrained(tmp_path / name)
-    folders = [tmp_path / name for name in (*names, "plain", "int8")]
+    schemes = ["gptq of whole rows", "reordered gptq"]
+    for name in schemes:
+        write_folder(tmp_path / name, *quantised_layer(np.random.default_rng(0), name)[:2])
+    folders = [tmp_path / name for name in (*names, "plain", "int8", *schemes)]
     result = mpirun(2, sys.executable, __file__, *folders)
     assert result.stdout.count("checked") == 2
 
@@ -100,5 +122,5 @@ if __name__ == "__main__":
     check_ops(world)
     check_overflow_on_one_rank(world)
     for folder in sys.argv[1:]:
-        check_layer(world, folder)
+        (check_groups if "gptq" in Path(folder).name else check_layer)(world, folder)
     print("checked")
