@@ -36,14 +36,17 @@ def ik_rounds_to_bf16(model: Path) -> bool:
     return any(tensor.tensor_type == gguf.GGMLQuantizationType.F16 for tensor in experts)
 
 
-def token_bytes(model: Path) -> float:
-    """The weights that one token reads, of a model in one file. Its caches are not counted."""
+def token_bytes(model: Path) -> float | None:
+    """The weights that one token reads, if they are in one file. Its caches are not counted."""
     file = gguf.GGUFReader(model)
-    architecture = file.fields["general.architecture"].contents()
-    used, experts = (
-        int(file.fields[f"{architecture}.{key}"].contents())
-        for key in ("expert_used_count", "expert_count")
-    )
+
+    def count(ending: str) -> int:
+        found = (field.contents() for key, field in file.fields.items() if key.endswith(ending))
+        return max(int(next(found, 1)), 1)
+
+    if count("split.count") > 1:
+        return None
+    used, experts = count(".expert_used_count"), count(".expert_count")
     sizes = {tensor.name: int(tensor.n_bytes) for tensor in file.tensors}
     if "output.weight" in sizes:
         del sizes["token_embd.weight"]
@@ -77,7 +80,8 @@ def rows_at(
     depth: int, field: Field, entrants: list[Entrant], args: argparse.Namespace
 ) -> Iterator[data.Row]:
     """A row for each phase, with each contender in its best setting for that phase."""
-    probes = [bandwidth(args.threads)] if depth == 0 else []
+    weights = token_bytes(field.model) if depth == 0 else None
+    probes = [bandwidth(args.threads)] if weights else []
     first = {
         entrant: field.turn(entrant, depth)
         for entrant in entrants
@@ -95,8 +99,8 @@ def rows_at(
         }
         unified = results.pop("unified", None)
         row = {"input": f"depth {depth}", "tokens": tokens, "rounds": max(args.rounds, 2)}
-        if probes and tokens == 1:
-            row["bandwidth_ms"] = rounded(1e3 * token_bytes(field.model) / median(probes))
+        if weights and tokens == 1:
+            row["bandwidth_ms"] = rounded(1e3 * weights / median(probes))
         yield row | {"results": results}
         if unified:
             results = {name: own for name, own in results.items() if name == "ik"}

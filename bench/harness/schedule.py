@@ -102,8 +102,9 @@ def play(stages: Sequence[Stage], machine: Machine) -> float:
             memory_free = begin + sum(stage.tasks) / machine.saturating
             end = max(end, memory_free + delay)
         last = max(last, end)
+        brief = [later for later in stage.needed_by if stages[later].is_brief]
         for later in stage.needed_by:
-            start[later] = max(start[later], end)
+            start[later] = max(start[later], end + (machine.hand_over if later in brief[1:] else 0))
             unmet[later] -= 1
             if unmet[later] == 0:
                 heapq.heappush(ready, (start[later], later))

@@ -52,7 +52,8 @@ void Worker::wait_until_zero(const std::atomic<int>& unfinished) const {
   }
 }
 
-/// The worker that meets a stage's last need lists it as ready, or runs it alone if it is brief.
+/// The worker that meets a stage's last need lists it as ready, or keeps it if it is not worth
+/// sharing.
 /// The workers of its slice go down that list, and take tasks until a stage has no more. While the
 /// list has nothing for them, they keep the memory busy with the weights of a later stage.
 class Region::SharedRun final : public SharedWork {
@@ -85,8 +86,9 @@ class Region::SharedRun final : public SharedWork {
       run_on_slice(slice, /*stays=*/!is_caller);
       if (slice + 1 < std::ssize(region_.lanes_)) visit.lane = slice + 1;
     }
-    // A worker that leaves early, or must share its core, would hold the task up.
-    visit.takes_early = most_tasks == kAll && threads_ <= std::ssize(topology().cores);
+    // A worker would hold the task up if it left early, shared its core, or called the host.
+    visit.takes_early = most_tasks == kAll && threads_ <= std::ssize(topology().cores) &&
+                        (!is_caller || check_ == nullptr);
     if (visit.lane > 0) ++region_.lanes_[visit.lane].workers;
     try {
       take_tasks(visit, most_tasks);
@@ -229,8 +231,9 @@ class Region::SharedRun final : public SharedWork {
 
   void run_kept(Visit& visit) {
     for (size_t done = 1; visit.first_kept != kNoStage; ++done) {
-      if (done % kBriefStagesBetweenPolls == 0) visit.worker.poll();
       const int stage = visit.first_kept;
+      if (done % kBriefStagesBetweenPolls == 0 || !region_.stages_[stage].tasks.are_brief)
+        visit.worker.poll();
       const Progress& progress = region_.progress_[stage];
       visit.first_kept = progress.next_kept;
       visit.op = region_.stages_[stage].op;

@@ -27,7 +27,7 @@ struct Tasks {
 
 struct Stage {
   Tasks tasks;
-  /// Tasks start in order, and a worker ends one before it starts another.
+  /// Tasks are taken in order, and a worker ends one before it starts another.
   std::function<void(int64_t task, Worker& worker)> run;
   std::string_view op = {};  ///< A literal, for errors.
   /// The slice whose workers run it, unless it has none. Negative for any worker.
@@ -39,8 +39,8 @@ struct Stage {
 };
 
 /// Stages that run in one visit of the threads. Each starts when the stages that it needs have
-/// ended. Nothing waits for a worker, so a run ends however few come, side by side or in turn.
-/// One thread at a time may run it.
+/// ended. Nothing waits for a worker to come, so a run ends however few come, side by side or in
+/// turn. One thread at a time may run it.
 class Region {
  public:
   /// `needs` are the numbers that earlier calls returned.

@@ -44,6 +44,14 @@ def test_groups(rng, score, group_score, groups, top_groups, top_k):
     check(*inputs(rng), top_k, score=score, select_bias=bias, **options)
 
 
+@pytest.mark.parametrize("hidden", [1024, 1100, 2880])
+@pytest.mark.parametrize("arrange", [np.asarray, np.asfortranarray, mm.pack])
+def test_a_deep_router_is_summed_in_parts(rng, hidden, arrange):
+    x, router = inputs(rng, hidden=hidden, experts=40, weight_dtype="bfloat16")
+    check(x, router, 3, given_router=arrange(router))
+    check(np.asfortranarray(x)[:2], router, 3, given_router=arrange(router))
+
+
 def test_renormalize_epsilon(rng):
     check(*inputs(rng), 2, score="sigmoid", renormalize_epsilon=0.25)
 

@@ -42,6 +42,21 @@ def test_the_thread_count_changes_no_bit(rng, arrange, dtype, tokens):
             assert_same_bits(actual, single)
 
 
+@pytest.mark.parametrize("tokens", [1, 2])
+@pytest.mark.parametrize("hidden", [1536, 1555])
+def test_threads_that_share_a_token_by_column_change_no_bit(rng, tokens, hidden):
+    case = make_case(rng, (tokens, hidden, 32, 6, 5))
+    case.ids[0, 1] = -1
+
+    def results(threads):
+        mm.set_num_threads(threads)
+        routed = mm.moe_routing_topk(case.x, case.gate[0], 4)
+        return [*routed, mm.moe_expert_ffn(*case.ffn_args), mm.moe_experts(*case)]
+
+    for actual, single in zip(results(7), results(1), strict=True):
+        assert_same_bits(actual, single)
+
+
 def test_thread_settings():
     assert 1 <= mm.num_threads() <= len(os.sched_getaffinity(0))
     mm.set_num_threads(3)
