@@ -8,10 +8,10 @@
 #include "cpu/gemm/kernels/common/float_tiles.h"
 #include "cpu/gemm/kernels/common/int8_activations.h"
 #include "cpu/gemm/kernels/common/int8_tiles.h"
-#include "cpu/gemm/kernels/common/one_token_tile.h"
 #include "cpu/gemm/kernels/common/repack.h"
 #include "cpu/gemm/kernels/common/rows.h"
 #include "cpu/gemm/kernels/common/rowwise_tiles.h"
+#include "cpu/gemm/kernels/common/thin_tiles.h"
 
 // Builds an instruction set's KernelSet at compile time.
 namespace moemesh::cpu {
@@ -74,7 +74,7 @@ constexpr RowwiseTileSet code_rowwise_tiles() {
   // A codebook's time is all in its entries.
   if constexpr (S::kReadsStoredCodes && kFormat.kind == FormatKind::Blocks &&
                 kFormat.fast_bytes == 0) {
-    return {tile_set<StoredRowTile<S, Decoder>, 1>(), S::kLanes, 1, true};
+    return {tile_set<StoredRowTile<S, Decoder>, 2>(), S::kLanes, 2, true};
   } else {
     return {};
   }

@@ -3,16 +3,16 @@
 #include "cpu/gemm/kernels/common/int8_tiles.h"
 #include "cpu/gemm/kernels/common/stored_columns.h"
 
-// One token's time is mostly decoding and waiting for memory. So units that share bytes are summed
-// side by side, which reads each word once. The bits are those of Int8Tiles.
+// The time of a token or two is mostly decoding and waiting for memory. So units that share bytes
+// are summed side by side, which reads each word once. The bits are those of Int8Tiles.
 namespace moemesh::cpu {
 
 /// The sums of so many vectors of rows.
-template <class S, class Decoder, int Vectors>
-struct OneTokenSteps {
+template <class S, class Decoder, int Tokens, int Vectors>
+struct ThinTileSteps {
   using Steps = Int8Tiles<S, Decoder>;
   using Input = typename Steps::Input;
-  using Sums = TileSums<S, 1, Vectors>;
+  using Sums = TileSums<S, Tokens, Vectors>;
   static constexpr int kRun = Decoder::kUnitsSharingBytes;
   static constexpr int kParts = Steps::kGroupsPerUnit;
   static constexpr int kStepsOfBlock = Steps::kUnits / kRun * 4;
@@ -22,7 +22,7 @@ struct OneTokenSteps {
   /// For `rows` rows, of which columns_at(block, row) gives one vector.
   template <class ColumnsAt>
   MOEMESH_INLINE static void run(const Tile& tile, int rows, ColumnsAt columns_at) {
-    const auto* inputs = reinterpret_cast<const Input*>(TokenRows<1>(tile).at[0]);
+    const TokenRows<Tokens> tokens(tile);
     const int64_t blocks = tile.weights.depth / Decoder::kValues;
     Prefetcher<S> prefetcher(tile.prefetch, rows / Sums::kRows * blocks * kBursts);
     MOEMESH_NO_UNROLL
@@ -38,7 +38,7 @@ struct OneTokenSteps {
         }
         MOEMESH_UNROLL
         for (int first = 0; first < Steps::kUnits; first += kRun) {
-          add_units(sums, columns, scales, inputs + block * Steps::kUnits, first, prefetcher);
+          add_units(sums, columns, scales, tokens, block, first, prefetcher);
         }
       }
       sums.write(tile, first_row);
@@ -46,37 +46,44 @@ struct OneTokenSteps {
   }
 
   MOEMESH_INLINE static void add_units(Sums& sums, const Columns<S>* columns,
-                                       const BlockScales<S, Decoder>* scales, const Input* inputs,
-                                       int first, Prefetcher<S>& prefetcher) {
-    typename S::Words dots[kRun * kParts][1][Vectors];
+                                       const BlockScales<S, Decoder>* scales,
+                                       const TokenRows<Tokens>& tokens, int64_t block, int first,
+                                       Prefetcher<S>& prefetcher) {
+    const Input* inputs[kRun][Tokens];
+    typename S::Words dots[kRun * kParts][Tokens][Vectors];
     MOEMESH_UNROLL
-    for (int group = 0; group < kRun * kParts; ++group) {
+    for (int index = 0; index < kRun * kParts * Tokens; ++index) {
+      const int group = index / Tokens;
+      const int token = index % Tokens;
+      const Input*& input = inputs[group / kParts][token];
+      input = reinterpret_cast<const Input*>(tokens.at[token]) + block * Steps::kUnits + first +
+              group / kParts;
       MOEMESH_UNROLL
-      for (auto& dot : dots[group][0])
-        dot = Steps::first_dot(inputs[first + group / kParts], group % kParts);
+      for (auto& dot : dots[group][token]) dot = Steps::first_dot(*input, group % kParts);
     }
     MOEMESH_UNROLL
     for (int quad = 0; quad < 8; quad += 2) {
       if ((first / kRun * 4 + quad / 2) * kBursts % kStepsOfBlock < kBursts) prefetcher.step();
       MOEMESH_UNROLL
       for (int index = 0; index < 2 * kRun; ++index) {
-        const int unit = first + index % kRun;
-        const Input* input = inputs + unit;
-        auto& dot = dots[index % kRun * kParts + quad / Steps::kQuadsPerGroup];
+        const int unit = index % kRun;
+        auto& dot = dots[unit * kParts + quad / Steps::kQuadsPerGroup];
         if constexpr (kMovesSigns<S, Decoder>) {
-          if (index < kRun) Steps::add_two_quads(dot, columns, &input, unit, quad);
+          if (index < kRun) Steps::add_two_quads(dot, columns, inputs[unit], first + unit, quad);
         } else {
-          Steps::add_quad(dot, columns, &input, unit, quad + index / kRun);
+          Steps::add_quad(dot, columns, inputs[unit], first + unit, quad + index / kRun);
         }
       }
     }
     MOEMESH_UNROLL
     for (int group = 0; group < kRun * kParts; ++group) {
-      const int unit = first + group / kParts;
+      const int unit = group / kParts;
       MOEMESH_UNROLL
-      for (int v = 0; v < Vectors; ++v) {
-        Steps::add_scaled(sums.at[0][v], dots[group][0][v], columns[v], scales[v], inputs[unit],
-                          unit, group % kParts);
+      for (int index = 0; index < Tokens * Vectors; ++index) {
+        const int token = index / Vectors;
+        const int v = index % Vectors;
+        Steps::add_scaled(sums.at[token][v], dots[group][token][v], columns[v], scales[v],
+                          *inputs[unit][token], first + unit, group % kParts);
       }
     }
   }
@@ -88,7 +95,7 @@ struct DirectTiles {
   template <int Tokens>
   static void run(const Tile& tile) {
     if constexpr (Tokens == 1 && Decoder::kUnitsSharingBytes > 1 && kInt16Sums<S, Decoder>) {
-      OneTokenSteps<S, Decoder, Decoder::kOneTokenVectors>::run(
+      ThinTileSteps<S, Decoder, 1, Decoder::kOneTokenVectors>::run(
           tile, kPanelRows, [piece = tile.weights](int64_t block, int row) MOEMESH_INLINE_LAMBDA {
             return columns_of<S, Decoder>(piece, block, row);
           });
@@ -106,8 +113,7 @@ struct StoredRowTile {
 
   template <int Tokens>
   static void run(const Tile& tile) {
-    static_assert(Tokens == 1);
-    OneTokenSteps<S, Decoder, 1>::run(
+    ThinTileSteps<S, Decoder, Tokens, 1>::run(
         tile, S::kLanes, [piece = tile.weights](int64_t block, int) MOEMESH_INLINE_LAMBDA {
           return Columns<S>{piece.blocks + block * Decoder::kRowBytes, piece.row_stride};
         });
