@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <span>
 
 #include "ascend/operands.h"
 #include "core/check.h"
@@ -120,6 +121,23 @@ void require_fitting_weights(const Tensor& matrix) {
   }
 }
 
+/// The whole stack is judged as one, since the error of a nearly dead expert counts for little.
+bool has_fitting_scales(const Tensor& stack) {
+  if (stack.storage().scale_dtype.value_or(DType::Float16) == DType::Float16) return true;
+  constexpr double kPrecision = 0x1p-11;
+  double squares = 0;
+  double error_squares = 0;
+  for (int64_t expert = 0; expert < stack.size(0) && stack.numel() > 0; ++expert) {
+    const Tensor scales = stack.select(0, expert).scales().to(Device{}).to(DType::Float32).clone();
+    for (const float scale : std::span(scales.data<float>(), scales.numel())) {
+      const double error = scale - float16_to_float(float_to_float16(scale));
+      squares += static_cast<double>(scale) * scale;
+      error_squares += error * error;
+    }
+  }
+  return error_squares <= kPrecision * kPrecision * squares;
+}
+
 }  // namespace
 
 bool have_groups(const ExpertWeights& experts) {
@@ -129,6 +147,11 @@ bool have_groups(const ExpertWeights& experts) {
   const bool is_w8a8 = is_int8_in_whole_rows(experts.up) && is_int8_in_whole_rows(experts.down);
   return !is_w8a8 && has_group_form(experts.up) && has_group_form(experts.down) &&
          (!experts.gate.defined() || has_group_form(experts.gate));
+}
+
+bool scales_fit_float16(const ExpertWeights& experts) {
+  return has_fitting_scales(experts.gate) && has_fitting_scales(experts.up) &&
+         has_fitting_scales(experts.down);
 }
 
 int64_t group_size(const Tensor& weight) {

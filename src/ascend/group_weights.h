@@ -10,6 +10,9 @@ namespace moemesh::ascend {
 /// Whether these experts go to that operator. This reads no data, and is the same for any shard.
 bool have_groups(const ExpertWeights& experts);
 
+/// Whether rounding their scales to float16 costs no more than its precision. This reads them.
+bool scales_fit_float16(const ExpertWeights& experts);
+
 /// The columns that share a scale there.
 int64_t group_size(const Tensor& weight);
 

@@ -55,13 +55,14 @@ std::string int8_obstacle(const Tensor& gate, const Tensor& up, const Tensor& do
   return exact_activations() ? "exact activations forbid rounding x to int8" : "";
 }
 
-std::string groups_obstacle(const Tensor& x, std::initializer_list<const Tensor*> stacks) {
-  for (const Tensor* stack : stacks) {
+std::string groups_obstacle(const Tensor& x, const ExpertWeights& experts) {
+  for (const Tensor* stack : {&experts.gate, &experts.up, &experts.down}) {
     // Only moving them tells whether their groups are of one size.
     if (stack->dtype() == DType::INT4_REORDERED && stack->device() == Device{}) {
       return "int4_reordered weights must be on the device already";
     }
   }
+  if (!scales_fit_float16(experts)) return "the scales of the weights do not fit float16";
   const bool is_exact = x.dtype() == DType::Float16 || !exact_activations();
   return is_exact ? "" : "exact activations forbid rounding x to float16";
 }
@@ -91,7 +92,7 @@ std::string decline_ffn(const Tensor& x, const Tensor& ids, const Tensor& gate, 
                       {"H", up.size(2), moe_ascend::kMaxRowLength},
                       {"K", ids.size(1), moe_ascend::kMaxSlots}});
   if (!reason.empty()) return reason;
-  if (in_groups) return groups_obstacle(x, {&gate, &up, &down});
+  if (in_groups) return groups_obstacle(x, {gate, up, down});
   return up.dtype() == DType::INT8_SCALED ? int8_obstacle(gate, up, down)
                                           : dtype_obstacle(x, up.dtype());
 }

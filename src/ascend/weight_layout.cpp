@@ -105,7 +105,7 @@ bool stays_int8(const ExpertWeights& experts) {
 
 /// A shard of an act-order matrix's columns has groups of all sizes.
 bool keep_groups(const ExpertWeights& experts) {
-  return have_groups(experts) &&
+  return have_groups(experts) && scales_fit_float16(experts) &&
          std::ranges::all_of(std::array{&experts.gate, &experts.up, &experts.down},
                              [](const Tensor* stack) {
                                return stack->dtype() != DType::INT4_REORDERED ||
@@ -114,9 +114,9 @@ bool keep_groups(const ExpertWeights& experts) {
 }
 
 /// The Cube multiplies 16-bit floats, and one dtype for the layer spares converting its tokens.
-/// Quantised experts take any, so beside them a matrix decides for itself.
+/// W8A8 experts take any, so beside them a matrix decides for itself.
 DType dtype_on_device(const Tensor& matrix, const ExpertWeights& routed) {
-  const DType stored = (stays_int8(routed) || have_groups(routed) ? matrix : routed.up).dtype();
+  const DType stored = (stays_int8(routed) ? matrix : routed.up).dtype();
   return stored == DType::BFloat16 ? DType::BFloat16 : DType::Float16;
 }
 

@@ -2,6 +2,7 @@
 
 import json
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -120,6 +121,17 @@ def test_weights_without_a_kernel_say_so(rng):
         mm.moe_experts(x, *case[1:3], *huge)
 
 
+@pytest.mark.parametrize("factor", [2.0**-14, 2.0**27])
+def test_scales_that_float16_cannot_hold_are_not_rounded(rng, factor):
+    case = make_case(rng, SIZES)
+    gate, up, down = experts_in(rng, case, "int8", (1, 32), "f4")
+    scales = down.scales.numpy() * np.float32(factor)
+    experts = gate, up, mm.from_blocks(down.raw(), "int8", down.shape, scales=scales, block=(1, 32))
+    y, reason = reason_for_fallback(mm.moe_experts, mm.asarray(case.x, SIM), *case[1:3], *experts)
+    assert reason == "the scales of the weights do not fit float16"
+    assert np.array_equal(y.numpy(), mm.moe_experts(*case[:3], *experts))
+
+
 def test_sorted_columns_cannot_be_cut(rng):
     placed = mm.asarray(with_codes(rng, (2, 8, 64), "int4_reordered", (1, 32)), SIM)
     with pytest.raises(ValueError, match="can only be cut at multiples of 64"):
@@ -148,6 +160,32 @@ def test_a_layer_keeps_the_codes_of_its_makers_file(rng, tmp_path, scheme, held_
     y = without_fallback(layer, mm.asarray(x.astype("f4"), SIM))
     routing = reference.routing(x, tensors[MLP + "gate.weight"].astype("f2"), K)
     assert_near(y.numpy(), reference.experts(x, *routing, *values))
+
+
+@pytest.mark.parametrize(("tiny", "held_as"), [(".0.down", "int4_ct"), (".down", "float16")])
+def test_a_layer_is_expanded_if_its_scales_would_underflow(rng, tmp_path, tiny, held_as):
+    """One expert that is all but dead must not cost the layer four times the memory."""
+    from test_makers import quantised_layer
+
+    config, tensors, _ = quantised_layer(rng, "int4")
+    for name, scales in tensors.items():
+        if name.endswith(f"{tiny}_proj.weight_scale"):
+            tensors[name] = np.asarray(scales).astype("f4") * np.float32(1e-4)
+        elif name.endswith("weight_scale"):
+            tensors[name] = np.asarray(scales).astype("f4")
+    layer = mm.MoeLayer.load(write_folder(tmp_path, config, tensors), device=SIM)
+    assert {matrix.dtype for matrix in layer.spec.experts} == {held_as}
+
+
+def test_a_bfloat16_router_costs_groups_no_accuracy(rng, tmp_path):
+    from test_makers import quantised_layer
+    from tiny_layers import MLP, H, K
+
+    config, tensors, values = quantised_layer(rng, "int4")
+    router = tensors[MLP + "gate.weight"] = tensors[MLP + "gate.weight"].astype(ml_dtypes.bfloat16)
+    layer = mm.MoeLayer.load(write_folder(tmp_path, config, tensors), device=SIM)
+    x = rng.standard_normal((4, H), "f4")
+    assert_near(layer(x), reference.experts(x, *reference.routing(x, router, K), *values))
 
 
 @pytest.mark.parametrize("name", ["q4_0", "q8_0"])
