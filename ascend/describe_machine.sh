@@ -17,5 +17,6 @@ done
   source ./find_toolkit.sh
   grep -is '^version' "$toolkit"/*-linux/ascend_*_install.info /usr/local/Ascend/driver/version.info
 )
-npu-smi info
+# Its last table names the programs of everyone who uses a card.
+npu-smi info | sed '/Process id/,$d'
 exit "$status"

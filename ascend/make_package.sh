@@ -14,6 +14,7 @@ unit=$(compute_unit_of "$1")
 # msopgen wants one member of the family.
 if [[ $unit == ascend910b ]]; then soc=Ascend910B1; else soc=Ascend910_9391; fi
 source "$here/find_toolkit.sh"
+"$here/check_folder.sh" "$output"
 
 load_toolkit_environment
 export ASCEND_HOME_PATH=$toolkit ASCEND_TOOLKIT_HOME=$toolkit

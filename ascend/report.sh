@@ -152,8 +152,9 @@ check_whole_package() {
 
 report() {
   local part
+  step "accept the folder" "$check_seconds" ./check_folder.sh "$work" || { cat "$step_log" && return; }
   step "describe the machine" "$check_seconds" ./describe_machine.sh
-  step "find the toolkit" "$check_seconds" bash ./find_toolkit.sh || return
+  step "find the toolkit" "$check_seconds" bash ./find_toolkit.sh || { cat "$step_log" && return; }
   source ./find_toolkit.sh
   load_toolkit_environment
   # CANN's errors would otherwise go to files in the home folder.

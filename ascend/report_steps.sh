@@ -52,6 +52,14 @@ excerpt() {
     { ++skipped }' "$2" "$2"
 }
 
+# Their names can tell whose machine this is.
+without_own_folders() {
+  local text
+  text=$(cat)
+  text=${text//"$PWD/"/ascend/}
+  printf '%s\n' "${text//"${HOME:-~}/"/\~/}"
+}
+
 # step LABEL SECONDS COMMAND...: sets $step_log and $step_timed_out, and returns the status.
 # Lines of its output that begin with "time: " are repeated in the summary.
 step() {
@@ -78,6 +86,6 @@ step() {
   {
     printf '\n#### %s (%s s)\n$ %s\n' "${verdicts[-1]}" $((SECONDS - began)) "$*"
     excerpt "$lines" "$step_log"
-  } >>"$work/details"
+  } | without_own_folders >>"$work/details"
   return "$status"
 }

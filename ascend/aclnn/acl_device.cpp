@@ -1,6 +1,7 @@
 #include "aclnn/acl_device.h"
 
 #include <dlfcn.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -64,6 +65,10 @@ void* find_in_packages(const std::string& symbol) {
     if (void* address = handle == nullptr ? nullptr : dlsym(handle, symbol.c_str())) return address;
     if (const char* reason = dlerror()) reasons.append("\n  ").append(reason);
     if (handle != nullptr) dlclose(handle);
+    // Another install of ours must not stand in for the one that comes first.
+    if (path.find("/vendors/moemesh/") != std::string::npos && access(path.c_str(), F_OK) == 0) {
+      break;
+    }
   }
   throw std::runtime_error(
       "the moemesh operator package is missing or too old; build it with ascend/build.sh and run "

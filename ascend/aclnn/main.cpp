@@ -12,12 +12,10 @@ constexpr const char* kUsage =
     "usage: moe_aclnn_check [SHAPE...] [--check CHECK] [--card N] [--dtype DTYPE]\n"
     "                       [--layer plain|deepseek|gpt-oss] [--repeats N]\n"
     "SHAPE is small, base, qwen3-30b or T,H,I,E,K; the default is small and base.\n"
-    "DTYPE is f16, bf16, int8, int8-nz, q4_0, q8_0, awq or act-order. After the last four, -cube "
-    "or\n"
-    "-vector chooses the cores that multiply.\n"
-    "CHECK is layer (the default), card, routing, ffn, combine or matmul. With stacked- before "
-    "it,\n"
-    "it uses the operators for experts in one array.\n";
+    "DTYPE is f16, bf16, int8, int8-nz, q4_0, q8_0, awq or act-order. After the last four,\n"
+    "-cube or -vector chooses the cores that multiply.\n"
+    "CHECK is layer (the default), card, routing, ffn, combine or matmul. With stacked- before\n"
+    "it, it uses the operators for experts in one array.\n";
 
 struct Trial {
   AclDevice& device;

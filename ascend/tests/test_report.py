@@ -40,7 +40,9 @@ TOOLS = {
     "watched": """
         until read -r _ _ state _ </proc/$PPID/stat && [[ $state == S ]]; do :; done
         exec "$@" """,
-    "npu-smi": "fail_at npu-smi || exit",
+    "npu-smi": r"""
+        fail_at npu-smi || exit
+        printf '%s\n' "| 0 910B3 | OK |" "| NPU Chip | Process id |" "| 0 0 | 12 secret |" """,
     "mock-c++": """
         source=${!#}
         [[ $source == --version || -f $source ]] && fail_at "$source" || exit""",
@@ -66,14 +68,16 @@ TOOLS = {
         echo "$name $unit" >>"$MOCK/built"
         fail_at "compile:$name" || exit
         printf '#!/bin/bash\nfail_at install:%s || exit\n' "$name" >build_out/custom_opp_mock.run
-        echo 'mkdir -p "${2#--install-path=}/vendors/moemesh"' >>build_out/custom_opp_mock.run
+        echo 'lib=${2#--install-path=}/vendors/moemesh/op_api/lib && mkdir -p "$lib"' \
+          "&& { fail_at load:$name || touch \$lib/libcust_opapi.so; }" \
+          >>build_out/custom_opp_mock.run
         chmod +x build_out/custom_opp_mock.run""",
 }
 
 
 class ReportTest(unittest.TestCase):
     def setUp(self):
-        folder = tempfile.TemporaryDirectory(prefix="a report ")
+        folder = tempfile.TemporaryDirectory(prefix="report")
         self.addCleanup(folder.cleanup)
         self.mock = Path(folder.name)
         self.ascend = self.mock / "ascend"
@@ -241,6 +245,27 @@ class ReportTest(unittest.TestCase):
         self.assertEqual(
             self.verdicts("FAILED"), {"check the PyTorch binding: no end after 3600 s"}
         )
+
+    def test_an_earlier_install_does_not_stand_in_for_a_broken_package(self):
+        self.keep_one_case_of_each({"MoeCombine"})
+        self.assertEqual(self.report(FAILURES="load:MoeCombine=error"), 1)
+        self.assertEqual(self.verdicts("FAILED"), {f"check MoeCombine f16 plain {SHAPE}: status 1"})
+
+    def test_the_report_names_neither_the_users_folders_nor_others_programs(self):
+        self.keep_one_case_of_each({"MoeCombine"})
+        self.assertEqual(self.report("--compile-only", HOME=str(self.mock)), 0)
+        self.assertIn("910B3 | OK", self.text)
+        self.assertIn("clean against ~/toolkit", self.text)
+        self.assertNotIn(self.mock.name, self.text)
+        self.assertNotIn("secret", self.text)
+
+    def test_a_path_that_the_toolkit_cannot_take_is_refused_at_once(self):
+        for name in ("my ascend", "\u6607\u817e"):
+            self.ascend = self.ascend.rename(self.mock / name)
+            self.assertEqual(self.report(), 1)
+            self.assertEqual(self.verdicts("FAILED"), {"accept the folder: status 1"})
+            self.assertIn("Move the project to a path", self.text)
+            self.assertFalse((self.mock / "built").exists())
 
     def test_a_report_that_cannot_go_on_says_why(self):
         self.assertEqual(self.report(ASCEND_CANN_PACKAGE_PATH=str(self.mock / "absent")), 1)
