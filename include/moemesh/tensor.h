@@ -81,7 +81,8 @@ class MOEMESH_API Tensor {
   [[nodiscard]] const Tensor& side(Side which) const;
   [[nodiscard]] ScaleBlock scale_block() const { return storage_.scale_block; }
   [[nodiscard]] Tensor with_scales(Tensor scales, ScaleBlock block) const;
-  /// All that the format needs, in the order of kSides.
+  /// All that the format needs, in the order of kSides. On a device, the columns of int4_reordered
+  /// are sorted by group, and its last side says where each came from. to() converts.
   using Sides = std::array<Tensor, kSides.size()>;
   [[nodiscard]] Tensor with_sides(Sides sides, ScaleBlock block) const;
 
