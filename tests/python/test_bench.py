@@ -69,10 +69,17 @@ def test_the_worst_lost_row_is_named():
     assert cells("moemesh", *rows) == ["q4_k", "2 of 3", "tiny, T = 2", "0.50x", "ggml"]
 
 
-def test_a_schedule_is_played_by_its_longest_chain():
-    lines = ["run\t0", "stage\tnorm\t1\t1 2\t1000 2000", "stage\tq\t0\t3\t8000 8000 8000"]
-    lines += ["stage\tk\t0\t3\t4000", "stage\tattention\t0\t\t5000"]
+def test_a_schedule_is_played_by_its_longest_chain_and_its_memory():
+    lines = ["run\t0", "stage\tnorm\tbrief\t1 2\t1000 2000"]
+    lines += ["stage\tq\tfetched\t3\t8000 8000 8000", "stage\tk\tshared\t3\t2000 2000"]
+    lines += ["stage\tattention\tshared\t\t3000 2000"]
     stages = schedule.parse("\n".join(lines))[0].stages
+
+    def play(workers, saturating=1e9, hand_over=0, atomic=0, cache_time=0):
+        machine = schedule.Machine(workers, saturating, hand_over, atomic, cache_time)
+        return schedule.play(stages, machine)
+
     assert schedule.longest_chain(stages) == 2
-    assert [schedule.play(stages, workers, 0, 0) for workers in (1, 2, 4)] == [36, 24, 16]
-    assert schedule.play(stages, 4, hand_over=1, atomic=0.5) == 22
+    assert [play(workers) for workers in (1, 2, 4)] == [36, 22, 14]
+    assert play(4, hand_over=1, atomic=0.5) == 18.5
+    assert [play(4, saturating=2, cache_time=time) for time in (0, 2)] == [20, 17]
