@@ -69,7 +69,8 @@ def speedup(ours: str, peers: tuple[str, ...]) -> Figure:
 
 
 def is_mismeasured(row: Row) -> bool:
-    return "roofline_ms" in row and row["roofline_ms"] > row["results"]["packed"]["ms"]
+    limit = row.get("roofline_ms", row.get("bandwidth_ms"))
+    return limit is not None and limit > row["results"]["packed"]["ms"]
 
 
 def share(limit: str) -> Figure:
