@@ -76,9 +76,10 @@ def draw(lines: list[list[list[Row]]], path: Path) -> None:
     figure = Figure(figsize=(10, 0.7 + 2.1 * len(lines)), layout="constrained")
     grid = figure.add_gridspec(len(lines), 1)
     for place, line in enumerate(lines):
-        for cell, rows in zip(grid[place].subgridspec(1, len(line)), line, strict=True):
+        cells = grid[place].subgridspec(1, len(line))
+        for column, rows in enumerate(line):
             draw_panel = draw_depths if rows[0]["mode"] == "model" else draw_formats
-            draw_panel(figure.add_subplot(cell), rows)
+            draw_panel(figure.add_subplot(cells[column]), rows)
     legends = (axes.get_legend_handles_labels() for axes in figure.axes)
     legend = max(legends, key=lambda handles_and_labels: len(handles_and_labels[1]))
     figure.legend(*legend, loc="outside lower center", ncols=len(SERIES), frameon=False)
