@@ -177,6 +177,7 @@ class Region::SharedRun final : public SharedWork {
   [[nodiscard]] int wait_for_ready(Visit& visit) const {
     // A slice's own workers are usually a moment away, and its memory is slow for others.
     constexpr unsigned kRoundsBeforeTakingOver = 256;
+    constexpr unsigned kRoundsKeepingCore = 16 << 10;
     const auto next_in = [&](int lane) {
       const Lane& list = region_.lanes_[lane];
       const int stage =
@@ -197,7 +198,9 @@ class Region::SharedRun final : public SharedWork {
       }
       visit.worker.poll();
       if (visit.takes_early && visit.early.stage < 0) take_early(visit);
-      if (!visit.early.fetch_more()) relax(round);
+      // A core that is yielded may be gone for milliseconds, and with it the early task.
+      const bool keeps_core = visit.early.stage >= 0 && round < kRoundsKeepingCore;
+      if (!visit.early.fetch_more()) relax(keeps_core ? 0 : round);
     }
     return kNoStage;
   }
