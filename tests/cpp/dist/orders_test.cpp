@@ -150,33 +150,43 @@ TEST(Orders, AMistakeIsNamedAndLeavesTheRanksInStep) {
   });
 }
 
+/// Injects a fault at each point in turn, and returns how many the job survived.
+int sweep_faults(int victim) {
+  int recoveries = 0;
+  for (int point = 0, struck = 1; struck != 0; ++point) {
+    std::atomic<int> countdown = -1;
+    const auto arm = [&] {
+      if (rank() != victim) return;
+      fault_hook() = [&] {
+        if (countdown >= 0 && countdown-- == 0) throw Error("injected");
+      };
+    };
+    on_ranks(3, [&] {
+      arm();
+      const InterruptScope between_tasks(pass_fault_point);
+      if (rank() != 0) return static_cast<void>(moemesh_follow(nullptr));
+      const SpreadLayer layer(DType::Float32, "tp");
+      countdown = point;
+      const bool has_failed = layer.call(1) != MOEMESH_OK;
+      struck = countdown.exchange(-1) < 0 ? 1 : 0;
+      const moemesh_status next = layer.call(2);
+      recoveries += has_failed && next == MOEMESH_OK ? 1 : 0;
+      if (next == MOEMESH_OK) return;
+      EXPECT_EQ(struck, 1);
+      EXPECT_THAT(moemesh_last_error(),
+                  testing::AnyOf(HasSubstr("injected"), HasSubstr("has exited")));
+    });
+  }
+  return recoveries;
+}
+
 TEST(Sweep, AFaultOnALedRankGivesNoWrongNumberAndNoHang) {
+  // Each wait adds points as it lasts, so one sweep can step over those inside a kernel.
+  constexpr int kMostSweeps = 12;
   for (int victim = 0; victim < 3; ++victim) {
     int recoveries = 0;
-    for (int point = 0, struck = 1; struck != 0; ++point) {
-      std::atomic<int> countdown = -1;
-      const auto arm = [&] {
-        if (rank() != victim) return;
-        fault_hook() = [&] {
-          if (countdown >= 0 && countdown-- == 0) throw Error("injected");
-        };
-      };
-      on_ranks(3, [&] {
-        arm();
-        const InterruptScope between_tasks(pass_fault_point);
-        if (rank() != 0) return static_cast<void>(moemesh_follow(nullptr));
-        const SpreadLayer layer(DType::Float32, "tp");
-        countdown = point;
-        const bool has_failed = layer.call(1) != MOEMESH_OK;
-        struck = countdown.exchange(-1) < 0 ? 1 : 0;
-        const moemesh_status next = layer.call(2);
-        recoveries += has_failed && next == MOEMESH_OK ? 1 : 0;
-        if (next == MOEMESH_OK) return;
-        EXPECT_EQ(struck, 1);
-        EXPECT_THAT(moemesh_last_error(),
-                    testing::AnyOf(HasSubstr("injected"), HasSubstr("has exited")));
-      });
-    }
+    for (int sweep = 0; sweep < kMostSweeps && recoveries == 0; ++sweep)
+      recoveries = sweep_faults(victim);
     EXPECT_GT(recoveries, 0) << "An error in a kernel must not end the job.";
   }
 }
