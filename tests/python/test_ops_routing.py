@@ -52,6 +52,14 @@ def test_a_deep_router_is_summed_in_parts(rng, hidden, arrange):
     check(np.asfortranarray(x)[:2], router, 3, given_router=arrange(router))
 
 
+@pytest.mark.parametrize("arrange", [np.asarray, mm.pack])
+def test_parts_that_overflow_and_cancel(arrange):
+    x = np.full((1, 1024), 2.0**120, np.float32)
+    router = np.zeros((2, 1024), np.float32)
+    router[0] = np.repeat([1, -1], 512)
+    check(x, router, 2, given_router=arrange(router))
+
+
 def test_renormalize_epsilon(rng):
     check(*inputs(rng), 2, score="sigmoid", renormalize_epsilon=0.25)
 

@@ -9,6 +9,8 @@
 #include "core/registry.h"
 #include "cpu/gemm/linear.h"
 #include "cpu/gemm/outer_sum.h"
+#include "cpu/gemm/product.h"
+#include "cpu/gemm/selection.h"
 
 namespace moemesh::cpu {
 namespace {
@@ -217,6 +219,23 @@ Tensor in_depth_parts(const Tensor& matrix, int64_t parts) {
                                    {part_stride, strides[0], strides[1]}, {}, {}, matrix.layout()));
 }
 
+/// A part can overflow where the whole sum does not. Such logits are taken again in one piece.
+void mend_logits(Scratch& scratch, const FloatRows& x, int64_t token, const Tensor& router,
+                 const GemmKernel& kernel, std::span<float> logits) {
+  if (std::ranges::all_of(logits, [](float logit) { return std::isfinite(logit); })) return;
+  Scratch::Frame frame(scratch);
+  const int64_t depth = padded(x.cols());
+  auto* values = frame.take<float>(depth);
+  x.read(token, 0, x.cols(), values);
+  std::byte* prepared = frame.take(prepared_bytes(kernel.input, depth));
+  kernel.input.prepare(values, depth, prepared);
+  const std::byte* const tokens[] = {prepared};
+  const Range rows{0, padded(std::ssize(logits))};
+  const Sums whole{frame.take<float>(rows.size()), 0};
+  multiply(scratch, {Matrix(router), kernel, rows, tokens, whole, nullptr, true});
+  std::copy_n(whole.data, logits.size(), logits.begin());
+}
+
 /// Calls visit(a router that has routed the token, the token, its logits, a scratch), on many
 /// threads.
 template <class Visit>
@@ -228,6 +247,8 @@ void route_tokens(Plan& plan, const Tensor& x, const Tensor& router, int64_t top
   const int64_t tokens = x.size(0);
   const int64_t experts = router.size(0);
   const int64_t parts = depth_parts(router);
+  const FloatRows inputs(x);
+  const GemmKernel* kernel = &select_gemm(router.storage(), x.dtype(), plan.arithmetic());
   const int64_t round = ceil_div(kMostValuesPerRound, std::max((3 + parts) * experts, x.size(1)));
   for (int64_t first = 0; first < tokens; first += round) {
     const int64_t count = std::min(round, tokens - first);
@@ -243,6 +264,8 @@ void route_tokens(Plan& plan, const Tensor& x, const Tensor& router, int64_t top
         for (int64_t part = 1; part < parts; ++part) {
           std::transform(row, row + experts, row + part * count * experts, row, std::plus());
         }
+        if (parts > 1)
+          mend_logits(scratch, inputs, first + token, router, *kernel, {row, row + experts});
         token_router.route(row);
         visit(token_router, first + token, row, scratch);
       }
